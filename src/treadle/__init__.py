@@ -1,0 +1,1 @@
+"""treadle trains language models."""

@@ -1,0 +1,1 @@
+"""The commands: argument parsing and exit statuses over the Python API."""

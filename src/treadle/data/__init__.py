@@ -1,0 +1,1 @@
+"""Readers, chat rendering, the token cache, data order and the forest planner."""

@@ -1,0 +1,29 @@
+"""What the data room hands to a task: examples, each made of token samples."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """One sequence as the model sees it."""
+
+    tokens: NDArray[np.int64]  # [length]
+    scored: NDArray[np.bool_]  # [length]; true where the token is predicted and counts, so never at 0
+
+
+@dataclass(frozen=True, eq=False)
+class Example:
+    """One of the `batch_size` things in a step: a window, a chat, a preference pair or an RL prompt.
+
+    A window or a prompt is one sample. A pair is two, chosen first. A chat is one, or several where
+    the template rewrites earlier turns, so that each reply is scored in the context it is written in.
+    """
+
+    id: int  # the row's index in its data set, from 0 (a window's index in pretraining)
+    samples: tuple[Sample, ...]
+    prompt: str | list[dict[str, Any]] | None = None  # RL: the prompt as reward functions get it
+    columns: dict[str, Any] = field(default_factory=dict)  # RL: the row's other columns

@@ -1,0 +1,1 @@
+"""One update: schedules, optimizers, learning rates and precision."""

@@ -1,0 +1,1 @@
+"""The trainer, its state, cadences, callbacks, evaluation and checkpoints."""

@@ -1,0 +1,62 @@
+"""The counters of a run, and the batch that moves them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+
+@dataclass
+class Batch:
+    """One global batch. The loop reads the counts; only the task's split and forward step read `data`."""
+
+    data: Any
+    ids: Sequence[int]  # of its examples, for error messages
+    epochs: int  # whole epochs done once this batch is trained on
+    tokens: int = 0  # real tokens, before sharing
+    metrics: dict[str, float] = field(default_factory=dict)  # what the source measured, such as the reward
+
+
+class Source(Protocol):
+    """The next global batch, as a function of the seed and a cursor."""
+
+    def next(self) -> Batch: ...
+
+    def state_dict(self) -> dict[str, Any]:
+        """Taken after every step, so it must be cheap, and must not change when the source goes on."""
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+@dataclass
+class State:
+    """Where a run stands."""
+
+    max_steps: int | None = None  # None where only the epochs are known
+    max_epochs: int | None = None
+    step: int = 0  # global batches done
+    updates: int = 0
+    skipped: int = 0  # updates skipped for a non-finite loss or gradient
+    samples: int = 0
+    tokens: int = 0
+    epochs: int = 0
+
+    @property
+    def finished(self) -> bool:
+        if self.max_steps is not None:
+            return self.step >= self.max_steps
+        return self.max_epochs is not None and self.epochs >= self.max_epochs
+
+    def advance(self, batch: Batch, *, skipped: bool) -> None:
+        self.step += 1
+        self.updates += not skipped
+        self.skipped += skipped
+        self.samples += len(batch.ids)
+        self.tokens += batch.tokens
+        self.epochs = batch.epochs
+
+    def state_dict(self) -> dict[str, int]:
+        """The counters alone: the run's length comes from each start's options."""
+        return {name: value for name, value in vars(self).items() if not name.startswith("max_")}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        vars(self).update(state)

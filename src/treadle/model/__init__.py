@@ -1,0 +1,1 @@
+"""Hugging Face models: loading, forest attention, the scoring head, LoRA and export."""

@@ -1,0 +1,45 @@
+"""The two halves of an unedited Hugging Face model: tokens to hidden states, and hidden states to logits."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treadle.model.attention import IMPLEMENTATION, Attend
+
+# A `transformers` model. LoRA layers are injected in place, so it is never a peft wrapper.
+Model = Any
+
+
+@contextmanager
+def our_attention(model: Model) -> Iterator[None]:
+    """Route the model's attention through `attention.py` for a while. Outside, it is the stock model."""
+    config = model.config.get_text_config()
+    before = config._attn_implementation_internal
+    config._attn_implementation_internal = IMPLEMENTATION
+    try:
+        yield
+    finally:
+        config._attn_implementation_internal = before
+
+
+def hidden_states(model: Model, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+    """Run one flat row of tokens, [tokens], up to the output head: [tokens, width]."""
+    with our_attention(model):
+        output = model.base_model(
+            input_ids=tokens[None], position_ids=positions[None], use_cache=False, treadle_attend=attend
+        )
+    return output.last_hidden_state[0]
+
+
+def logit_cap(model: Model) -> float | None:
+    return getattr(model.config.get_text_config(), "final_logit_softcapping", None)
+
+
+def logits(model: Model, hidden: Tensor) -> Tensor:
+    """Float32 logits, [rows, vocabulary], for a few rows of hidden states."""
+    scores = model.get_output_embeddings()(hidden).float()
+    cap = logit_cap(model)
+    return cap * torch.tanh(scores / cap) if cap else scores

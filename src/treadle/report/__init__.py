@@ -1,0 +1,1 @@
+"""What a run says: console, metrics file, trackers and the HTML report."""

@@ -1,0 +1,1 @@
+"""Episodes, samplers, rewards and replay."""

@@ -1,0 +1,1 @@
+"""One file a task, and the assembly of a run from the rooms below."""
