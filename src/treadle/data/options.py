@@ -1,0 +1,82 @@
+"""The `--data.*` options."""
+
+import codecs
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from treadle.errors import InputError, require
+
+
+@dataclass
+class DataOptions:
+    """Where the data is, and how it is read."""
+
+    train: Any = None
+    """A file, folder, glob or hub data set (NAME[:CONFIG][@SPLIT]); a list of them; or {source: weight} to mix."""
+    valid: Any = None
+    """Validation data, given like the training data; {name: source} for several sets."""
+    test: Any = None
+    """Test data, evaluated once at the end; {name: source} for several sets."""
+    valid_share: float = 0.0
+    """The share of the training data to hold out for validation."""
+    test_share: float = 0.0
+    """The share of the training data to hold out for the final test."""
+    prompt_field: str | None = None
+    """The column of the prompt, where it is not recognised."""
+    response_field: str | None = None
+    """The column of the reply, where it is not recognised."""
+    text_field: str | None = None
+    """The column of the whole text or conversation, where it is not recognised."""
+    encoding: str | None = None
+    """The text encoding of the files (default: detected)."""
+    skip_bad_rows: bool = False
+    """Skip and count rows that cannot be read, instead of refusing them."""
+    max_length: int | None = None
+    """The longest sample in tokens, and the window in pretraining (default: the model's context)."""
+    overlong: Literal["drop", "cut", "refuse"] = "drop"
+    """What happens to a row longer than max_length; dropped and cut rows are counted in a warning."""
+    template: str | None = None
+    """A chat template to use instead of the tokenizer's: a Jinja file, or the text itself."""
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
+    """Passed to the chat template, such as {enable_thinking: false}."""
+    system: str | None = None
+    """A system message for the conversations that have none."""
+    chat_prompts: bool = False
+    """In RL, make each string prompt a user message, so that it gets the chat template."""
+    last_reply_only: bool = False
+    """Score only the last reply of each conversation."""
+    shuffle: bool = True
+    """Take each epoch in another seeded order; false keeps file order."""
+    ramp_steps: int = 0
+    """Grow the batch linearly to batch_size over this many steps."""
+    stream: bool = False
+    """Tokenize the training data as it is needed, with no cache."""
+    cache: str | None = None
+    """The folder of the token cache (default: treadle in the user's cache folder)."""
+
+    def __post_init__(self) -> None:
+        self.template_kwargs = self.template_kwargs or {}
+        for name, given, share in (("valid", self.valid, self.valid_share), ("test", self.test, self.test_share)):
+            require(0 <= share < 1, f"--data.{name}_share must be at least 0 and below 1, not {share}.")
+            require(not share or given is None, f"Pass --data.{name} or --data.{name}_share, not both.")
+        require(
+            self.valid_share + self.test_share < 1,
+            "--data.valid_share and --data.test_share leave nothing to train on: their sum must be below 1.",
+        )
+        require(
+            self.max_length is None or self.max_length >= 2,
+            f"--data.max_length must be at least 2, not {self.max_length}.",
+        )
+        require(
+            self.overlong in ("drop", "cut", "refuse"),
+            f"--data.overlong must be drop, cut or refuse, not {self.overlong!r}.",
+        )
+        require(self.ramp_steps >= 0, f"--data.ramp_steps must be at least 0, not {self.ramp_steps}.")
+        require(
+            not (self.text_field and (self.prompt_field or self.response_field)),
+            "--data.text_field names the whole text, so it does not go with --data.prompt_field or .response_field.",
+        )
+        try:
+            codecs.lookup(self.encoding or "utf-8")
+        except LookupError:
+            raise InputError(f"--data.encoding: {self.encoding!r} is not an encoding. Try utf-8 or cp1252.") from None
