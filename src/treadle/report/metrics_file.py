@@ -1,0 +1,103 @@
+"""metrics.jsonl, which has each step once, and events.jsonl, which has everything that ever happened."""
+
+from __future__ import annotations
+
+import logging
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+from treadle.errors import TreadleError
+from treadle.loop.callback import Callback, Event
+from treadle.report import jsonl
+
+if TYPE_CHECKING:
+    from treadle.loop.trainer import Trainer
+
+logger = logging.getLogger(__name__)
+
+METRICS = "metrics.jsonl"
+EVENTS = "events.jsonl"
+
+
+class MetricsFile(Callback):
+    """A checkpoint holds the length of metrics.jsonl, and a resume cuts the file back to it."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self.folder: Path | None = None
+        self.unwritten: list[bytes] = []  # events from before the start, or that a full disk refused
+
+    def on_start(self, trainer: Trainer) -> None:
+        self.folder = trainer.folder
+        with _appending(self.folder / METRICS) as file:
+            if not _ends_a_line(file, self.size):
+                logger.warning("%s has changed since the checkpoint, so rows may be missing.", self.folder / METRICS)
+                self.size = _size_through(file, trainer.state.step)
+            file.truncate(self.size)
+        self._write_events()
+
+    def on_row(self, row: dict[str, Any]) -> None:
+        assert self.folder
+        with _appending(self.folder / METRICS) as file:
+            file.write(jsonl.encode(row))
+            file.flush()
+            self.size = file.tell()
+
+    def on_event(self, event: Event) -> None:
+        self.unwritten.append(jsonl.encode({"time": round(time.time(), 3), **asdict(event)}))
+        self._write_events()
+
+    def state_dict(self) -> dict[str, Any]:
+        if self.folder:
+            with _appending(self.folder / METRICS) as file:
+                os.fsync(file.fileno())
+        return {"size": self.size}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.size = state.get("size", 0)
+
+    def _write_events(self) -> None:
+        if not self.folder or not self.unwritten:
+            return
+        lines, self.unwritten = self.unwritten, []
+        try:
+            with _appending(self.folder / EVENTS) as file:
+                torn = not _ends_a_line(file, file.tell())
+                file.write(b"\n" * torn + b"".join(lines))
+        except TreadleError:
+            # The event may be the report of this very fault, which a second error would hide.
+            self.unwritten[:0] = lines
+
+
+@contextmanager
+def _appending(path: Path) -> Iterator[BinaryIO]:
+    try:
+        with path.open("a+b") as file:
+            yield file
+    except OSError as error:
+        raise TreadleError(
+            f"Cannot write {path}: {error.strerror}. Free some space or mend the disk, "
+            "then run the same command to continue from the last checkpoint."
+        ) from error
+
+
+def _ends_a_line(file: BinaryIO, size: int) -> bool:
+    if size == 0:
+        return True
+    file.seek(size - 1)
+    return file.read(1) == b"\n"
+
+
+def _size_through(file: BinaryIO, step: int) -> int:
+    """The length of the whole rows up to and including `step`."""
+    size = file.seek(0)
+    for line in file:
+        if not line.endswith(b"\n") or (jsonl.decode(line) or {}).get("step", 0) > step:
+            break
+        size += len(line)
+    return size

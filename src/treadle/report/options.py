@@ -1,0 +1,104 @@
+"""The flags of what a run reports: `--log.*`, `--wandb.*` and `--profile.*`."""
+
+import math
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from typing import Literal, get_args
+
+from treadle.errors import require
+
+Level = Literal["debug", "info", "warning", "error"]
+WandbMode = Literal["online", "offline", "disabled"]
+
+
+@dataclass
+class LogOptions:
+    """The console, run.log and TensorBoard."""
+
+    level: Level = "info"
+    """The least important messages to print. run.log always has those of level info too."""
+    progress: bool = True
+    """Show a progress bar when stderr is a terminal, in place of plain lines."""
+    tensorboard: bool = True
+    """Write the metrics to tensorboard/ in the run's folder."""
+    peak_tflops: float | None = None
+    """One device's peak TFLOP/s, for the utilisation. By default looked up for a GPU and measured on a CPU."""
+
+    def __post_init__(self) -> None:
+        levels = get_args(Level)
+        require(self.level in levels, f"--log.level is {self.level!r}. Choose one of {', '.join(levels)}.")
+        require(
+            self.peak_tflops is None or 0 < self.peak_tflops < math.inf,
+            f"--log.peak_tflops is {self.peak_tflops}. Give a positive number, such as 989 for an H100.",
+        )
+
+
+@dataclass
+class WandbOptions:
+    """Weights & Biases. Off unless a project or a mode is given."""
+
+    project: str | None = None
+    """The project to log to. Giving one turns W&B on."""
+    mode: WandbMode | None = None
+    """Send the metrics, keep them for `wandb sync`, or do neither. Giving online or offline turns W&B on."""
+    entity: str | None = None
+    """The user or team that owns the project."""
+    name: str | None = None
+    """The run's display name. By default the name of the run's folder."""
+    group: str | None = None
+    """A group of related runs."""
+    tags: list[str] = field(default_factory=list)
+    """Labels for the run."""
+    notes: str | None = None
+    """A description of the run."""
+
+    def __post_init__(self) -> None:
+        modes = get_args(WandbMode)
+        require(self.mode in (None, *modes), f"--wandb.mode is {self.mode!r}. Choose one of {', '.join(modes)}.")
+        require(
+            self.project is None or (0 < len(self.project) <= 128 and not set(self.project) & set("/\\#?%:")),
+            f"--wandb.project is {self.project!r}. W&B takes 1 to 128 characters, none of / \\ # ? % :. "
+            "A team goes in --wandb.entity.",
+        )
+        require(
+            not isinstance(self.tags, str) and all(0 < len(tag) <= 64 for tag in self.tags),
+            f"--wandb.tags is {self.tags!r}. Give a list of tags of 1 to 64 characters each.",
+        )
+        require(
+            not self.enabled or _wandb_installed(),
+            "W&B was requested, but it is not installed. "
+            "Run `pip install 'treadle[wandb]'`, or pass --wandb.mode disabled.",
+        )
+
+    @property
+    def enabled(self) -> bool:
+        return self.mode != "disabled" and (self.mode is not None or self.project is not None)
+
+
+def _wandb_installed() -> bool:
+    spec = find_spec("wandb")
+    # A wandb/ folder of old logs in the working directory is found too, as a package with no origin.
+    return spec is not None and spec.origin is not None
+
+
+@dataclass
+class ProfileOptions:
+    """A profiling window. Off unless a first step is given."""
+
+    start: int | None = None
+    """The first step to profile, counted from 1."""
+    steps: int = 3
+    """How many steps to profile."""
+    torch: bool = True
+    """Write a torch.profiler trace to profile/ in the run's folder."""
+    nsys: bool = False
+    """Mark the window for `nsys profile --capture-range=cudaProfilerApi`, with an NVTX range for each phase."""
+
+    def __post_init__(self) -> None:
+        require(self.start is None or self.start >= 1, f"--profile.start is {self.start}. Steps are counted from 1.")
+        require(self.steps >= 1, f"--profile.steps is {self.steps}. Profile at least 1 step.")
+        require(self.start is not None or not self.nsys, "--profile.nsys needs a window. Give --profile.start too.")
+        require(
+            self.start is None or self.torch or self.nsys,
+            "--profile.start is given, but nothing would record. Set --profile.torch or --profile.nsys to true.",
+        )

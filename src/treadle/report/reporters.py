@@ -1,0 +1,26 @@
+"""The callbacks that report on a run."""
+
+from typing import Any
+
+from treadle.loop.callback import Callback
+from treadle.report.console import Console
+from treadle.report.metrics_file import MetricsFile
+from treadle.report.options import LogOptions, ProfileOptions, WandbOptions
+from treadle.report.profiler import Profiler
+from treadle.report.tensorboard import TensorBoard
+from treadle.report.throughput import Throughput
+from treadle.report.wandb import Wandb
+
+
+def reporters(
+    log: LogOptions, wandb: WandbOptions, profile: ProfileOptions, settings: dict[str, Any]
+) -> dict[str, Callback]:
+    """In the order in which they must run, under their keys in a checkpoint. A resume may add or drop any."""
+    callbacks: dict[str, Callback] = {"throughput": Throughput(log), "metrics": MetricsFile()}
+    if log.tensorboard:
+        callbacks["tensorboard"] = TensorBoard()
+    if wandb.enabled:
+        callbacks["wandb"] = Wandb(wandb, settings)
+    if profile.start is not None:
+        callbacks["profiler"] = Profiler(profile)
+    return callbacks | {"console": Console(log)}
