@@ -1,0 +1,123 @@
+"""The fast path: prefill and decoding on the paged cache."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from treadle.model import backbone
+from treadle.model.attention import AttentionCall
+from treadle.rollout.native.attention import Piece, Tile
+from treadle.rollout.native.batch import Batch, Row
+from treadle.rollout.native.cache import Cache
+from treadle.rollout.native.drafts import Draft, Writer
+
+# For a CPU and for other devices. A tile wastes products on the prefixes that only some of its rows see: a CPU minds
+# that, and a GPU minds kernel launches more.
+_PREFILL_TOKENS = {True: 512, False: 2048}
+_TILE_ROWS = {True: 16, False: 128}
+_TILE_PAGES = {True: 1 << 14, False: 1 << 17}  # bounds the padded copy of the rows' own keys and values
+
+_Span = tuple[Row, int, int]  # a row's positions from start to stop
+
+
+def generate(model: backbone.Model, drafts: Sequence[Draft], writer: Writer, most_pages: int, max_running: int) -> None:
+    """Write every draft to its end."""
+    batch = Batch(drafts, most_pages, max_running)
+    try:
+        while batch.waiting or batch.running:
+            _prefill(model, batch.cache, batch.admit(), writer.check_stop)
+            hidden = torch.stack([_next_hidden(row) for row in batch.running])
+            writer.extend([row.draft for row in batch.running], backbone.logits(model, hidden))
+            batch.advance()
+            if batch.running:
+                _decode(model, batch.cache, batch.running)
+    finally:
+        batch.cache.clear()  # a traceback would keep it alive while the trainer saves
+
+
+def _next_hidden(row: Row) -> Tensor:
+    hidden = row.path[-1].hidden if row.length == row.shared else row.hidden
+    assert hidden is not None
+    return hidden
+
+
+def _prefill(
+    model: backbone.Model, cache: Cache, joined: Sequence[tuple[Row, int]], check_stop: Callable[[], None]
+) -> None:
+    for spans in _passes(joined, _PREFILL_TOKENS[model.device.type == "cpu"]):
+        check_stop()
+        tokens = [token for row, start, stop in spans for token in (row.draft.prompt + row.draft.tokens)[start:stop]]
+        positions = [position for _, start, stop in spans for position in range(start, stop)]
+        pages = np.concatenate([row.pages[start:stop] for row, start, stop in spans]).tolist()
+        pieces = [Piece(row.pages[:stop], stop - start) for row, start, stop in spans]
+        hidden = _forward(model, cache, tokens, positions, pages, pieces)
+        for (row, _, stop), states in zip(spans, hidden.split([piece.size for piece in pieces]), strict=True):
+            if stop == row.length:
+                (row.path[-1] if stop == row.shared else row).hidden = states[-1].clone()
+
+
+def _passes(joined: Sequence[tuple[Row, int]], size: int) -> Iterator[list[_Span]]:
+    """Cut what must be prefilled into forward passes of at most `size` tokens."""
+    spans: list[_Span] = []
+    room = size
+    for row, start in joined:
+        while start < row.length:
+            stop = min(row.length, start + room)
+            spans.append((row, start, stop))
+            room, start = room - (stop - start), stop
+            if not room:
+                yield spans
+                spans, room = [], size
+    if spans:
+        yield spans
+
+
+def _decode(model: backbone.Model, cache: Cache, rows: Sequence[Row]) -> None:
+    on_cpu = model.device.type == "cpu"
+    tiles = [
+        Tile([row.path for row in group], [row.own for row in group])
+        for group in _groups(rows, _TILE_ROWS[on_cpu], _TILE_PAGES[on_cpu])
+    ]
+    tokens = [row.draft.tokens[-1] for row in rows]
+    hidden = _forward(model, cache, tokens, [row.length - 1 for row in rows], [row.own[-1] for row in rows], tiles)
+    for row, state in zip(rows, hidden, strict=True):
+        row.hidden = state
+
+
+def _groups(rows: Sequence[Row], most_rows: int, most_pages: int) -> Iterator[list[Row]]:
+    group: list[Row] = []
+    longest = 0
+    for row in rows:
+        longest = max(longest, len(row.own))
+        if group and (len(group) == most_rows or (len(group) + 1) * longest > most_pages):
+            yield group
+            group, longest = [], len(row.own)
+        group.append(row)
+    yield group
+
+
+def _forward(
+    model: backbone.Model,
+    cache: Cache,
+    tokens: list[int],
+    positions: list[int],
+    pages: list[int],
+    parts: Sequence[Piece | Tile],
+) -> Tensor:
+    """Hidden states of a flat row that is made of `parts`. Its keys and values go to `pages`."""
+    token_ids, position_ids, page_ids = torch.tensor([tokens, positions, pages], device=model.device)
+    sizes = [part.size for part in parts]
+
+    def attend(call: AttentionCall) -> Tensor:
+        # Writing first lets a part attend to an earlier part of the same pass.
+        layer = cache.write(call, page_ids)
+        query = call.query[0].transpose(0, 1)
+        if len(parts) == 1:
+            output = parts[0](query, layer, call)
+        else:
+            output = torch.cat([part(rows, layer, call) for part, rows in zip(parts, query.split(sizes), strict=True)])
+        return output.to(query.dtype).contiguous()[None]
+
+    return backbone.hidden_states(model, token_ids, position_ids, attend)

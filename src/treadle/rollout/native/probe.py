@@ -1,0 +1,45 @@
+"""Whether the fast path samples a model correctly, tried on a shrunken model of the same architecture."""
+
+import torch
+
+from treadle.model.backbone import Model
+from treadle.model.shrink import WINDOW, shrunken
+from treadle.rollout.native import paged
+from treadle.rollout.native.drafts import Draft, Writer
+from treadle.rollout.sampler import Sampling
+
+_TOLERANCE = 1e-4
+_NEW_TOKENS = WINDOW + 2
+_TRUNK = list(range(1, WINDOW + 3))
+# Two levels of sharing, a prompt with a tail of its own, and one that shares nothing.
+_PROMPTS = [[*_TRUNK, 20, 21], [*_TRUNK, 20, 21], [*_TRUNK, 30, 31, 32], [40, 41]]
+
+
+def obstacle(model: Model) -> str | None:
+    """Why the model needs the plain path, or None."""
+    if _rotation_follows_length(model):
+        return "its rotary embedding depends on the longest sequence in the batch"
+    try:
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            gap = _gap(shrunken(model))
+    except Exception as error:  # An unknown architecture may fail in any way, and the plain path is right for all.
+        return f"the fast path does not run it: {str(error).strip().partition(chr(10))[0] or type(error).__name__}"
+    return None if gap < _TOLERANCE else "the fast path gives other log-probs than the stock model"
+
+
+def _rotation_follows_length(model: Model) -> bool:
+    """This shows only past the length that the model was first trained on, so no short probe can find it."""
+    rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
+    by_layer_type = [value for value in rope.values() if isinstance(value, dict)]
+    return any(each.get("rope_type") in ("dynamic", "longrope") for each in [rope, *by_layer_type])
+
+
+def _gap(small: Model) -> float:
+    drafts = [Draft(index, prompt, seed=index, limit=_NEW_TOKENS) for index, prompt in enumerate(_PROMPTS)]
+    paged.generate(small, drafts, Writer(Sampling(_NEW_TOKENS)), most_pages=1024, max_running=len(drafts))
+    gaps = []
+    for draft in drafts:
+        logits = small(input_ids=torch.tensor([draft.prompt + draft.tokens[:-1]]), use_cache=False).logits
+        stock = logits[0, -_NEW_TOKENS:].log_softmax(-1)[range(_NEW_TOKENS), draft.tokens]
+        gaps.append(stock - torch.tensor(draft.logprobs))
+    return torch.cat(gaps).abs().max().item()

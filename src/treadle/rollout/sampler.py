@@ -1,0 +1,56 @@
+"""What every sampler takes and gives: token ids in, token ids and log-probs out."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from treadle.errors import require
+
+
+@dataclass(frozen=True)
+class Request:
+    """One sample to draw. Its randomness depends on `seed` and on nothing else in the call."""
+
+    prompt: Sequence[int]
+    seed: int
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How tokens are drawn, and when a sample ends."""
+
+    max_new_tokens: int
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0  # 0 is off
+    top_p: float = 1.0  # of what top-k leaves; 1 is off
+    stop_tokens: tuple[int, ...] = ()
+    stop_strings: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        require(self.max_new_tokens >= 1, f"max_new_tokens is {self.max_new_tokens}. It must be at least 1.")
+        require(
+            0 <= self.temperature < math.inf,
+            f"temperature is {self.temperature}. It must be positive, or 0 for greedy.",
+        )
+        require(self.top_k >= 0, f"top_k is {self.top_k}. It must be positive, or 0 for no cut.")
+        require(0 < self.top_p <= 1, f"top_p is {self.top_p}. It must be above 0 and at most 1, which is no cut.")
+        require(all(self.stop_strings), "A stop string is empty, so it would end every sample at once. Remove it.")
+
+
+@dataclass(frozen=True)
+class Completion:
+    """One sample, with the token that stopped it.
+
+    `logprobs` are those of the full softmax at the sampling temperature (1 for greedy), before any
+    top-k or top-p cut. They are what the trainer computes, so the importance ratio starts at 1.
+    """
+
+    tokens: list[int]
+    logprobs: list[float]
+    truncated: bool  # it ran into max_new_tokens or the end of the model's context
+
+
+class Sampler(Protocol):
+    def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
+        """One completion for each request, in order."""

@@ -1,0 +1,20 @@
+"""Sampled token ids as text."""
+
+from collections.abc import Sequence
+from typing import Any
+
+
+class Decoder:
+    """Decodes what a model can sample, which includes the ids that only pad its vocabulary. Those have no text."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self._size = len(tokenizer)
+
+    def known(self, tokens: Sequence[int]) -> list[int]:
+        return [token for token in tokens if token < self._size]
+
+    def __call__(self, tokens: Sequence[int], *, special: bool = False) -> str:
+        return self._tokenizer.decode(
+            self.known(tokens), skip_special_tokens=not special, clean_up_tokenization_spaces=False
+        )
