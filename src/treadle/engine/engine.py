@@ -1,0 +1,235 @@
+"""One update: split, forward and backward, clip, then update or skip. It knows nothing of tokens."""
+
+import json
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from treadle.engine.hardware import choose_device, choose_dtype, out_of_memory
+from treadle.engine.learning_rate import learning_rate
+from treadle.engine.optimizer import Optimizer
+from treadle.engine.options import Device, OptimOptions, Precision
+from treadle.engine.output import Output, Totals
+from treadle.engine.patterns import freeze, matching
+from treadle.engine.randomness import RandomState
+from treadle.engine.schedule import Schedule, accumulate
+from treadle.errors import TreadleError, require
+from treadle.timers import Timers
+
+DEFAULT_LR = 1e-3
+
+
+@dataclass(frozen=True)
+class Update:
+    """What `Engine.step` did."""
+
+    lr: float
+    grad_norms: dict[str, float]  # of each trained model, before clipping
+    skipped: bool  # a loss or a gradient was not finite, so nothing moved and the schedule holds
+
+
+class Engine:
+    """Models with their optimizers, learning rate and precision.
+
+    `models` is one module or a dict of named ones; a model trains where its parameters require gradients.
+    `split(batch)` gives the micro-batches (by default, the batch is the only one), and
+    `forward_step(models, micro_batch)` gives each one's share of the loss.
+    """
+
+    def __init__(
+        self,
+        models: nn.Module | Mapping[str, nn.Module],
+        forward_step: Callable[[Any, Any], Output | Tensor | tuple[Tensor, Mapping[str, Any]]],
+        *,
+        split: Callable[[Any], Sequence[Any]] = lambda batch: [batch],
+        optim: OptimOptions | None = None,
+        schedule: Schedule = accumulate,
+        device: Device = "auto",
+        precision: Precision = "auto",
+    ) -> None:
+        optim = optim or OptimOptions(schedule="constant")
+        require(
+            optim.schedule == "constant" or optim.decay_steps,
+            f"A {optim.schedule} schedule needs --optim.decay_steps where the run's length is not known beforehand. "
+            "Set it, or use --optim.schedule constant.",
+        )
+        self.optim = replace(optim, lr=DEFAULT_LR) if optim.lr is None else optim
+        self.models = dict(models) if isinstance(models, Mapping) else {"model": models}
+        self.device = choose_device(device)
+        self.dtype = choose_dtype(precision, self.device)
+        self.updates = 0
+        self.timers = Timers()
+        # Set by a trainer. Called when memory runs out; returns whether the split has become finer.
+        self.shrink: Callable[[], bool] | None = None
+        self._given, self._forward_step, self._split, self._schedule = models, forward_step, split, schedule
+        self._finite = True
+        self._buffers: list[tuple[Tensor, Tensor]] | None = None  # as they were before this update's first pass
+
+        for model in self.models.values():
+            model.to(self.device)
+        freeze(self.models.values(), optim.freeze)
+        no_decay = matching(self.models.values(), optim.no_decay, "--optim.no_decay")
+        scales: dict[nn.Parameter, float] = {}
+        for pattern, scale in reversed(optim.lr_scale.items()):
+            scales |= dict.fromkeys(matching(self.models.values(), pattern, "--optim.lr_scale"), scale)
+        self.optimizers = {
+            name: Optimizer(model, self.optim, scales, no_decay, self.dtype)
+            for name, model in self.models.items()
+            if any(parameter.requires_grad for parameter in model.parameters())
+        }
+        self._scaler = torch.amp.GradScaler(self.device.type, enabled=self.dtype == torch.float16)
+        self._scaler.scale(torch.zeros((), device=self.device))  # its scale is made on first use
+        self.train()
+
+    def train(self) -> None:
+        """Put the trained models in training mode. Frozen ones stay in evaluation mode."""
+        for name, model in self.models.items():
+            model.train(name in self.optimizers)
+
+    def eval(self) -> None:
+        for model in self.models.values():
+            model.eval()
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Evaluation mode for a while; afterwards every module is in the mode it was in."""
+        modes = [(module, module.training) for model in self.models.values() for module in model.modules()]
+        self.eval()
+        try:
+            yield
+        finally:
+            for module, training in modes:
+                module.training = training
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        half = self.dtype != torch.float32
+        return torch.autocast(self.device.type, self.dtype if half else None, enabled=half)
+
+    def run(self, batch: Any, *, forward_only: bool = False) -> Totals:
+        """Run the schedule over a batch, adding to the gradients unless `forward_only`."""
+        if not forward_only and self._buffers is None:
+            self._buffers = [(b, b.clone()) for name in self.optimizers for b in _buffers(self.models[name]).values()]
+        start = RandomState(self.device) if self.shrink else None
+        while True:
+            try:
+                with torch.set_grad_enabled(not forward_only):
+                    outputs = self._schedule(self._split(batch), self._forward, None if forward_only else self._backward)
+                break
+            except RuntimeError as error:
+                if not (self.shrink and out_of_memory(error)):
+                    raise
+                if not self.shrink():
+                    raise TreadleError(
+                        "Out of memory even with the smallest micro-batches. Train fewer parameters, or use "
+                        f"a device with more memory. {str(error).splitlines()[0]}"
+                    ) from None
+            assert start is not None
+            start.restore()
+            if not forward_only:
+                self._undo()
+        totals = Totals.of(outputs)
+        self._finite &= forward_only or math.isfinite(totals.loss + (totals.aux_loss or 0))
+        return totals
+
+    def _forward(self, micro_batch: Any) -> Output:
+        with self.timers("forward"), self.autocast():
+            return Output.of(self._forward_step(self._given, micro_batch))
+
+    def _backward(self, output: Output) -> None:
+        losses = [loss for loss in (output.loss, output.aux_loss) if loss is not None and loss.requires_grad]
+        if losses:
+            with self.timers("backward"):
+                torch.autograd.backward([self._scaler.scale(loss) for loss in losses])
+
+    def step(self) -> Update:
+        """Clip the gradients and update the weights, or skip if anything is not finite. Then clear the gradients."""
+        lr = learning_rate(self.optim, self.updates)
+        with self.timers("update"):
+            for optimizer in self.optimizers.values():
+                if all(parameter.grad is None for parameter in optimizer.parameters.values()):
+                    for parameter in optimizer.parameters.values():  # nothing to learn from is a gradient of zero
+                        parameter.grad = torch.zeros_like(parameter)
+                for part in optimizer.parts:
+                    self._scaler.unscale_(part)
+            norms = {name: optimizer.grad_norm().item() for name, optimizer in self.optimizers.items()}
+            skipped = not (self._finite and all(map(math.isfinite, norms.values())))
+            if not skipped:
+                for name, optimizer in self.optimizers.items():
+                    optimizer.step(lr, norms[name])
+                self.updates += 1
+                self._buffers = None
+            if self.optimizers:
+                self._scaler.update()
+            self.zero_grad()
+        return Update(lr, norms, skipped)
+
+    def zero_grad(self) -> None:
+        """Forget the passes since the last update: their gradients, and what they did to running statistics."""
+        self._undo()
+        self._finite, self._buffers = True, None
+
+    def _undo(self) -> None:
+        for model in self.models.values():
+            model.zero_grad()
+        for buffer, before in self._buffers or ():
+            buffer.copy_(before)
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that training changes. Frozen weights are left out."""
+        return {
+            "weights": {name: self._weights(name) for name in self.optimizers},
+            "optimizers": {name: optimizer.state_dict() for name, optimizer in self.optimizers.items()},
+            "updates": self.updates,
+            "loss_scale": self._scaler.state_dict(),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for name, optimizer in self.optimizers.items():
+            for key, weight in self._weights(name).items():
+                weight.copy_(state["weights"][name][key])
+            optimizer.load_state_dict(state["optimizers"][name])
+        self.updates = state["updates"]
+        if state["loss_scale"]:
+            self._scaler.load_state_dict(state["loss_scale"])
+
+    def _weights(self, name: str) -> dict[str, Tensor]:
+        tensors = self.optimizers[name].parameters | _buffers(self.models[name])
+        return {key: tensor.detach() for key, tensor in tensors.items()}
+
+    def to_json(self) -> str:
+        """The engine's state for a person to read. `print(engine)` shows the same."""
+        models = {
+            name: {
+                "parameters": sum(parameter.numel() for parameter in model.parameters()),
+                "trained": sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad),
+                "mode": "train" if model.training else "eval",
+            }
+            for name, model in self.models.items()
+        }
+        summary = {
+            "models": models,
+            "device": str(self.device),
+            "precision": str(self.dtype).removeprefix("torch."),
+            "updates": self.updates,
+            "lr": learning_rate(self.optim, self.updates),
+            "loss_scale": self._scaler.get_scale(),
+            "optim": asdict(self.optim),
+        }
+        return json.dumps(summary, indent=2)
+
+    __str__ = to_json
+
+
+def _buffers(model: nn.Module) -> dict[str, Tensor]:
+    """The buffers that belong in a checkpoint, such as batch-norm statistics."""
+    return {
+        f"{prefix}.{name}".lstrip("."): buffer
+        for prefix, module in model.named_modules()
+        for name, buffer in module.named_buffers(recurse=False)
+        if name not in module._non_persistent_buffers_set
+    }

@@ -1,0 +1,39 @@
+"""Choosing the device and the precision for this machine."""
+
+import os
+
+import torch
+
+from treadle.engine.options import Device, Precision
+from treadle.errors import require
+
+
+def choose_device(name: Device) -> torch.device:
+    available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    if name == "auto":
+        return torch.device(next(kind for kind, there in available.items() if there))
+    require(available.get(name), f"--device {name}: this machine or this build of torch has none. Use --device auto.")
+    return torch.device(name)
+
+
+def choose_dtype(precision: Precision, device: torch.device) -> torch.dtype:
+    """The type of the matrix products. Trained weights are float32 in every case."""
+    if precision != "auto":
+        return getattr(torch, precision)
+    if device.type == "cuda":
+        fast = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        fast = device.type == "cpu" and torch.cpu._is_amx_tile_supported() and torch.cpu._init_amx()
+    return torch.bfloat16 if fast else torch.float32
+
+
+def make_deterministic() -> None:
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS reads it when it first runs
+    torch.use_deterministic_algorithms(True)
+    torch.backends.cudnn.benchmark = False
+
+
+def out_of_memory(error: BaseException) -> bool:
+    """Only CUDA has an exception type for it."""
+    signs = ("MPS backend out of memory", "DefaultCPUAllocator: can't allocate memory")
+    return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)

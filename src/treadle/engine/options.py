@@ -1,0 +1,57 @@
+"""Options of the update."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Literal
+
+from treadle.errors import require
+
+Device = Literal["auto", "cpu", "cuda", "mps"]
+Precision = Literal["auto", "float32", "bfloat16", "float16"]
+
+
+@dataclass
+class OptimOptions:
+    """The optimizer and the learning rate."""
+
+    name: Literal["adamw", "muon", "sgd"] = "adamw"
+    """Muon takes the hidden matrices, and leaves the rest to AdamW."""
+    lr: float | None = None
+    """The peak learning rate. The default depends on the task, and on LoRA."""
+    weight_decay: float = 0.0
+    """Decoupled weight decay. Biases and norms never decay."""
+    clip_norm: float = 1.0
+    """The largest gradient norm of each model; 0 is off."""
+    betas: tuple[float, float] = (0.9, 0.999)
+    """AdamW's decay rates."""
+    eps: float = 1e-8
+    """AdamW's epsilon."""
+    momentum: float | None = None
+    """By default 0.95 for Muon and none for SGD."""
+    schedule: Literal["constant", "linear", "cosine", "exponential", "wsd"] = "cosine"
+    """How the rate falls after the warm-up. wsd holds it, then falls linearly."""
+    warmup_steps: int = 0
+    """Updates over which the rate rises to its peak."""
+    decay_steps: int | None = None
+    """Updates, warm-up included, until the rate is at its floor. By default the run's length at its first start."""
+    floor: float | None = None
+    """The final rate, as a share of the peak. By default 0.1 for cosine and exponential, else 0."""
+    wsd_share: float = 0.2
+    """The share of decay_steps over which wsd falls."""
+    freeze: str | list[str] = field(default_factory=list)
+    """Patterns of parameters that do not train, such as embed_tokens or layers.[0-3]."""
+    no_decay: str | list[str] = field(default_factory=list)
+    """Patterns of parameters without weight decay."""
+    lr_scale: dict[str, float] = field(default_factory=dict)
+    """A factor on the rate for each pattern; the first that matches counts."""
+
+    def __post_init__(self) -> None:
+        for name in ("lr", "weight_decay", "clip_norm", "eps", "warmup_steps"):
+            require(0 <= (getattr(self, name) or 0) < math.inf, f"--optim.{name} must be a finite number, 0 or more.")
+        require(all(0 <= beta < 1 for beta in self.betas), "--optim.betas must be at least 0 and below 1.")
+        require(0 <= (self.momentum or 0) < 1, "--optim.momentum must be at least 0 and below 1.")
+        require(self.decay_steps is None or self.decay_steps > 0, "--optim.decay_steps must be at least 1.")
+        require(0 <= (self.floor or 0) <= 1, "--optim.floor is a share of the peak rate, from 0 to 1.")
+        require(self.schedule != "exponential" or self.floor != 0, "An exponential decay needs --optim.floor above 0.")
+        require(0 < self.wsd_share <= 1, "--optim.wsd_share must be above 0 and at most 1.")
+        require(all(0 <= scale < math.inf for scale in self.lr_scale.values()), "--optim.lr_scale must be 0 or more.")

@@ -1,0 +1,66 @@
+"""What a forward step returns, and the total over a batch."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from treadle.errors import InputError
+
+
+@dataclass
+class Output:
+    """One micro-batch's result. Losses and metrics are its share of the batch's: the engine adds them up."""
+
+    loss: Tensor | None = None
+    metrics: Mapping[str, Any] = field(default_factory=dict)
+    aux_loss: Tensor | None = None  # trained on with the loss, and reported apart
+    outputs: Any = None
+    labels: Any = None
+
+    @classmethod
+    def of(cls, returned: Any) -> "Output":
+        """A forward step may also return a loss alone, or a loss and a dict of metrics."""
+        match returned:
+            case Output():
+                output = returned
+            case Tensor():
+                output = cls(returned)
+            case (Tensor() as loss, Mapping() as metrics):
+                output = cls(loss, metrics)
+            case _:
+                raise InputError(
+                    f"The forward step returned a {type(returned).__name__}. "
+                    "Return a loss tensor, a (loss, metrics) pair, or a treadle.Output."
+                )
+        if output.loss is not None and output.loss.numel() != 1:
+            raise InputError(f"The forward step's loss has shape {tuple(output.loss.shape)}. Reduce it to one number.")
+        return output
+
+
+@dataclass
+class Totals:
+    """A whole batch's result: sums of the losses and metrics, and the micro-batches' outputs and labels in order."""
+
+    loss: float
+    aux_loss: float | None
+    metrics: dict[str, float]
+    outputs: list[Any]
+    labels: list[Any]
+
+    @classmethod
+    def of(cls, parts: Sequence[Output]) -> "Totals":
+        metrics: dict[str, float] = defaultdict(int)
+        for part in parts:
+            for name, value in part.metrics.items():
+                metrics[name] += value.item() if hasattr(value, "item") else value
+        aux = [part.aux_loss.item() for part in parts if part.aux_loss is not None]
+        return cls(
+            loss=sum((part.loss.item() for part in parts if part.loss is not None), 0.0),
+            aux_loss=sum(aux) if aux else None,
+            metrics=dict(metrics),
+            outputs=[part.outputs for part in parts if part.outputs is not None],
+            labels=[part.labels for part in parts if part.labels is not None],
+        )

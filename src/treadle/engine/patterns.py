@@ -1,0 +1,26 @@
+"""Choosing parameters by name."""
+
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+
+from torch import nn
+
+from treadle.errors import InputError
+
+
+def matching(modules: Iterable[nn.Module], patterns: str | Iterable[str], flag: str) -> set[nn.Parameter]:
+    """A pattern is a glob over whole dot-separated parts of a name: `layers.1` does not match `layers.10`."""
+    named = [pair for module in modules for pair in module.named_parameters(remove_duplicate=False)]
+    chosen = set()
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        found = {parameter for name, parameter in named if fnmatchcase(f".{name}.", f"*.{pattern.strip('.')}.*")}
+        if not found:
+            examples = ", ".join(name for name, _ in named[:: max(len(named) // 3, 1)])
+            raise InputError(f"{flag}: no parameter matches {pattern!r}. Use * for part of a name. Some are: {examples}.")
+        chosen |= found
+    return chosen
+
+
+def freeze(modules: Iterable[nn.Module], patterns: str | Iterable[str]) -> None:
+    for parameter in matching(modules, patterns, "--optim.freeze"):
+        parameter.requires_grad_(False)

@@ -1,0 +1,122 @@
+"""The output head, a few rows at a time, so that the full logits never exist."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+ROWS = 256
+
+# Given some rows, their log-probs and their entropies: those rows' share of a per-token loss.
+RowLoss = Callable[[slice, Tensor, Tensor | None], Tensor]
+
+
+@dataclass(frozen=True)
+class Head:
+    """Log-probs of target tokens under softmax(cap(linear(hidden)) / temperature)."""
+
+    linear: nn.Linear
+    cap: float | None = None
+    temperature: float = 1.0
+    entropy: bool = False
+
+    def logprobs(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Log-probs and entropies. The backward pass computes the logits again."""
+        return _Logprobs.apply(self, targets, hidden, self.linear.weight, self.linear.bias)
+
+    def loss(self, hidden: Tensor, targets: Tensor, row_loss: RowLoss) -> Tensor:
+        """The sum of a per-token loss. Its gradient is taken while the logits are at hand, which saves a product."""
+        return _Loss.apply(self, targets, row_loss, hidden, self.linear.weight, self.linear.bias)
+
+
+class _Sweep:
+    """One pass over the rows, which can gather gradients as it goes."""
+
+    def __init__(self, head: Head, targets: Tensor, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+        device = hidden.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+        self.head, self.targets, self.bias = head, targets[:, None], bias
+        self.hidden, self.weight = hidden.to(dtype), weight.to(dtype)
+        parts = -(-len(hidden) // ROWS)
+        self.size = -(-len(hidden) // parts)
+
+    def run(self, weigh: Callable[[slice, Tensor, Tensor | None], Tensor | None], needs: tuple[bool, ...]) -> list[Any]:
+        """`weigh` sees each part's log-probs, and returns dL/dlogp for the gradients that `needs` asks for."""
+        head, hidden, weight = self.head, self.hidden, self.weight
+        shapes = (hidden.shape, weight.shape, weight.shape[:1])
+        grads = [hidden.new_zeros(s, dtype=torch.float32) if need else None for s, need in zip(shapes, needs, strict=True)]
+        buffer = hidden.new_empty((self.size, len(weight)))
+        with torch.autocast(hidden.device.type, enabled=False):
+            for start in range(0, len(hidden), self.size):
+                rows = slice(start, min(start + self.size, len(hidden)))
+                logits = torch.mm(hidden[rows], weight.T, out=buffer[: rows.stop - start]).float()
+                if self.bias is not None:
+                    logits += self.bias
+                slope = None
+                if head.cap:
+                    slope = 1 - logits.div_(head.cap).tanh_().square()
+                    logits *= head.cap
+                if head.temperature != 1:
+                    logits /= head.temperature
+                logprobs = torch.log_softmax(logits, -1, out=logits)
+                chosen = logprobs.gather(1, self.targets[rows])[:, 0]
+                probabilities = logprobs.exp() if head.entropy else logprobs.exp_()
+                entropy = -logprobs.mul_(probabilities).sum(-1) if head.entropy else None
+                weights = weigh(rows, chosen, entropy)
+                if weights is not None:
+                    # -dlogp/dlogits = softmax - one-hot.
+                    error = probabilities.scatter_(1, self.targets[rows], chosen.expm1()[:, None])
+                    self._gather(grads, rows, error if slope is None else error.mul_(slope), -weights / head.temperature)
+        return grads
+
+    def _gather(self, grads: list[Any], rows: slice, error: Tensor, weights: Tensor) -> None:
+        # The weights go on the narrow side of each product: it is less work, and float16 cannot underflow.
+        hidden_grad, weight_grad, bias_grad = grads
+        if bias_grad is not None:
+            bias_grad.addmv_(error.T, weights)
+        error = error.to(self.weight.dtype)
+        if hidden_grad is not None:
+            hidden_grad[rows] = (error @ self.weight) * weights[:, None]
+        if weight_grad is not None and error.dtype == torch.float32:
+            weight_grad.addmm_(error.T, self.hidden[rows] * weights[:, None])
+        elif weight_grad is not None:
+            largest = weights.abs().max().clamp(min=1e-30)
+            weight_grad.addcmul_(error.T @ (self.hidden[rows] * (weights / largest)[:, None]).to(error.dtype), largest)
+
+
+class _Logprobs(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, head: Head, targets: Tensor, *inputs: Any) -> tuple[Tensor, Tensor | None]:
+        ctx.sweep = _Sweep(head, targets, *inputs)
+        parts: list[Any] = []
+        ctx.sweep.run(lambda rows, *outputs: parts.append(outputs), (False, False, False))
+        entropy = torch.cat([part[1] for part in parts]) if head.entropy else None
+        if entropy is not None:
+            ctx.mark_non_differentiable(entropy)
+        return torch.cat([part[0] for part in parts]), entropy
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor, _: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, None, *vars(ctx).pop("sweep").run(lambda rows, *_: upstream[rows], ctx.needs_input_grad[2:])
+
+
+class _Loss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, head: Head, targets: Tensor, row_loss: RowLoss, *inputs: Any) -> Tensor:
+        losses = []
+
+        def weigh(rows: slice, logprobs: Tensor, entropy: Tensor | None) -> Tensor:
+            with torch.enable_grad():
+                leaf = logprobs.detach().requires_grad_()
+                loss = row_loss(rows, leaf, entropy)
+            losses.append(loss.detach())
+            return torch.autograd.grad(loss, leaf)[0]
+
+        ctx.grads = _Sweep(head, targets, *inputs).run(weigh, ctx.needs_input_grad[3:])
+        return torch.stack(losses).sum()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, None, *(grad if grad is None else grad.mul_(upstream) for grad in vars(ctx).pop("grads"))

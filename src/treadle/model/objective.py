@@ -1,0 +1,59 @@
+"""What a loss is given and what it returns."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+import torch
+from torch import Tensor
+
+from treadle.data.sample import Example, Sample
+
+Unit = Literal["token", "sample", "example"]
+
+
+@dataclass(frozen=True)
+class TokenBatch:
+    """A global batch before it is split, with the counts that a loss divides by."""
+
+    examples: Sequence[Example]
+    token_count: int  # scored tokens
+    example_count: int
+    # What the source worked out, such as advantages: an entry for each scored token, or for each sample.
+    columns: Mapping[str, Tensor] = field(default_factory=dict)
+
+    @property
+    def samples(self) -> list[Sample]:
+        return [sample for example in self.examples for sample in example.samples]
+
+    @classmethod
+    def of(cls, examples: Sequence[Example]) -> "TokenBatch":
+        scored = sum(int(sample.scored.sum()) for example in examples for sample in example.samples)
+        return cls(examples, scored, len(examples))
+
+
+@dataclass(frozen=True)
+class Scores:
+    """The model's output at some of a batch's scored tokens: always whole units, in no particular order."""
+
+    values: Tensor  # [tokens]; float32 log-probs of the targets, or what a scalar head gives
+    targets: Tensor  # [tokens]; the scored token ids
+    index: Tensor  # [tokens]; each one's place among the batch's scored tokens, for `columns`
+    sample: Tensor  # [tokens]; each one's sample in the batch
+    entropy: Tensor | None = None  # [tokens]; in RL only, and without a gradient
+
+    def by_sample(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        """The samples present, in the batch's order, and the sum of per-token `values` over each."""
+        samples, slots = torch.unique(self.sample, return_inverse=True)
+        return samples, values.new_zeros(len(samples)).index_add(0, slots, values)
+
+
+class Objective(Protocol):
+    """A loss. The step's loss and metrics are the sums of what `loss` returns for the parts of the batch."""
+
+    @property
+    def unit(self) -> Unit:
+        """What the loss couples. A part never holds less than a whole token, sample or example (such as a pair)."""
+
+    def loss(self, scores: Scores, batch: TokenBatch) -> tuple[Tensor, dict[str, Tensor]]:
+        """This part's share of the loss and of each metric: sums, divided by a count from `batch`."""
