@@ -2,7 +2,7 @@
 
 A token is drawn by an exponential race (the Gumbel-max trick), first among blocks of the vocabulary and then inside
 the winning block. That takes 2 * sqrt(vocabulary) random numbers. Inverting the cumulative distribution would take
-one, but there the rounding that comes with another batch size moves every boundary, and so changes draws far more often.
+one, but the rounding that comes with another batch size moves every boundary there, and changes draws far more often.
 """
 
 import math
