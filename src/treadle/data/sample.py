@@ -19,8 +19,9 @@ class Sample:
 class Example:
     """One of the `batch_size` things in a step: a window, a chat, a preference pair or an RL prompt.
 
-    A window or a prompt is one sample. A pair is two, chosen first. A chat is one, or several where
-    the template rewrites earlier turns, so that each reply is scored in the context it is written in.
+    A prompt is one sample. A pair is two, chosen first. A window has one for each document in it, so
+    that they do not see each other. A chat is one, or several where the template rewrites earlier
+    turns, so that each reply is scored in the context it is written in.
     """
 
     id: int  # the row's index in its data set, from 0 (a window's index in pretraining)

@@ -1,0 +1,127 @@
+"""One data file: which container it is, and its rows."""
+
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import zstandard
+
+from treadle.data.columns import known_names
+from treadle.data.csv_rows import csv_rows
+from treadle.data.decoding import as_text, decompressed, detect_encoding
+from treadle.data.json_rows import json_lines, json_values, one_row_a_line
+from treadle.data.options import DataOptions
+from treadle.data.rows import BadRow, PlainText, Row, check_text
+from treadle.errors import InputError
+
+CONTAINERS = {
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".json": "json",
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".tab": "tsv",
+    ".parquet": "parquet",
+    ".pq": "parquet",
+    ".arrow": "arrow",
+    ".feather": "arrow",
+    ".txt": "text",
+    ".text": "text",
+    ".md": "text",
+}
+_COMPRESSED = (".gz", ".gzip", ".zst", ".zstd")
+_MAGIC = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow"}
+_ARCHIVES = (b"PK\x03\x04", b"\xfd7zXZ", b"BZh9", b"%PDF", b"\xd0\xcf\x11\xe0")
+_HEAD = 1 << 20
+_TEXT_BLOCK = 1 << 14
+
+
+def container_of(path: Path) -> str | None:
+    """The container that a file's name promises."""
+    return CONTAINERS.get((Path(path.stem) if path.suffix.lower() in _COMPRESSED else path).suffix.lower())
+
+
+class DataFile:
+    """A part of a source that is a file."""
+
+    def __init__(self, path: Path, options: DataOptions) -> None:
+        self.path, self.name, self._options = path, str(path), options
+        self._encoding = options.encoding
+        self._raw: IO[bytes] | None = None
+        with self._reading():
+            self.size = path.stat().st_size
+
+    def progress(self) -> int:
+        """How much of `size` has been read."""
+        return self._raw.tell() if self._raw and not self._raw.closed else self.size
+
+    def rows(self) -> Iterator[Row]:
+        with self._reading(), self.path.open("rb") as raw:
+            self._raw = raw
+            start = decompressed(raw).read(64)
+            raw.seek(0)
+            container = next((name for magic, name in _MAGIC.items() if start.startswith(magic)), None)
+            container = container or container_of(self.path)
+            if start.startswith(b"version https://git-lfs"):
+                raise InputError(f"{self.name} is a Git LFS pointer, not the data. Run `git lfs pull`.")
+            if container in ("parquet", "arrow"):
+                yield from self._arrow_rows(decompressed(raw), container, seekable=start.startswith(b"ARROW1"))
+                return
+            self._encoding = None if start.startswith(_ARCHIVES) else self._encoding or detect_encoding(self.path)
+            if self._encoding is None:
+                raise InputError(f"{self.name} is not text, Parquet or Arrow. Save it as JSON Lines or CSV.")
+            with self.path.open("rb") as again:
+                head = as_text(again, self._encoding).read(_HEAD)
+            text = as_text(raw, self._encoding)
+            container = container or ("json" if "".join(head[:200].split()).startswith(('{"', '[{"')) else "text")
+            if container == "text":
+                yield Row(self.name, PlainText(self._blocks(text)))
+            elif container in ("csv", "tsv"):
+                separator = "," if container == "csv" else "\t"
+                yield from csv_rows(text, head, self.name, separator, known_names(self._options))
+            elif one_row_a_line(head, named_so=container == "jsonl"):
+                yield from json_lines(text, self.name)
+            else:
+                yield from json_values(text, self.name)
+
+    def _blocks(self, text: IO[str]) -> Iterator[str]:
+        line = 1
+        with self._reading():
+            while block := text.read(_TEXT_BLOCK):
+                for offset, part in enumerate(() if block.isascii() else block.split("\n")):
+                    try:
+                        check_text(part)
+                    except BadRow as error:
+                        remedy = "Mend it, or name the encoding with --data.encoding."
+                        raise InputError(f"{self.name}, line {line + offset}: {error}. {remedy}") from None
+                line += block.count("\n")
+                yield block
+
+    def _arrow_rows(self, stream: Any, container: str, seekable: bool) -> Iterator[Row]:
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+
+        try:
+            if stream is not self._raw and (container == "parquet" or seekable):
+                stream = pa.BufferReader(stream.read())
+            if container == "parquet":
+                batches = pq.ParquetFile(stream, buffer_size=_HEAD, pre_buffer=False).iter_batches(256)
+            elif seekable:
+                file = pa.ipc.open_file(stream)
+                batches = (file.get_batch(index) for index in range(file.num_record_batches))
+            else:
+                batches = pa.ipc.open_stream(stream)
+            slices = (batch.slice(start, 256) for batch in batches for start in range(0, len(batch), 256))
+            for number, value in enumerate((value for part in slices for value in part.to_pylist()), 1):
+                yield Row(f"{self.name}, row {number}", value, columnar=True)
+        except pa.ArrowException as error:
+            raise InputError(f"{self.name} cannot be read as {container.title()}: {error}") from None
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, EOFError, UnicodeError, zlib.error, zstandard.ZstdError) as error:
+            raise InputError(f"{self.name} cannot be read: {getattr(error, 'strerror', None) or error}.") from None

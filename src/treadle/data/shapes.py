@@ -1,0 +1,241 @@
+"""From a row of any recognised shape to a record: its text, token ids or conversations."""
+
+import re
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+from treadle.data.chat import shared_length
+from treadle.data.columns import CONVERSATION, KNOWN, TOKENS, Shape, UnknownShape, recognise
+from treadle.data.findings import Findings
+from treadle.data.messages import (
+    Message,
+    Unrenderable,
+    as_string,
+    read_messages,
+    read_tools,
+    structured,
+    without_nulls,
+)
+from treadle.data.options import DataOptions
+from treadle.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, Row, check_nesting, plain_name
+
+_MESSAGES_AS_TEXT = re.compile(r'\s*\[?\s*\{\s*"(role|from|content|value)"\s*:', re.IGNORECASE)
+_MEDIA = ("image", "images", "audio", "audios", "video", "videos")
+
+
+@dataclass
+class Text:
+    """Text that gets no template, scored from the character `start` on."""
+
+    text: str
+    start: int = 0
+
+
+@dataclass
+class Tokens:
+    ids: list[int]
+    scored: list[bool]
+
+
+@dataclass
+class Chat:
+    messages: list[Message]
+    tools: list[dict[str, Any]] | None = None
+
+
+@dataclass
+class Record:
+    """A row's content: one item, or the chosen and the rejected."""
+
+    items: list[Text | Tokens | Chat]
+    columns: dict[str, Any] = field(default_factory=dict)
+
+
+class RowReader:
+    """Reads rows for one kind of corpus. Each is judged by its own columns, so files may mix shapes."""
+
+    def __init__(self, kind: str, options: DataOptions, findings: Findings) -> None:
+        self.kind, self.options, self.findings = kind, options, findings
+        self._layout = lru_cache(256)(self._recognise)
+
+    def read(self, row: Row) -> Record:
+        value = row.value
+        if isinstance(value, BadRow):
+            raise value
+        if isinstance(value, str):
+            value = {"text": value}
+        elif isinstance(value, list):
+            value = {"input_ids" if _is_ids(value) else "messages": value}
+        elif not isinstance(value, dict):
+            raise BadRow(f"the row is {repr(value)[:60]}, not an object")
+        check_nesting(value)
+        if any(isinstance(cell, str) and len(cell) > MAX_ROW_CHARACTERS for cell in value.values()):
+            raise BadRow(TOO_LARGE)
+        try:
+            shape, keys, label = self._layout(tuple(value))
+        except UnknownShape as error:
+            # Merged tables have every shape's columns, empty where they do not apply.
+            try:
+                shape, keys, label = self._layout(tuple(key for key, cell in value.items() if cell not in (None, "")))
+            except (UnknownShape, ValueError):
+                raise error from None
+        self.findings.shapes[label] = self.findings.shapes.get(label, 0) + 1
+        if self.kind != "text" and any(
+            value[keys[name]] for name in _MEDIA if isinstance(value.get(keys.get(name)), str | list | dict)
+        ):
+            raise Unrenderable("hold images, audio or files, which a text model cannot read")
+        cells = {name: value[keys[name]] for name in shape.columns()}
+        items = self._items(shape, without_nulls(cells) if row.columnar else cells)
+        if self.kind != "prompt":
+            return Record(items)
+        columns = {
+            str(key).strip(): value[key] for name, key in keys.items() if name not in (shape.whole, shape.prompt)
+        }
+        # A reward function asks for `answer`, however the header spelled it.
+        columns |= {name: value[key] for name, key in keys.items() if name in KNOWN and str(key).strip() in columns}
+        return Record(items, columns)
+
+    def _recognise(self, given: tuple[Any, ...]) -> tuple[Shape, dict[str, Any], str]:
+        keys = {plain_name(key): key for key in given}
+        shape = recognise(keys, self.kind, self.options)
+        for name in shape.columns():
+            if sum(plain_name(key) == name for key in given) > 1:
+                raise BadRow(f"two columns are named {name!r}")
+        label = f"{shape.name} ({', '.join(shape.columns())})"
+        if shape.rejected and self.kind == "chat":
+            label += ", of which the chosen reply is used"
+        if self.kind != "prompt" and (unused := [name[:40] for name in keys if name not in shape.columns()]):
+            label += f"; unused: {', '.join(sorted(unused)[:12])}"
+        return shape, keys, label
+
+    def _items(self, shape: Shape, cells: dict[str, Any]) -> list[Text | Tokens | Chat]:
+        def cell(name: str | None) -> Any:
+            return _cell(name, cells.get(name), self.kind) if name else None
+
+        tools = read_tools(cells.get(shape.tools or ""))
+        if shape.whole:
+            whole = cell(shape.whole)
+            if isinstance(whole, str):
+                return [self._prompt(whole, shape, cells) if self.kind == "prompt" else Text(whole)]
+            if _is_ids(whole):
+                return [_masked(whole, {name: structured(cells.get(name), name) for name in shape.masks})]
+            if self.kind == "text":
+                raise BadRow(f"{shape.whole!r} is a list, not text")
+            if shape.response and whole[-1]["role"] != "assistant":
+                whole += _as_messages(cell(shape.response), "assistant")
+            return [Chat(self._with_system(whole, shape, cells), tools)]
+
+        prompt = cell(shape.prompt)
+        if isinstance(prompt, str) and shape.context and cells.get(shape.context) is not None:
+            context = as_string(cells[shape.context], repr(shape.context))
+            prompt += f"\n\n{context}" if context.strip() else ""
+        replies = [cell(name) for name in (shape.response, shape.rejected) if name]
+        if self.kind == "prompt" and prompt is not None:
+            return [self._prompt(prompt, shape, cells)]
+        if any(_is_ids(part) for part in (prompt, *replies)):
+            if not all(_is_ids(part) for part in (prompt or [0], *replies)):
+                raise BadRow("the row mixes token ids and text")
+            prompt = prompt or []
+            return self._sides([Tokens(prompt + ids, [False] * len(prompt) + [True] * len(ids)) for ids in replies])
+        if prompt is None and all(isinstance(reply, str) for reply in replies):
+            start = _implied_prompt(*replies)
+            return self._sides([Text(text[:start] if self.kind == "prompt" else text, start) for text in replies])
+
+        chats = []
+        for reply in (_as_messages(reply, "assistant") for reply in replies):
+            whole = reply[0]["role"] != "assistant" and shape.rejected
+            if prompt is None and not whole:
+                raise BadRow("the pair has no prompt")
+            lead = [] if whole else _history(cells.get(shape.history or "")) + _as_messages(prompt, "user")
+            # The prompt's own assistant turns are context, unless they are an Alpaca history.
+            if not whole and not isinstance(prompt, str):
+                lead = [{**message, "weight": 0} for message in lead]
+            chats.append(Chat(self._with_system(lead + reply, shape, cells), tools))
+        return self._sides(list(chats))
+
+    def _sides(self, items: list[Text | Tokens | Chat]) -> list[Text | Tokens | Chat]:
+        return items if self.kind == "pair" else items[:1]
+
+    def _prompt(self, prompt: Any, shape: Shape, cells: dict[str, Any]) -> Text | Tokens | Chat:
+        if _is_ids(prompt):
+            return Tokens(prompt, [False] * len(prompt))
+        if isinstance(prompt, str) and not prompt.strip():
+            raise BadRow("the prompt is empty")
+        if isinstance(prompt, str) and not (self.options.chat_prompts or self.options.system):
+            return Text(prompt)
+        messages = _history(cells.get(shape.history or "")) + _as_messages(prompt, "user")
+        return Chat(self._with_system(messages, shape, cells), read_tools(cells.get(shape.tools or "")))
+
+    def _with_system(self, messages: list[Message], shape: Shape, cells: dict[str, Any]) -> list[Message]:
+        system = cells.get(shape.system or "") or self.options.system
+        if not system or messages[0]["role"] == "system":
+            return messages
+        return [{"role": "system", "content": as_string(system, "the system message")}, *messages]
+
+
+def _is_ids(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], int)
+
+
+def _cell(name: str, value: Any, kind: str) -> str | list[int] | list[Message]:
+    if hasattr(value, "tolist"):  # an array or a tensor from the API
+        value = value.tolist()
+    if isinstance(value, str):
+        listed = name in CONVERSATION + TOKENS or name.endswith("_ids")
+        if listed or (kind != "text" and _MESSAGES_AS_TEXT.match(value)):
+            try:
+                value = structured(value, repr(name))
+            except BadRow:
+                if listed:
+                    raise
+    if _is_ids(value):
+        return list(value)
+    if value == []:
+        raise BadRow(f"{name!r} is empty")
+    return read_messages(value) if isinstance(value, list | dict) else as_string(value, repr(name))
+
+
+def _as_messages(value: Any, role: str) -> list[Message]:
+    if isinstance(value, str):
+        return [{"role": role, "content": value}]
+    if _is_ids(value):
+        raise BadRow("the row mixes token ids and text")
+    return list(value)
+
+
+def _history(value: Any) -> list[Message]:
+    turns = structured(value, "the history") if value else []
+    if not isinstance(turns, list):
+        raise BadRow("the history is not a list")
+    if not all(isinstance(turn, list | tuple) and len(turn) == 2 for turn in turns):
+        return read_messages(turns)
+    roles = ("user", "assistant")
+    pairs = [{"role": role, "content": text} for turn in turns for role, text in zip(roles, turn, strict=True)]
+    return read_messages(pairs) if pairs else []
+
+
+def _implied_prompt(chosen: str, rejected: str) -> int:
+    """Where the replies start in two texts that each begin with the prompt."""
+    shared = chosen[: shared_length(chosen, rejected)]
+    turn = shared.rfind("\n\nAssistant:")
+    return turn + len("\n\nAssistant:") if turn >= 0 else max(shared.rfind(" "), shared.rfind("\n") + 1, 0)
+
+
+def _masked(ids: list[int], masks: dict[str, Any]) -> Tokens:
+    scored, real = [True] * len(ids), [True] * len(ids)
+    for name, mask in masks.items():
+        if mask is None:
+            continue
+        mask = mask.tolist() if hasattr(mask, "tolist") else mask
+        if not isinstance(mask, list) or len(mask) != len(ids):
+            raise BadRow(f"{name!r} is not a list as long as the token ids")
+        if name == "labels":
+            if any(label not in (-100, token) for label, token in zip(mask, ids, strict=True)):
+                raise BadRow("each label must be its own token's id or -100; labels are not shifted")
+            mask = [label != -100 for label in mask]
+        if name == "attention_mask":
+            real = mask
+        scored = [bool(so_far and flag) for so_far, flag in zip(scored, mask, strict=True)]
+    kept = [index for index, flag in enumerate(real) if flag]
+    return Tokens([ids[index] for index in kept], [scored[index] for index in kept])
