@@ -64,6 +64,14 @@ class Windows(Examples):
         kept = ends - starts > 1
         return cls(table.tokens, starts[kept], np.concatenate([[0], np.cumsum((ends - starts)[kept])]), length)
 
+    @property
+    def documents(self) -> int:
+        return len(self.starts)
+
+    def document(self, index: int) -> NDArray[Any]:
+        start = self.starts[index]
+        return self.tokens[start : start + self.bounds[index + 1] - self.bounds[index]]
+
     def __len__(self) -> int:
         return -(-max(int(self.bounds[-1]) - 1, 0) // self.length)
 
