@@ -31,10 +31,10 @@ PEAK_TFLOPS = {
 }
 
 
-def peak_flops(device: torch.device) -> float | None:
+def peak_flops(device: torch.device, dtype: torch.dtype) -> float | None:
     """FLOP/s at best, or None for a device that is not known."""
     if device.type == "cpu":
-        return _measured_flops()
+        return _measured_flops(dtype)
     return listed_flops(torch.cuda.get_device_name(device)) if device.type == "cuda" else None
 
 
@@ -45,13 +45,13 @@ def listed_flops(name: str) -> float | None:
     return next((rate * 1e12 for model, rate in PEAK_TFLOPS.items() if words.issuperset(model.split())), None)
 
 
-def _measured_flops() -> float:
-    """The best of a few float32 products, large enough to occupy every thread."""
+def _measured_flops(dtype: torch.dtype) -> float:
+    """The best of a few products, large enough to occupy every thread."""
     rows, width = 256 * min(torch.get_num_threads(), 32), 768
     # Constants, since random numbers would move the run's random state.
-    left, right, out = (torch.ones(n, width, dtype=torch.float32, device="cpu") for n in (rows, width, rows))
-    seconds = []
-    for _ in range(8):
+    left, right, out = (torch.ones(n, width, dtype=dtype, device="cpu") for n in (rows, width, rows))
+    seconds: list[float] = []
+    while len(seconds) < 8 and sum(seconds) < 0.2:  # a CPU that emulates the type is very slow
         start = time.perf_counter()
         torch.mm(left, right, out=out)
         seconds.append(time.perf_counter() - start)

@@ -58,8 +58,9 @@ def _is_secret(key: object, value: object) -> bool:
 
 
 def _opaque(text: str) -> bool:
-    """Long enough to search for, and not the path of a key file."""
-    return len(text) >= _SHORTEST and not (text.startswith("/") and os.access(text, os.F_OK))
+    """Long enough to search for, and neither a tokenizer's special token nor the path of a key file."""
+    special = text.startswith("<") and text.endswith(">")
+    return len(text) >= _SHORTEST and not special and not (text.startswith("/") and os.access(text, os.F_OK))
 
 
 def _redact(value: Any, known: list[str]) -> Any:

@@ -44,8 +44,10 @@ class TensorBoard(Tracker):
         # A TensorBoard that is watching never rereads a file. Given one with a later name, it starts over.
         stamp = max([int(time.time()), *(int(path.name.split(".")[3]) + 1 for path in earlier)])
         partial.replace(logs / f"events.out.tfevents.{stamp:010}.treadle")
-        for path in earlier:
+        for path in earlier[:-1]:
             path.unlink()
+        if earlier:  # it waits for ever on a file that has gone, but moves on from an empty one
+            os.truncate(earlier[-1], 0)
 
     def write(self, row: dict[str, Any]) -> None:
         group = "train/" if is_training(row) else ""

@@ -75,7 +75,7 @@ class Throughput(Callback):
     def _peak(self) -> float | None:
         if self.peak is None and not self.peak_sought:
             self.peak_sought = True
-            self.peak = hardware.peak_flops(self.trainer.engine.device)
+            self.peak = hardware.peak_flops(self.trainer.engine.device, self.trainer.engine.dtype)
             if self.peak is None:
                 logger.info("This device's peak rate is not known. Pass --log.peak_tflops to see its utilisation.")
         return self.peak
