@@ -46,7 +46,7 @@ class Console(Callback):
         self.trainer = trainer
         self.ends.append(time.monotonic())
         if self.options.progress and self.options.level in ("debug", "info") and sys.stderr.isatty():
-            terminal = Terminal(stderr=True)
+            terminal = Terminal(stderr=True, soft_wrap=True)  # a path in a message must stay in one piece
             if terminal.is_interactive:
                 self._show_bar(terminal, trainer.state)
 
