@@ -3,32 +3,29 @@
 from collections.abc import Sequence
 from typing import Any
 
-from jinja2 import TemplateError
-
+from treadle.data.chat import chat_tokens
+from treadle.errors import InputError
 from treadle.rollout.text import Decoder
-
-_REPLY = "treadle0reply"
 
 
 def stop_tokens(model: Any, tokenizer: Any) -> tuple[int, ...]:
     """The EOS of the tokenizer and of the generation config, and the chat template's end-of-turn token."""
     configured = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
     found = [*configured] if isinstance(configured, list | tuple) else [configured]
-    return tuple(sorted({*found, tokenizer.eos_token_id, _end_of_turn(tokenizer)} - {None}))
+    found += [tokenizer.eos_token_id, _end_of_turn(tokenizer)]
+    return tuple(sorted({token for token in found if token is not None}))
 
 
 def _end_of_turn(tokenizer: Any) -> int | None:
-    if not tokenizer.chat_template:
-        return None
-    chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _REPLY}]
+    """The token with which fine-tuning ends a reply, if it is a marker and not ordinary text such as a newline."""
     try:
-        _, found, after = tokenizer.apply_chat_template(chat, tokenize=False).rpartition(_REPLY)
-    except TemplateError:
+        last = chat_tokens(tokenizer, [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi"}])[
+            -1
+        ]
+    except InputError:  # a template that cannot write this is reported where a chat needs it
         return None
-    # Only a marker counts: a template that ends a turn with a newline must not stop replies at their first line.
-    markers = {token for token, added in tokenizer.added_tokens_decoder.items() if added.content.strip()}
-    following = tokenizer.encode(after, add_special_tokens=False) if found else []
-    return next((token for token in following if token in markers), None)
+    marker = tokenizer.added_tokens_decoder.get(last)
+    return last if marker and marker.content.strip() else None
 
 
 def ends_in_stop_string(tokens: Sequence[int], strings: Sequence[str], decode: Decoder) -> bool:

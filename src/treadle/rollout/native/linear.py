@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-_ROWS = range(4, 65)
+_ROWS = range(2, 65)
+_LEAST_ONEDNN_ROWS = 5
 _LEAST_WEIGHTS = 1 << 16  # below this, oneDNN's cost for each call outweighs its speed
 
 
@@ -20,7 +21,7 @@ def few_row_products(model: nn.Module) -> Iterator[None]:
         and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
         and not torch.is_autocast_enabled("cpu")
     )
-    layers = [module for module in model.modules() if usable and _suits(module)]
+    layers = [module for module in model.modules() if usable and type(module) is nn.Linear and _suits(module)]
     for layer in layers:
         vars(layer)["forward"] = partial(_linear, weight=layer.weight, bias=layer.bias)
     try:
@@ -30,19 +31,22 @@ def few_row_products(model: nn.Module) -> Iterator[None]:
             del vars(layer)["forward"]
 
 
-def _suits(module: nn.Module) -> bool:
-    if type(module) is not nn.Linear or "forward" in vars(module):
+def _suits(layer: nn.Linear) -> bool:
+    if "forward" in vars(layer):  # someone else's override
         return False
-    weight = module.weight
+    weight = layer.weight
     return weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= _LEAST_WEIGHTS
 
 
 def _linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    width = inputs.shape[-1]
-    if inputs.numel() // width not in _ROWS:
+    rows = inputs.reshape(-1, inputs.shape[-1])
+    if len(rows) not in _ROWS:
         return F.linear(inputs, weight, bias)
     # A product repacks its second operand on every call. With the roles swapped that is the few rows, and the weights
     # are read once as they lie, which is as fast as keeping a packed copy of them.
-    product = torch.ops.mkldnn._linear_pointwise(weight, inputs.reshape(-1, width), None, "none", [], "")
+    if len(rows) < _LEAST_ONEDNN_ROWS:
+        product = weight @ rows.T
+    else:
+        product = torch.ops.mkldnn._linear_pointwise(weight, rows, None, "none", [], "")
     output = product.T.contiguous().view(*inputs.shape[:-1], -1)
     return output if bias is None else output.add_(bias)

@@ -20,18 +20,21 @@ def obstacle(model: Model) -> str | None:
     if _rotation_follows_length(model):
         return "its rotary embedding depends on the longest sequence in the batch"
     try:
-        with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            gap = _gap(shrunken(model))
+        with torch.no_grad(), torch.autocast(model.device.type, enabled=False):
+            gap = _gap(shrunken(model).to(model.device))
     except Exception as error:  # An unknown architecture may fail in any way, and the plain path is right for all.
         return f"the fast path does not run it: {str(error).strip().partition(chr(10))[0] or type(error).__name__}"
     return None if gap < _TOLERANCE else "the fast path gives other log-probs than the stock model"
 
 
 def _rotation_follows_length(model: Model) -> bool:
-    """This shows only past the length that the model was first trained on, so no short probe can find it."""
+    """This shows only past the length that the model was first trained on, so no short probe can find it.
+
+    The "dynamic" kind changes only past the context length, where sampling has ended.
+    """
     rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
     by_layer_type = [value for value in rope.values() if isinstance(value, dict)]
-    return any(each.get("rope_type") in ("dynamic", "longrope") for each in [rope, *by_layer_type])
+    return any(each.get("rope_type") == "longrope" for each in [rope, *by_layer_type])
 
 
 def _gap(small: Model) -> float:
@@ -39,7 +42,8 @@ def _gap(small: Model) -> float:
     paged.generate(small, drafts, Writer(Sampling(_NEW_TOKENS)), most_pages=1024, max_running=len(drafts))
     gaps = []
     for draft in drafts:
-        logits = small(input_ids=torch.tensor([draft.prompt + draft.tokens[:-1]]), use_cache=False).logits
+        tokens = torch.tensor([draft.prompt + draft.tokens[:-1]], device=small.device)
+        logits = small(input_ids=tokens, use_cache=False).logits.cpu()
         stock = logits[0, -_NEW_TOKENS:].log_softmax(-1)[range(_NEW_TOKENS), draft.tokens]
         gaps.append(stock - torch.tensor(draft.logprobs))
     return torch.cat(gaps).abs().max().item()

@@ -63,7 +63,7 @@ def _on_this_thread(work: Callable[[], T], seconds: float, check_stop: Callable[
         return work()
 
     def on_tick(number: int, frame: FrameType | None) -> None:
-        if not _inside(run, frame):  # so that the cleaning up below is never interrupted
+        if not _inside(run, frame) or _inside(on_tick, frame):  # only the work itself is interrupted
             return
         try:
             check_stop()
@@ -103,7 +103,7 @@ def _on_this_thread(work: Callable[[], T], seconds: float, check_stop: Callable[
             raise interruptions[0]
 
 
-def _inside(function: Callable[[], Any], frame: FrameType | None) -> bool:
+def _inside(function: Callable[..., Any], frame: FrameType | None) -> bool:
     while frame and frame.f_code is not function.__code__:
         frame = frame.f_back
     return frame is not None

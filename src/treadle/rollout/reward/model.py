@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
+from treadle.data.chat import chat_tokens
 from treadle.data.sample import Example
 from treadle.errors import InputError, TreadleError, require
 
@@ -41,12 +42,15 @@ class RewardModel:
             "`treadle reward` trains one from it.",
         )
         self._tokenizer = self._load(AutoTokenizer)
+        # Without its files, `transformers` makes up a tokenizer that knows no text.
+        require(
+            self._tokenizer.encode("a", add_special_tokens=False) not in ([], [self._tokenizer.unk_token_id]),
+            f"The reward model {source} has no tokenizer. Save the one that it was trained with beside it.",
+        )
         self._context = getattr(config.get_text_config(), "max_position_embeddings", None) or math.inf
 
     def score(self, examples: Sequence[Example], texts: Sequence[str]) -> list[float | None]:
         """None for a chat that is longer than the model's context."""
-        from treadle.data.chat import chat_tokens
-
         chats = [tuple(chat_tokens(self._tokenizer, _chat(*pair))) for pair in zip(examples, texts, strict=True)]
         if not self._warned and max(map(len, chats)) > self._context:
             self._warned = True

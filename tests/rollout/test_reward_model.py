@@ -1,0 +1,69 @@
+"""A reward model as `--reward`."""
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForSequenceClassification
+
+from treadle.data.sample import Example
+from treadle.errors import InputError
+from treadle.loop.state import State
+from treadle.rollout.rewards import Rewards
+from treadle.rollout.sampler import Completion
+
+import tiny
+
+EXAMPLES = [Example(0, (), "Hi"), Example(1, (), [{"role": "user", "content": "A longer prompt"}])]
+
+
+def save(folder, kind="llama", template=tiny.CHATML, **overrides):
+    settings = {**tiny.FAST["llama"], "vocab_size": tiny.VOCABULARY, "num_labels": 1, "initializer_range": 0.15}
+    torch.manual_seed(0)
+    model = AutoModelForSequenceClassification.from_config(AutoConfig.for_model(kind, **settings | overrides)).eval()
+    model.save_pretrained(folder)
+    tiny.tokenizer(template).save_pretrained(folder)
+    return model
+
+
+def score(spec, replies):
+    policy_tokenizer = tiny.tokenizer(template="another template")
+    rewards = Rewards(spec, policy_tokenizer, timeout=20, device="cpu")
+    return rewards.score(EXAMPLES, [Completion([*reply.encode(), 258], [], False) for reply in replies], State())
+
+
+@pytest.mark.parametrize(
+    ("kind", "template", "form"),
+    [
+        ("llama", tiny.CHATML, "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n{}<|im_end|>"),
+        ("llama", None, "{}{}<|im_end|>"),
+        ("bert", None, "{}{}<|im_end|>"),
+    ],
+)
+def test_the_score_is_the_heads_at_the_end_of_turn_token_even_though_that_is_the_pad_token(
+    tmp_path, kind, template, form
+):
+    model = save(tmp_path / "run" / "model", kind, template, pad_token_id=258)
+    model.config.pad_token_id = None  # so that the stock pooling takes the very last token
+    chats = [tiny.tokenizer().encode(form.format(*pair)) for pair in [("Hi", "Yes"), ("A longer prompt", "")]]
+    expected = [model(torch.tensor([chat])).logits.item() for chat in chats]
+    random_state = torch.get_rng_state()
+    assert score(str(tmp_path / "run"), ["Yes", ""]).by_function == {"run": pytest.approx(expected, abs=1e-5)}
+    assert torch.equal(torch.get_rng_state(), random_state)
+
+
+def test_a_chat_longer_than_the_reward_models_context_gets_no_value(tmp_path, caplog):
+    save(tmp_path, max_position_embeddings=64)
+    rewards = score(tmp_path, ["No" * 40, "Yes"]).rewards
+    assert rewards[0] is None and rewards[1] is not None
+    assert "over 64 tokens" in caplog.text
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen2"])
+def test_what_is_not_a_whole_reward_model_is_refused_at_once(tmp_path, kind):
+    tiny.save(tmp_path / "policy")
+    save(tmp_path / "classifier", num_labels=2)
+    save(tmp_path / "bare", kind)
+    for path in (tmp_path / "bare").glob("tokenizer*"):
+        path.unlink()
+    for folder, message in [("policy", "not a reward model"), ("classifier", "one label"), ("bare", "tokenizer")]:
+        with pytest.raises(InputError, match=message):
+            Rewards(str(tmp_path / folder), tiny.tokenizer(), timeout=20, device="cpu")
