@@ -204,10 +204,24 @@ def test_top_k_and_top_p_do_not_change_the_logprobs():
     assert_stock_logprobs(model, REQUESTS, completions, 1.3)
 
 
-def test_both_paths_draw_the_same_samples():
-    plain = limited("llama")
-    plain.fast, plain._page_bytes = False, {}
-    assert_same(plain.sample(REQUESTS, UNEVEN), built("llama")[1].sample(REQUESTS, UNEVEN))
+def test_both_paths_draw_the_same_samples(monkeypatch):
+    model, fast = built("llama")
+    monkeypatch.setattr("treadle.rollout.native.probe.obstacle", lambda model: "the test asks for it")
+    assert_same(NativeSampler(model, tokenizer()).sample(REQUESTS, UNEVEN), fast.sample(REQUESTS, UNEVEN))
+
+
+def test_a_model_whose_own_cache_is_wrong_in_a_batch_is_sampled_without_it(monkeypatch):
+    monkeypatch.setitem(tiny.PLAIN, "rwkv", {"hidden_size": 32, "num_hidden_layers": 2})
+    model = tiny.model("rwkv").eval()
+    assert_stock_logprobs(model, REQUESTS[:3], NativeSampler(model, tokenizer()).sample(REQUESTS[:3], Sampling(4)))
+
+
+def test_an_evicted_sample_goes_on_where_it_was(passes):
+    requests, sampling = [Request(SHOTS, seed) for seed in range(2)], Sampling(60)
+    expected = built("llama")[1].sample(requests, sampling)
+    passes.clear()
+    assert_same(limited("llama", (len(SHOTS) + 80) * PAGE).sample(requests, sampling), expected)
+    assert passes == [len(SHOTS), *[2] * 40, *[1] * 19, 41, *[1] * 18]
 
 
 def test_the_plain_path_says_so_once_and_ignores_the_models_generation_config(caplog):

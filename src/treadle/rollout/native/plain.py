@@ -18,7 +18,9 @@ def page_bytes(model: Model) -> int:
     return 2 * getattr(config, "num_hidden_layers", 1) * embedding[0].nbytes
 
 
-def generate(model: Model, drafts: Sequence[Draft], writer: Writer, most_pages: int, max_running: int) -> None:
+def generate(
+    model: Model, drafts: Sequence[Draft], writer: Writer, most_pages: int, max_running: int, use_cache: bool = True
+) -> None:
     """Write every draft to its end. Only prompts of one length run together, so no model ever sees padding."""
     # `generate` fills what is unset from the model's own config, such as a repetition penalty.
     own_config, model.generation_config = model.generation_config, GenerationConfig()
@@ -27,7 +29,7 @@ def generate(model: Model, drafts: Sequence[Draft], writer: Writer, most_pages: 
             group = list(same)
             size = max(1, min(max_running, most_pages // group[0].most_cached))
             for start in range(0, len(group), size):
-                _generate(model, group[start : start + size], writer)
+                _generate(model, group[start : start + size], writer, use_cache)
     finally:
         model.generation_config = own_config
 
@@ -36,7 +38,7 @@ def _prompt_length(draft: Draft) -> int:
     return len(draft.prompt)
 
 
-def _generate(model: Model, drafts: Sequence[Draft], writer: Writer) -> None:
+def _generate(model: Model, drafts: Sequence[Draft], writer: Writer, use_cache: bool) -> None:
     def choose(tokens: Tensor, logits: Tensor) -> Tensor:
         rows = [row for row, draft in enumerate(drafts) if not draft.finished]
         if rows:
@@ -51,7 +53,7 @@ def _generate(model: Model, drafts: Sequence[Draft], writer: Writer) -> None:
     model.generate(
         prompts,
         attention_mask=torch.ones_like(prompts),
-        generation_config=GenerationConfig(max_new_tokens=drafts[0].limit, do_sample=False, use_cache=True),
+        generation_config=GenerationConfig(max_new_tokens=drafts[0].limit, do_sample=False, use_cache=use_cache),
         logits_processor=[choose],
         stopping_criteria=[finished],
     )

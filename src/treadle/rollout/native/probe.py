@@ -1,10 +1,12 @@
 """Whether the fast path samples a model correctly, tried on a shrunken model of the same architecture."""
 
+from collections.abc import Callable
+
 import torch
 
 from treadle.model.backbone import Model
 from treadle.model.shrink import WINDOW, shrunken
-from treadle.rollout.native import paged
+from treadle.rollout.native import paged, plain
 from treadle.rollout.native.drafts import Draft, Writer
 from treadle.rollout.sampler import Sampling
 
@@ -20,11 +22,18 @@ def obstacle(model: Model) -> str | None:
     if _rotation_follows_length(model):
         return "its rotary embedding depends on the longest sequence in the batch"
     try:
-        with torch.no_grad(), torch.autocast(model.device.type, enabled=False):
-            gap = _gap(shrunken(model).to(model.device))
+        agrees = _agrees(model, paged.generate)
     except Exception as error:  # An unknown architecture may fail in any way, and the plain path is right for all.
-        return f"the fast path does not run it: {str(error).strip().partition(chr(10))[0] or type(error).__name__}"
-    return None if gap < _TOLERANCE else "the fast path gives other log-probs than the stock model"
+        return str(error) if isinstance(error, NotImplementedError) else "the check of the fast path does not run on it"
+    return None if agrees else "the fast path gives other log-probs than the stock model"
+
+
+def stock_cache_is_wrong(model: Model) -> bool:
+    """Whether the model's own cache disagrees with its forward pass, as RWKV's does in a batch."""
+    try:
+        return not _agrees(model, plain.generate)
+    except Exception:  # It cannot be shrunk, so nothing speaks against its cache.
+        return False
 
 
 def _rotation_follows_length(model: Model) -> bool:
@@ -37,13 +46,15 @@ def _rotation_follows_length(model: Model) -> bool:
     return any(each.get("rope_type") == "longrope" for each in [rope, *by_layer_type])
 
 
-def _gap(small: Model) -> float:
+def _agrees(model: Model, generate: Callable[..., None]) -> bool:
+    small = shrunken(model).to(model.device)
     drafts = [Draft(index, prompt, seed=index, limit=_NEW_TOKENS) for index, prompt in enumerate(_PROMPTS)]
-    paged.generate(small, drafts, Writer(Sampling(_NEW_TOKENS)), most_pages=1024, max_running=len(drafts))
     gaps = []
-    for draft in drafts:
-        tokens = torch.tensor([draft.prompt + draft.tokens[:-1]], device=small.device)
-        logits = small(input_ids=tokens, use_cache=False).logits.cpu()
-        stock = logits[0, -_NEW_TOKENS:].log_softmax(-1)[range(_NEW_TOKENS), draft.tokens]
-        gaps.append(stock - torch.tensor(draft.logprobs))
-    return torch.cat(gaps).abs().max().item()
+    with torch.no_grad(), torch.autocast(model.device.type, enabled=False):
+        generate(small, drafts, Writer(Sampling(_NEW_TOKENS)), most_pages=1024, max_running=len(drafts))
+        for draft in drafts:
+            tokens = torch.tensor([draft.prompt + draft.tokens[:-1]], device=small.device)
+            logits = small(input_ids=tokens, use_cache=False).logits.cpu()
+            stock = logits[0, -_NEW_TOKENS:].log_softmax(-1)[range(_NEW_TOKENS), draft.tokens]
+            gaps.append(stock - torch.tensor(draft.logprobs))
+    return bool(torch.cat(gaps).abs().max() < _TOLERANCE)

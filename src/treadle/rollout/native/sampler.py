@@ -41,7 +41,9 @@ class NativeSampler:
         self._page_bytes: dict[tuple[torch.dtype, bool], int] = {}
         obstacle = probe.obstacle(model)
         self.fast = obstacle is None
+        self._generate: Callable[..., None] = paged.generate
         if obstacle:
+            self._generate = partial(plain.generate, use_cache=not probe.stock_cache_is_wrong(model))
             log.info("Sampling %s on the plain, slower path (%s).", model.config.model_type, obstacle)
 
     def sample(
@@ -54,9 +56,8 @@ class NativeSampler:
         drafts = [self._draft(index, request, sampling) for index, request in enumerate(requests)]
         writer = Writer(sampling, partial(self._stops, sampling), on_token, self._check_stop)
         max_running = self._max_running or (64 if model.device.type == "cpu" else 256)
-        generate = paged.generate if self.fast else plain.generate
         with _sampling_mode(model, self.fast), few_row_products(model):
-            generate(model, drafts, writer, self._most_pages(drafts), max_running)
+            self._generate(model, drafts, writer, self._most_pages(drafts), max_running)
         return [draft.completion() for draft in drafts]
 
     def _draft(self, index: int, request: Request, sampling: Sampling) -> Draft:
