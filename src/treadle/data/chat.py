@@ -4,16 +4,21 @@ Few templates mark their replies, so each reply is found by rendering the conver
 start is where the generation prompt ends, and its end is the end-of-turn token that a probe found.
 """
 
+import json
+import logging
 import re
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from treadle.data.messages import Message, Unrenderable
 from treadle.data.rows import BadRow
 from treadle.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 Tools = list[dict[str, Any]] | None
 
@@ -61,14 +66,21 @@ class Renderer:
             raise InputError(f"On a simple conversation, {error}. See --data.template and .template_kwargs.") from None
         if _MARK not in text:
             raise InputError("The chat template does not write the assistant's replies. See --data.template.")
+        if not special_text(self.tokenizer).search(text.rpartition(_MARK)[2]):
+            logger.warning("No special token ends a reply in this chat template, so training teaches no such stop.")
 
     def render(self, messages: Sequence[Message], tools: Tools = None, prompt: bool = False) -> str:
         template = self.templates.get("tool_use" if tools else "default") or self.templates.get("default")
         kwargs = {**self.kwargs, **({"tools": tools} if tools else {}), "add_generation_prompt": prompt}
+        write = partial(self.tokenizer.apply_chat_template, chat_template=template, tokenize=False, **kwargs)
         try:
-            return self.tokenizer.apply_chat_template(list(messages), chat_template=template, tokenize=False, **kwargs)
+            try:
+                return write(list(messages))
+            except TypeError:  # some templates want a call's arguments as JSON text
+                return write([_with_text_arguments(message) for message in messages])
         except Exception as error:  # a template is a program, and fails in any way that Python can
-            raise BadRow(f"the chat template fails: {' '.join(str(error).split())[:200].rstrip('.')}") from None
+            remedy = "Mend the row, use another template with --data.template, or pass --data.skip_bad_rows true."
+            raise BadRow(f"the chat template fails: {' '.join(str(error).split())[:200].rstrip('.')}", remedy) from None
 
     def fit(self, messages: list[Message]) -> list[Message]:
         """The messages, with a system message moved into the first user turn if the template has no such role."""
@@ -167,6 +179,13 @@ class Renderer:
             return _MARK in self.render([_USER], [{"type": "function", "function": function}], prompt=True)
         except BadRow:
             return True  # it read them, and found this one too bare
+
+
+def _with_text_arguments(message: Message) -> Message:
+    message = deepcopy(message)
+    for call in message.get("tool_calls", ()):
+        call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+    return message
 
 
 def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:

@@ -137,7 +137,7 @@ def open_corpus(kind: str, options: DataOptions, tokenizer: Any, *, context: int
 
     template = _own_template(options.template)
     renderer = Renderer(tokenizer, options.template_kwargs, template, fix_date=True)
-    if kind != "text":
+    if kind in ("chat", "pair") or template:
         renderer.check()
     # A prompt that fills the context leaves no room for a reply.
     limit = min(max_length, context - 1) if kind == "prompt" and context else max_length

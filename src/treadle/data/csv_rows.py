@@ -3,7 +3,7 @@
 import csv
 import io
 from collections.abc import Collection, Iterable, Iterator
-from itertools import islice
+from itertools import islice, zip_longest
 from typing import Any, TextIO
 
 from treadle.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, Row, plain_name
@@ -45,8 +45,9 @@ def csv_rows(text: TextIO, head: str, name: str, separator: str, known: Collecti
             )
             yield Row(where, BadRow(cause))
         else:
-            cells += [""] * (len(header) - len(cells))
-            yield Row(where, {key.strip(' "'): cell for key, cell in zip(header, cells, strict=False) if key.strip()})
+            yield Row(
+                where, {key.strip(' "'): cell for key, cell in zip_longest(header, cells[: len(header)]) if key.strip()}
+            )
 
 
 def _is_header(cells: list[str], names: list[str]) -> bool:
@@ -64,12 +65,16 @@ def _find_header(head: str, suggested: str, known: Collection[str]) -> tuple[str
     best, best_score = None, (0, 0)
     for separator in dict.fromkeys(suggested + ",;\t|"):
         reader = csv.reader(io.StringIO(head), delimiter=separator)
-        for cells in islice(reader, _HEADER_WITHIN):
+        records = [(cells, reader.line_num) for cells in islice(reader, _HEADER_WITHIN)]
+        for index, (cells, line) in enumerate(records):
             names = {plain_name(cell.strip(' "')) for cell in cells if len(cell) < 100} - {""}
             recognised = len(names.intersection(known))
+            # A row whose "type" is "text" is not the header of the full rows above it.
+            if recognised < 2 and any(1 < len(above) == len(cells) and all(above) for above, _ in records[:index]):
+                recognised = 0
             score = (recognised, 0 if recognised else len(names))
             if score > best_score:
-                best, best_score = (separator, reader.line_num, cells), score
+                best, best_score = (separator, line, cells), score
     return best
 
 

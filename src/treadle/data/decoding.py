@@ -3,7 +3,7 @@
 import codecs
 import gzip
 import io
-import logging
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, TextIO
@@ -11,10 +11,9 @@ from typing import IO, Any, TextIO
 import charset_normalizer
 import zstandard
 
-logger = logging.getLogger(__name__)
-
 _BLOCK = 1 << 16
 _ASCII_BLOCKS = 4096  # past this much plain ASCII a file is taken for UTF-8, so that a huge one is not read twice
+_WINDOWS = [*(f"cp{page}" for page in range(1250, 1259)), "cp932", "cp949", "cp950", "gb18030"]
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -72,7 +71,7 @@ def detect_encoding(path: Path) -> str | None:
         for mark, encoding in _MARKS:
             if sample.startswith(mark):
                 return encoding
-        if sample.count(0) > len(sample) // 100:
+        if sample.count(0) > len(sample) // 100 + 2:
             match = charset_normalizer.from_bytes(sample, cp_isolation=["utf_16_le", "utf_16_be"]).best()
             return match.encoding if match else None
         for _ in range(_ASCII_BLOCKS):
@@ -84,16 +83,13 @@ def detect_encoding(path: Path) -> str | None:
     text = codecs.getincrementaldecoder("utf-8")("ignore").decode(sample)
     if len(sample) - len(text.encode()) <= len(text) - len(text.encode("ascii", "ignore")):
         return "utf-8"
+    # Accents scattered among ASCII fit many code pages equally well, and the Western one is by far the most common.
+    runs = [len(run) for run in re.findall(rb"[\x80-\xff]+", sample)]
+    if sum(run for run in runs if run > 2) < sum(runs) / 4:
+        return "cp1252"
     lines = b"\n".join(line for line in sample.splitlines() if not line.isascii())
-    matches = charset_normalizer.from_bytes(lines)
-    best = matches.best()
-    if best is None:
-        return "utf-8"
-    # A few accents fit many code pages equally well, and the Western one is by far the most common.
-    western = any("cp1252" in match.could_be_from_charset and match.chaos <= best.chaos + 0.1 for match in matches)
-    encoding = "cp1252" if western else best.encoding
-    logger.warning("%s is not UTF-8, and was read as %s. If that is wrong, pass --data.encoding.", path, encoding)
-    return encoding
+    match = charset_normalizer.from_bytes(lines, cp_isolation=_WINDOWS).best()
+    return match.encoding if match else "utf-8"
 
 
 def as_text(raw: IO[bytes], encoding: str) -> TextIO:

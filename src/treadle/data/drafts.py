@@ -62,6 +62,9 @@ class Drafter:
 
     def drafts(self, row: Row, index: int) -> Iterator[Draft]:
         self.findings.rows += 1
+        if row.guessed:
+            what = f"are not UTF-8, and were read as {row.guessed} (if that is wrong, pass --data.encoding)"
+            self.findings.note(what, row.where)
         try:
             if isinstance(row.value, PlainText):
                 if self.kind != "text":
@@ -86,7 +89,8 @@ class Drafter:
     def refuse(self, error: BadRow, where: str) -> None:
         """Stop at a bad row, or count it if the user asked to go on."""
         if self.options.skip_bad_rows:
-            self.findings.note("were skipped as bad", f"{where}: {error}")
+            hint = f". {error.remedy.rstrip('.')}" if isinstance(error, UnknownShape) else ""
+            self.findings.note("were skipped as bad", f"{where}: {error}{hint}")
             return
         remedy = error.remedy
         if isinstance(error, UnknownShape) and self.findings.shapes:

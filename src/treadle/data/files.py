@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -58,6 +59,11 @@ class DataFile:
         return self._raw.tell() if self._raw and not self._raw.closed else self.size
 
     def rows(self) -> Iterator[Row]:
+        for row in self._rows():
+            certain = self._options.encoding or (self._encoding or "utf").startswith("utf")
+            yield row if certain else replace(row, guessed=self._encoding)
+
+    def _rows(self) -> Iterator[Row]:
         with self._reading(), self.path.open("rb") as raw:
             self._raw = raw
             start = decompressed(raw).read(64)

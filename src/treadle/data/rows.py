@@ -35,6 +35,7 @@ class Row:
     where: str  # such as "train.jsonl, line 37"
     value: Any
     columnar: bool = False  # Arrow gives every object the keys of all the others, as nulls
+    guessed: str | None = None  # the file's encoding, where nothing in it settles that
 
 
 def check_nesting(value: Any, depth: int = 1) -> None:

@@ -21,6 +21,7 @@ from treadle.data.options import DataOptions
 from treadle.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, Row, check_nesting, plain_name
 
 _MESSAGES_AS_TEXT = re.compile(r'\s*\[?\s*\{\s*"(role|from|content|value)"\s*:', re.IGNORECASE)
+_Layout = tuple[Shape, dict[str, Any], str]  # with each plain name's key in the row, and words for it
 _MEDIA = ("image", "images", "audio", "audios", "video", "videos")
 
 
@@ -58,6 +59,7 @@ class RowReader:
     def __init__(self, kind: str, options: DataOptions, findings: Findings) -> None:
         self.kind, self.options, self.findings = kind, options, findings
         self._layout = lru_cache(256)(self._recognise)
+        self._notes: list[str] = []
 
     def read(self, row: Row) -> Record:
         value = row.value
@@ -72,21 +74,16 @@ class RowReader:
         check_nesting(value)
         if any(isinstance(cell, str) and len(cell) > MAX_ROW_CHARACTERS for cell in value.values()):
             raise BadRow(TOO_LARGE)
-        try:
-            shape, keys, label = self._layout(tuple(value))
-        except UnknownShape as error:
-            # Merged tables have every shape's columns, empty where they do not apply.
-            try:
-                shape, keys, label = self._layout(tuple(key for key, cell in value.items() if cell not in (None, "")))
-            except (UnknownShape, ValueError):
-                raise error from None
+        shape, keys, label = self._shape_of(value)
         self.findings.shapes[label] = self.findings.shapes.get(label, 0) + 1
-        if self.kind != "text" and any(
-            value[keys[name]] for name in _MEDIA if isinstance(value.get(keys.get(name)), str | list | dict)
-        ):
-            raise Unrenderable("hold images, audio or files, which a text model cannot read")
+        chosen = self.options.prompt_field or self.options.text_field
+        if self.kind != "text" and not chosen and any(not _is_empty(value[keys[n]]) for n in _MEDIA if n in keys):
+            raise Unrenderable("have an image, audio or video column (name the text's columns to train without it)")
+        self._notes = []
         cells = {name: value[keys[name]] for name in shape.columns()}
         items = self._items(shape, without_nulls(cells) if row.columnar else cells)
+        for note in dict.fromkeys(self._notes):
+            self.findings.note(note, row.where)
         if self.kind != "prompt":
             return Record(items)
         columns = {
@@ -96,9 +93,23 @@ class RowReader:
         columns |= {name: value[key] for name, key in keys.items() if name in KNOWN and str(key).strip() in columns}
         return Record(items, columns)
 
-    def _recognise(self, given: tuple[Any, ...]) -> tuple[Shape, dict[str, Any], str]:
+    def _shape_of(self, value: dict[Any, Any]) -> _Layout:
+        """Merged tables have the columns of every shape, empty where they do not apply."""
+        given = tuple(value)
+        try:
+            layout = shape, keys, _ = self._layout(given, ())
+            if shape.rejected or value[keys[shape.whole or shape.prompt or ""]] is not None:
+                return layout
+        except UnknownShape:
+            pass
+        try:
+            return self._layout(given, tuple(key for key in given if _is_empty(value[key])))
+        except UnknownShape:
+            return self._layout(given, ())
+
+    def _recognise(self, given: tuple[Any, ...], empty: tuple[Any, ...]) -> _Layout:
         keys = {plain_name(key): key for key in given}
-        shape = recognise(keys, self.kind, self.options)
+        shape = recognise([name for name, key in keys.items() if key not in empty], self.kind, self.options)
         for name in shape.columns():
             if sum(plain_name(key) == name for key in given) > 1:
                 raise BadRow(f"two columns are named {name!r}")
@@ -130,6 +141,8 @@ class RowReader:
         if isinstance(prompt, str) and shape.context and cells.get(shape.context) is not None:
             context = as_string(cells[shape.context], repr(shape.context))
             prompt += f"\n\n{context}" if context.strip() else ""
+        if isinstance(prompt, str) and not prompt.strip() and self.kind != "prompt":
+            self._notes.append("have an empty prompt")
         replies = [cell(name) for name in (shape.response, shape.rejected) if name]
         if self.kind == "prompt" and prompt is not None:
             return [self._prompt(prompt, shape, cells)]
@@ -139,12 +152,14 @@ class RowReader:
             prompt = prompt or []
             return self._sides([Tokens(prompt + ids, [False] * len(prompt) + [True] * len(ids)) for ids in replies])
         if prompt is None and all(isinstance(reply, str) for reply in replies):
-            start = _implied_prompt(*replies)
+            if not (start := _implied_prompt(*replies)):
+                remedy = "Name its column with --data.prompt_field, or pass --data.skip_bad_rows true."
+                raise BadRow("chosen and rejected do not begin with the same prompt", remedy)
             return self._sides([Text(text[:start] if self.kind == "prompt" else text, start) for text in replies])
 
         chats = []
         for reply in (_as_messages(reply, "assistant") for reply in replies):
-            whole = reply[0]["role"] != "assistant" and shape.rejected
+            whole = shape.rejected and self._holds_prompt(reply, prompt)
             if prompt is None and not whole:
                 raise BadRow("the pair has no prompt")
             lead = [] if whole else _history(cells.get(shape.history or "")) + _as_messages(prompt, "user")
@@ -153,6 +168,16 @@ class RowReader:
                 lead = [{**message, "weight": 0} for message in lead]
             chats.append(Chat(self._with_system(lead + reply, shape, cells), tools))
         return self._sides(list(chats))
+
+    def _holds_prompt(self, side: list[Message], prompt: Any) -> bool:
+        """Whether a pair's side is a whole conversation, as it often is even beside a prompt column."""
+        if isinstance(prompt, list):
+            return side[: len(prompt)] == prompt or (side[0]["role"] == "system" and len(side) > 1)
+        if side[0]["role"] == "assistant":
+            return False
+        if prompt and not any(prompt.strip() in message["content"] for message in side):
+            self._notes.append("have a prompt that is not in their conversations, and is not used")
+        return True
 
     def _sides(self, items: list[Text | Tokens | Chat]) -> list[Text | Tokens | Chat]:
         return items if self.kind == "pair" else items[:1]
@@ -172,6 +197,10 @@ class RowReader:
         if not system or messages[0]["role"] == "system":
             return messages
         return [{"role": "system", "content": as_string(system, "the system message")}, *messages]
+
+
+def _is_empty(value: Any) -> bool:
+    return value is None or (isinstance(value, str | list | dict) and not value)
 
 
 def _is_ids(value: Any) -> bool:

@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -71,7 +71,7 @@ class Tokenizing:
             ids = np.array(encoding.ids, np.uint32)
             scored = np.zeros(len(ids), np.bool_)
             if passage.spans:
-                offsets = np.array(encoding.offsets).reshape(-1, 2)
+                offsets = np.fromiter(chain.from_iterable(encoding.offsets), np.int64).reshape(-1, 2)
                 for start, end in passage.spans:
                     scored |= (offsets[:, 1] > start) & (offsets[:, 0] < end)
             results.append((ids, scored))

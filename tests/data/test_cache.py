@@ -1,0 +1,98 @@
+"""The cache is built once, never serves stale tokens, and survives interruption and company."""
+
+import hashlib
+import struct
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from treadle.data import cache
+
+import tiny
+
+ROWS = [{"question": f"Q{index}", "answer": "A"} for index in range(5)]
+
+
+@pytest.fixture
+def builds(monkeypatch):
+    calls, write_table = [], cache.write_table
+    monkeypatch.setattr(cache, "write_table", lambda *args: calls.append(1) or write_table(*args))
+    return calls
+
+
+def test_the_same_content_is_tokenized_once_wherever_it_lies(read, tmp_path, builds, caplog):
+    rows = [*ROWS, {"question": "Q", "answer": ""}]
+    first = read.open("chat", tiny.write_jsonl(tmp_path / "a.jsonl", rows))
+    caplog.clear()
+    second = read.open("chat", tiny.write_jsonl(tmp_path / "b.jsonl", rows))
+    assert len(builds) == 1 and first.identity == second.identity
+    assert "b.jsonl, line 6" in caplog.text
+
+
+def test_another_window_length_needs_no_new_tokens(read, builds):
+    assert read("text", [{"text": "abcd"}], max_length=2) == ["a«bc»", "c«d]»"]
+    assert read("text", [{"text": "abcd"}], max_length=4) == ["a«bcd]»"]
+    assert len(builds) == 1
+
+
+def test_an_edit_of_the_same_size_is_noticed(read, tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "_REMEMBER_FROM", 0)
+    for text in ("ab", "cd"):
+        (tmp_path / "book.txt").write_text(text)
+        assert read("text", tmp_path / "book.txt") == [f"{text[0]}«{text[1]}]»"]
+
+
+def test_an_untouched_file_is_not_hashed_again(read, tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "_REMEMBER_FROM", 0)
+    monkeypatch.setattr(cache, "_SETTLED_SECONDS", -1)
+    path = tiny.write_jsonl(tmp_path / "a.jsonl", ROWS)
+    first = read("chat", path)
+    with monkeypatch.context() as patch:
+        patch.delattr(hashlib, "file_digest")
+        assert read("chat", path) == first
+    assert len(read("chat", tiny.write_jsonl(tmp_path / "a.jsonl", ROWS[:2]))) == 2
+
+
+@pytest.mark.parametrize(
+    ("options", "labels"),
+    [
+        ({"system": "S"}, {"training data"}),
+        ({"template": "x" + tiny.CHATML}, {"training data", "chat template"}),
+        ({"max_length": 100}, {"--data.max_length"}),
+        ({"shuffle": False}, {"--data.shuffle"}),
+        ({"valid_share": 0.2}, {"--data.valid_share"}),
+        ({"valid": ROWS[:1], "skip_bad_rows": True}, set()),
+    ],
+)
+def test_the_identity_names_what_changed(read, options, labels):
+    before, after = read.open("chat", ROWS).identity, read.open("chat", ROWS, **options).identity
+    assert {label for label in before if before[label] != after[label]} == labels
+
+
+def test_another_tokenizer_gets_its_own_tokens(read):
+    before = read.open("chat", ROWS)
+    read.tokenizer.add_tokens(["Q0"])
+    after = read.open("chat", ROWS)
+    assert 259 in after.train[0].examples[0].samples[0].tokens
+    assert before.identity["tokenizer"] != after.identity["tokenizer"]
+
+
+def test_the_digest_that_checkpoints_keep_is_of_the_ids_and_bounds_alone(read):
+    by_hand = hashlib.sha256(struct.pack("<3Iq", 97, 98, 258, 3)).hexdigest()[:16]
+    assert read.open("text", [{"text": "ab"}]).train[0].table.digest == by_hand
+
+
+def test_an_interrupted_or_damaged_build_is_redone(read, builds):
+    clean = read("chat", ROWS)
+    (folder,) = (path.parent for path in read.cache.rglob("about.json"))
+    folder.rename(folder.with_suffix(".partial"))  # as a killed process leaves it
+    assert read("chat", ROWS) == clean
+    (folder / "tokens").write_bytes(b"ab")
+    assert read("chat", ROWS) == clean
+    assert len(builds) == 3 and not folder.with_suffix(".partial").exists()
+
+
+def test_runs_that_start_together_build_once(read, builds):
+    with ThreadPoolExecutor(3) as pool:
+        results = list(pool.map(lambda _: read("chat", ROWS * 40), range(3)))
+    assert len(builds) == 1 and len(results[0]) == 200 and results[0] == results[1] == results[2]

@@ -1,0 +1,203 @@
+"""A file as it is really saved gives the same tokens as a clean one, or a refusal that names the place."""
+
+import csv
+import gzip
+import io
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import zstandard
+from hypothesis import given
+from hypothesis import strategies as st
+
+from treadle.data import json_rows
+from treadle.errors import InputError
+
+ROWS = [
+    {"question": 'Café: is 1,5 "two"; or not?', "answer": "It’s 3.5\nreally"},
+    {"question": "Zürich", "answer": "007"},
+    {"question": "null", "answer": "NA"},
+]
+
+
+def chats(rows):
+    return [f"[user\n{row['question']}]\n[assistant\n«{row['answer']}]»\n" for row in rows]
+
+
+def jsonl(rows):
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+
+
+def table(rows, separator=",", header=None):
+    out = io.StringIO()
+    cells = [header or ["question", "answer"], *([row["question"], row["answer"]] for row in rows)]
+    csv.writer(out, delimiter=separator, lineterminator="\n").writerows(cells)
+    return out.getvalue()
+
+
+def saved(folder, name, content):
+    path = folder / name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return str(path)
+
+
+def arrow(write):
+    sink = pa.BufferOutputStream()
+    with write(sink, pa.Table.from_pylist(ROWS).schema) as writer:
+        writer.write_table(pa.Table.from_pylist(ROWS))
+    return sink.getvalue().to_pybytes()
+
+
+FILES = {
+    "clean.jsonl": jsonl(ROWS),
+    "no-extension": jsonl(ROWS),
+    "lines.json": jsonl(ROWS),
+    "array.jsonl": json.dumps(ROWS, indent=2),
+    "one-line.json": json.dumps(ROWS),
+    "wrapped.json": json.dumps({"version": 1, "data": ROWS}),
+    "pretty-objects.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "blank-rows.jsonl": "\n \n" + jsonl(ROWS).replace("}\n", "}\n\n"),
+    "joined-marks.jsonl": "".join("\ufeff" + jsonl([row]) for row in ROWS),
+    "keys.jsonl": jsonl(ROWS).replace('"question"', '" Question"').replace('"answer"', '"ANSWER "'),
+    "drift.jsonl": jsonl([{**row, "meta": meta} for row, meta in zip(ROWS, (1, "a", {"b": [None]}), strict=True)]),
+    "cp1252.jsonl": jsonl(ROWS).encode("cp1252"),
+    "utf-16-no-mark.jsonl": jsonl(ROWS).encode("utf-16-le"),
+    "rows.jsonl.gz": gzip.compress(jsonl(ROWS).encode()),
+    "frames.jsonl.zst": b"".join(zstandard.compress(jsonl([row]).encode()) for row in ROWS),
+    "cp1252.csv": table(ROWS).encode("cp1252"),
+    "excel-hint.csv": "sep=;\n" + table(ROWS, ";"),
+    "title.csv": "Questions for May,\nExported,2024-05-01\n,\n" + table(ROWS) + ",\n",
+    "joined.csv": table(ROWS[:1]) + table(ROWS[1:]),
+    "UPPER.CSV.GZ": gzip.compress(table(ROWS, header=[" Question ", "ANSWER"]).encode()),
+    "rows.tsv": table(ROWS, "\t"),
+    "rows.parquet": arrow(pq.ParquetWriter),
+    "file.arrow": arrow(pa.ipc.new_file),
+    "stream.arrow": arrow(pa.ipc.new_stream),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_every_way_of_saving_gives_the_same_tokens(read, tmp_path, name):
+    assert read("chat", saved(tmp_path, name, FILES[name])) == chats(ROWS)
+
+
+CELLS = st.text("ab ,;|\t\n\"'\\{}[]é€0.\u2028", min_size=1, max_size=12).filter(str.strip)
+
+
+@given(
+    rows=st.lists(st.fixed_dictionaries({"question": CELLS, "answer": CELLS}), min_size=1, max_size=4),
+    container=st.sampled_from([",", ";", "|", "\t", "jsonl", "json"]),
+    line_end=st.sampled_from(["\n", "\r\n", "\r"]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]),
+    compress=st.sampled_from([bytes, gzip.compress, zstandard.compress]),
+)
+def test_any_text_survives_any_container(shared_read, rows, container, line_end, encoding, compress):
+    if container.startswith("json"):
+        name, text = f"rows.{container}", jsonl(rows) if container == "jsonl" else json.dumps(rows, indent=1)
+    else:
+        name, text = "rows.csv", table(rows, container)
+    path = saved(shared_read.cache, name, compress(text.replace("\n", line_end).encode(encoding)))
+    assert shared_read("chat", path) == chats(rows)
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("café", "cp1252"),
+        ("It’s “fine” – really…", "cp1252"),
+        ("¿Dónde está el niño?", "cp1252"),
+        ("Größe: 5 € für Äpfel", "cp1252"),
+        ("très élégant à côté", "cp1252"),
+        ("£5", "cp1252"),
+        ("Это обычный русский текст, который сохранили в старой кодировке.", "cp1251"),
+    ],
+)
+def test_a_guessed_encoding_is_reported_at_every_start(read, tmp_path, caplog, text, encoding):
+    rows = [{"question": "plain " * 20, "answer": "ascii"}] * 600 + [{"question": "q", "answer": text}]
+    path = saved(tmp_path, "rows.csv", table(rows).encode(encoding))
+    assert read("chat", path)[-1] == chats(rows)[-1]
+    caplog.clear()
+    read.open("chat", path)
+    assert f"read as {encoding}" in caplog.text
+
+
+def test_a_named_encoding_is_used(read, tmp_path):
+    rows = [{"question": "łódź", "answer": "a"}]
+    assert read("chat", saved(tmp_path, "rows.csv", table(rows).encode("cp1250")), encoding="cp1250") == chats(rows)
+
+
+def test_a_quote_in_a_joined_tsv_is_text(read, tmp_path):
+    path = saved(tmp_path, "rows.tsv", 'question\tanswer\n"Hi" she said\t5" nail\n')
+    assert read("chat", path) == chats([{"question": '"Hi" she said', "answer": '5" nail'}])
+
+
+def test_items_of_an_array_keep_their_lines_across_reads(read, tmp_path, monkeypatch):
+    monkeypatch.setattr(json_rows, "_BLOCK", 7)
+    assert read("chat", saved(tmp_path, "a.json", json.dumps(ROWS, indent=1))) == chats(ROWS)
+    with pytest.raises(InputError, match="line 14: 'answer' is missing"):
+        read("chat", saved(tmp_path, "b.json", json.dumps([*ROWS, {"question": "q", "answer": None}], indent=1)))
+
+
+GOOD = jsonl(ROWS[:2])
+BROKEN = {
+    "cut.jsonl": (GOOD + '\n{"question": "wh', "line 4: the JSON ends inside a string"),
+    "first.jsonl": ('{"question": \n' + GOOD, "line 1: the JSON ends before"),
+    "number.jsonl": (GOOD + "5\n", "line 3: the row is 5"),
+    "missing.jsonl": (GOOD + '{"question": "q"}\n', "line 3: the columns are 'question'"),
+    "byte.jsonl": (GOOD.encode() + b'{"question": "\xff", "answer": "a"}\n', "line 3: the byte 0xFF"),
+    "surrogate.jsonl": (GOOD + '{"question": "\\ud83d", "answer": "a"}\n', "line 3: .*half of a surrogate"),
+    "deep.jsonl": (GOOD + '{"a":' * 70 + "1" + "}" * 70, "line 3: the row is nested deeper"),
+    "deeper.jsonl": (GOOD + "[" * 100_000, "line 3: the row is nested deeper"),
+    "wide.csv": (table(ROWS[:2]) + "a,b,c\n", "line 5: the row has 3 cells"),
+    "short.csv": (table(ROWS[:2]) + "a\n", "line 5: 'answer' is missing"),
+    "open.csv": (table(ROWS[:2]) + 'a,"b\nc\n', "line 5: a quoted cell is never closed"),
+}
+
+
+@pytest.mark.parametrize("name", BROKEN)
+def test_a_bad_row_is_refused_with_its_line_or_skipped_and_counted(read, tmp_path, caplog, name):
+    content, message = BROKEN[name]
+    path = saved(tmp_path, name, content)
+    with pytest.raises(InputError, match=f"{name}, {message}.*--data.skip_bad_rows"):
+        read("chat", path)
+    assert read("chat", path, skip_bad_rows=True) == chats(ROWS[:2])
+    assert "1 of 3 rows were skipped" in caplog.text
+
+
+UNREADABLE = {
+    "empty.jsonl": ("", "no rows"),
+    "header.csv": ("question,answer\n", "no rows"),
+    "twice.csv": ("question,answer,Answer\na,b,c\n", "two columns are named 'answer'"),
+    "types.csv": ("body,type\na,b\nc,text\nd,e\n", "the columns are 'body', 'type'"),
+    "cut.json": (json.dumps(ROWS, indent=1)[:-2], "line 13: the JSON ends before"),
+    "cut.jsonl.gz": (gzip.compress(GOOD.encode())[:-12], "cannot be read"),
+    "cut.jsonl.zst": (zstandard.compress(GOOD.encode())[:-5], "ends early"),
+    "cut.parquet": (FILES["rows.parquet"][:-20], "cannot be read as Parquet"),
+    "book.xlsx": (b"PK\x03\x04rest", "is not text"),
+    "pointer.parquet": ("version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+    "notes.txt": ("Just text.", "treadle pretrain"),
+}
+
+
+@pytest.mark.parametrize("name", UNREADABLE)
+def test_an_unreadable_file_is_refused_even_when_skipping(read, tmp_path, name):
+    content, message = UNREADABLE[name]
+    with pytest.raises(InputError, match=f"{name}.*{message}"):
+        read("chat", saved(tmp_path, name, content), skip_bad_rows=True)
+
+
+@pytest.mark.parametrize("name", ["rows.jsonl", "rows.json"])
+def test_a_row_past_the_size_limit_is_refused(read, tmp_path, monkeypatch, name):
+    monkeypatch.setattr(json_rows, "MAX_ROW_CHARACTERS", 200)
+    monkeypatch.setattr(json_rows, "_BLOCK", 16)
+    rows = [ROWS[0], {"question": "x" * 1000, "answer": "a"}]
+    with pytest.raises(InputError, match="larger than the limit"):
+        read("chat", saved(tmp_path, name, jsonl(rows) if name.endswith("l") else json.dumps(rows)))
+
+
+def test_a_bad_byte_in_plain_text_is_refused_with_its_line(read, tmp_path):
+    with pytest.raises(InputError, match="line 3: the byte 0xFF"):
+        read("text", saved(tmp_path, "book.txt", "é é\né\n".encode() + b"\xff"))
