@@ -201,3 +201,8 @@ def test_a_row_past_the_size_limit_is_refused(read, tmp_path, monkeypatch, name)
 def test_a_bad_byte_in_plain_text_is_refused_with_its_line(read, tmp_path):
     with pytest.raises(InputError, match="line 3: the byte 0xFF"):
         read("text", saved(tmp_path, "book.txt", "é é\né\n".encode() + b"\xff"))
+
+
+def test_a_lone_conversation_is_not_taken_for_a_wrapper_of_rows(read, tmp_path):
+    row = {"talk": [{"role": "user", "content": "Zürich"}, {"role": "assistant", "content": "007"}]}
+    assert read("chat", saved(tmp_path, "one.jsonl", jsonl([row])), text_field="talk") == chats(ROWS[1:2])

@@ -38,7 +38,8 @@ def batched(drafts: Iterable[Draft], characters: int, count: int) -> Iterator[li
 
 def entries(drafts: Iterable[Draft], drafter: Drafter) -> Iterator[Entry]:
     """Tokenize one batch, outside the interpreter's lock, while the next is read and the one before is stored."""
-    with ThreadPoolExecutor(1) as pool:
+    # Two threads, so that the cores start on a batch while the ids of the one before are copied out.
+    with ThreadPoolExecutor(2) as pool:
         pending = None
         for batch in batched(drafts, _BATCH_CHARACTERS, _BATCH_DRAFTS):
             passages = [part for draft in batch for part in draft.parts if isinstance(part, Passage)]

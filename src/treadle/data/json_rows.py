@@ -90,7 +90,7 @@ def _wrapped(value: Any) -> str | None:
     lists = [key for key, item in value.items() if isinstance(item, list) and item and isinstance(item[0], dict)]
     if len(lists) > 1 or any(plain_name(key) in KNOWN for key in value):
         return None
-    return next(iter(lists), None)
+    return next((key for key in lists if not {"role", "from"}.intersection(map(plain_name, value[key][0]))), None)
 
 
 class _Scanner:
