@@ -277,8 +277,9 @@ def test_generation_ends_at_the_context_length(kind):
     assert sampler.sample([], Sampling(8)) == []
 
 
-def test_wide_layers_give_stock_logprobs_and_new_weights_are_used_at_once():
-    model = tiny.model("qwen2", hidden_size=256, intermediate_size=256, initializer_range=0.05).eval()
+def test_the_products_for_large_layers_give_stock_logprobs_and_new_weights_are_used_at_once(monkeypatch):
+    monkeypatch.setattr("treadle.rollout.native.linear._LEAST_WEIGHTS", 0)
+    model = tiny.model("qwen2").eval()
     sampler = NativeSampler(model, tokenizer())
     for requests in (REQUESTS, REQUESTS[:3]):
         with torch.no_grad():

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 _ROWS = range(2, 65)
 _LEAST_ONEDNN_ROWS = 5
-_LEAST_WEIGHTS = 1 << 16  # below this, oneDNN's cost for each call outweighs its speed
+_LEAST_WEIGHTS = 1 << 19  # below this, oneDNN's cost for each call outweighs its speed
 
 
 @contextmanager
