@@ -5,6 +5,7 @@ import tempfile
 _home = tempfile.TemporaryDirectory(prefix="treadle-tests-")
 os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HOME": _home.name, "XDG_CACHE_HOME": _home.name, "OMP_NUM_THREADS": "1"}
 
+import pytest  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -13,3 +14,19 @@ settings.load_profile("seeded")
 
 def pytest_unconfigure():
     _home.cleanup()
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    """The folder of a tiny chat model."""
+    import tiny
+
+    return tiny.save(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def gpt2(tmp_path_factory):
+    """The same, with dropout."""
+    import tiny
+
+    return tiny.save(tmp_path_factory.mktemp("gpt2"), "gpt2", attn_pdrop=0.1, embd_pdrop=0.1, resid_pdrop=0.1)

@@ -16,13 +16,14 @@ class Timers:
         self.totals: dict[str, float] = defaultdict(float)
         # The profiler swaps this in, to mark each timed phase in its trace.
         self.annotate: Callable[[str], AbstractContextManager[object]] = nullcontext
-        self._running: list[str] = []
+        self._running: list[tuple[str, bool]] = []
         self._since = 0.0
 
     @contextmanager
-    def __call__(self, name: str) -> Iterator[None]:
+    def __call__(self, name: str, *, whole: bool = False) -> Iterator[None]:
+        """With `whole`, inner timers do not pause this one: a forward pass in an evaluation is evaluation."""
         self._charge()
-        self._running.append(name)
+        self._running.append(self._running[-1] if self._running and self._running[-1][1] else (name, whole))
         try:
             with self.annotate(name):
                 yield
@@ -33,7 +34,7 @@ class Timers:
     def _charge(self) -> None:
         now = time.perf_counter()
         if self._running:
-            self.totals[self._running[-1]] += now - self._since
+            self.totals[self._running[-1][0]] += now - self._since
         self._since = now
 
     def state_dict(self) -> dict[str, float]:

@@ -73,7 +73,9 @@ def _group(units: list[list[Path]], budget: int, plain: bool) -> list[int]:
     def overlap(left: Path, right: Path) -> int:
         return 0 if plain else common_prefix(left.tokens, right.tokens)
 
-    alone = np.array([sum(len(p.tokens) for p in unit) - sum(overlap(*two) for two in pairwise(unit)) for unit in units])
+    alone = np.array(
+        [sum(len(p.tokens) for p in unit) - sum(overlap(*two) for two in pairwise(unit)) for unit in units]
+    )
     shared = np.array([0, *(overlap(left[0], right[0]) for left, right in pairwise(units))])[: len(units)]
     ends = np.cumsum(alone - shared)
     best, starts = np.zeros(len(units) + 1), [0] * (len(units) + 1)

@@ -32,6 +32,11 @@ class Update:
     grad_norms: dict[str, float]  # of each trained model, before clipping
     skipped: bool  # a loss or a gradient was not finite, so nothing moved and the schedule holds
 
+    def metrics(self) -> dict[str, float]:
+        """The first model's norm is the `grad_norm`; any other's goes under its name."""
+        names = ["grad_norm", *(f"{name}/grad_norm" for name in list(self.grad_norms)[1:])]
+        return {"grad_norm": 0.0, **dict(zip(names, self.grad_norms.values(), strict=False)), "lr": self.lr}
+
 
 class Engine:
     """Models with their optimizers, learning rate and precision.
@@ -118,7 +123,9 @@ class Engine:
         while True:
             try:
                 with torch.set_grad_enabled(not forward_only):
-                    outputs = self._schedule(self._split(batch), self._forward, None if forward_only else self._backward)
+                    outputs = self._schedule(
+                        self._split(batch), self._forward, None if forward_only else self._backward
+                    )
                 break
             except RuntimeError as error:
                 if not (self.shrink and out_of_memory(error)):

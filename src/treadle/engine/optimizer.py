@@ -23,6 +23,7 @@ class Optimizer:
         dtype: torch.dtype,
     ) -> None:
         self.options = options
+        self.lr_scale = 1.0
         self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         hidden = _hidden_matrices(model) if options.name == "muon" else set()
         members = defaultdict(list)
@@ -57,7 +58,7 @@ class Optimizer:
             torch._foreach_mul_(grads, self.options.clip_norm / (grad_norm + 1e-6))
         for part in self.parts:
             for group in part.param_groups:
-                group["lr"] = lr * group["scale"]
+                group["lr"] = lr * self.lr_scale * group["scale"]
             part.step()
 
     def state_dict(self) -> dict[str, dict[str, Tensor]]:

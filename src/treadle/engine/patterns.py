@@ -16,7 +16,9 @@ def matching(modules: Iterable[nn.Module], patterns: str | Iterable[str], flag: 
         found = {parameter for name, parameter in named if fnmatchcase(f".{name}.", f"*.{pattern.strip('.')}.*")}
         if not found:
             examples = ", ".join(name for name, _ in named[:: max(len(named) // 3, 1)])
-            raise InputError(f"{flag}: no parameter matches {pattern!r}. Use * for part of a name. Some are: {examples}.")
+            raise InputError(
+                f"{flag}: no parameter matches {pattern!r}. Use * for part of a name. Some are: {examples}."
+            )
         chosen |= found
     return chosen
 

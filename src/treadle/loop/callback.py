@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -42,6 +43,12 @@ class Callback:
 
     def after_step(self, state: State, result: StepResult) -> None:
         """After each update, skipped ones too."""
+
+    def before_episode(self, episode: int) -> None:
+        """In RL, before an episode generates. An episode that was interrupted begins again."""
+
+    def after_episode(self, episode: int, groups: Sequence[Sequence[Any]]) -> None:
+        """In RL, with each prompt's scored rollouts, before they are trained on."""
 
     def on_row(self, row: dict[str, Any]) -> None:
         """For each row of metrics: a step's or an evaluation's."""

@@ -46,7 +46,9 @@ class _Sweep:
         """`weigh` sees each part's log-probs, and returns dL/dlogp for the gradients that `needs` asks for."""
         head, hidden, weight = self.head, self.hidden, self.weight
         shapes = (hidden.shape, weight.shape, weight.shape[:1])
-        grads = [hidden.new_zeros(s, dtype=torch.float32) if need else None for s, need in zip(shapes, needs, strict=True)]
+        grads = [
+            hidden.new_zeros(s, dtype=torch.float32) if need else None for s, need in zip(shapes, needs, strict=True)
+        ]
         buffer = hidden.new_empty((self.size, len(weight)))
         with torch.autocast(hidden.device.type, enabled=False):
             for start in range(0, len(hidden), self.size):
@@ -68,7 +70,9 @@ class _Sweep:
                 if weights is not None:
                     # -dlogp/dlogits = softmax - one-hot.
                     error = probabilities.scatter_(1, self.targets[rows], chosen.expm1()[:, None])
-                    self._gather(grads, rows, error if slope is None else error.mul_(slope), -weights / head.temperature)
+                    self._gather(
+                        grads, rows, error if slope is None else error.mul_(slope), -weights / head.temperature
+                    )
         return grads
 
     def _gather(self, grads: list[Any], rows: slice, error: Tensor, weights: Tensor) -> None:

@@ -106,7 +106,9 @@ class Scorer(nn.Module):
         scores = self._scores(piece, reads, torch.cat([*carry.values, values]), entropy)
         return Output(*objective.loss(scores, batch)) if objective else Output(outputs=scores)
 
-    def _fused_loss(self, piece: Piece, reads: slice, hidden: Tensor, batch: TokenBatch, objective: Objective) -> Output:
+    def _fused_loss(
+        self, piece: Piece, reads: slice, hidden: Tensor, batch: TokenBatch, objective: Objective
+    ) -> Output:
         metrics: dict[str, Any] = defaultdict(float)
 
         def row_loss(rows: slice, logprobs: Tensor, entropy: Tensor | None) -> Tensor:

@@ -7,11 +7,13 @@ from itertools import islice
 import torch
 from torch import Tensor, nn
 
+from treadle.data.forest import Path
 from treadle.data.planner import Piece, paths_of, plan
 from treadle.data.sample import Example
 from treadle.engine.engine import Engine
 from treadle.engine.output import Output
 from treadle.engine.randomness import RandomState
+from treadle.errors import require
 from treadle.model.objective import Objective, TokenBatch
 from treadle.model.scorer import Carry, Scorer
 
@@ -24,6 +26,7 @@ class Job:
 
     batch: TokenBatch
     objectives: Mapping[str, Objective | None]
+    counted: bool = True  # whether to add the computed tokens and operations to the metrics
 
 
 @dataclass(frozen=True)
@@ -38,15 +41,21 @@ class _MicroBatch:
 
 
 class Scoring:
-    """Splits jobs for some named scorers. Its state is the token budget, which falls when memory runs out."""
+    """Splits jobs for some named scorers, by a token budget that falls when memory runs out."""
 
     def __init__(self, scorers: Mapping[str, Scorer], budget: int, *, shift: int = 1) -> None:
         """With `shift` 0, a scored token is read at its own position, as a reward model's last token is."""
         self.scorers, self.budget, self.shift = scorers, budget, shift
+        self._vocabulary = min(scorer.model.get_input_embeddings().weight.shape[0] for scorer in scorers.values())
         self._sizes = {name: _Size.of(scorer) for name, scorer in scorers.items()}
 
     def split(self, job: Job) -> list[_MicroBatch]:
         paths = paths_of(job.batch.samples, shift=self.shift)
+        largest = max((sample.tokens.max() for sample in job.batch.samples), default=0)
+        require(
+            largest < self._vocabulary,
+            f"The data has token id {largest}, and the model only {self._vocabulary} tokens. Use the model's own tokenizer.",
+        )
         micro_batches = []
         for name, objective in job.objectives.items():
             scorer = self.scorers[name]
@@ -59,9 +68,9 @@ class Scoring:
             pieces = plan(units, self.budget, gradients=torch.is_grad_enabled(), plain=not scorer.fast)
             shared = {piece.forest: (Carry(), list[RandomState]()) for piece in pieces}
             for piece in pieces:
-                counts = {"flops": self._sizes[name].flops(piece)}
-                if name == next(iter(job.objectives)):  # token counts are those of one model, as `tokens` is
-                    counts |= _token_counts(piece, [len(path.tokens) for path in paths])
+                counts = {"flops": self._sizes[name].flops(piece)} if job.counted else {}
+                if job.counted and name == next(iter(job.objectives)):  # of one model, as `tokens` is
+                    counts |= _token_counts(piece, paths)
                 carry, states = shared[piece.forest]
                 micro_batches.append(_MicroBatch(name, piece, carry, batch, objective, states, counts))
         return micro_batches
@@ -93,14 +102,14 @@ def read_scores(engine: Engine, model: str, examples: Sequence[Example]) -> Tens
     batch = TokenBatch.of(examples)
     values = torch.zeros(batch.token_count)
     with engine.evaluating():
-        for scores in engine.run(Job(batch, {model: None}), forward_only=True).outputs:
+        for scores in engine.run(Job(batch, {model: None}, counted=False), forward_only=True).outputs:
             values[scores.index.cpu()] = scores.values.cpu()
     return values
 
 
-def _token_counts(piece: Piece, lengths: list[int]) -> dict[str, float]:
+def _token_counts(piece: Piece, paths: list[Path]) -> dict[str, float]:
     size, forest = piece.stop - piece.start, piece.forest
-    unshared = sum(lengths[sample] for sample in set(forest.samples.tolist())) if piece.last else len(forest)
+    unshared = sum(len(paths[sample].tokens) for sample in set(forest.samples.tolist())) if piece.last else len(forest)
     return {"computed_tokens": size, "recomputed_tokens": size * piece.ahead, "shared_tokens": unshared - len(forest)}
 
 

@@ -1,0 +1,145 @@
+"""Each subcommand: parse its flags, then call the Python API. Heavy imports wait until the flags are known to be good."""
+
+import json
+import logging
+import math
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, get_args
+
+import treadle
+from treadle.cli.parsing import Parser, parse_options
+from treadle.engine.options import Device, Precision
+from treadle.errors import require
+from treadle.model.options import Dtype
+from treadle.report.run_log import console_log
+from treadle.tasks.options import TASKS
+
+
+def run(command: str, arguments: Sequence[str]) -> None:
+    with console_log():
+        if command in TASKS:
+            options, _ = parse_options(TASKS[command], Parser(command, TASKS[command].__doc__), arguments)
+            _quieten_libraries()
+            treadle.train(options)
+        else:
+            _OTHERS[command](arguments)
+
+
+def _quieten_libraries() -> None:
+    """Their bars and advice would bury the run's own few lines. A download keeps its bar."""
+    import huggingface_hub
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    if sys.stderr.isatty():
+        huggingface_hub.utils.enable_progress_bars()
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+
+
+def _task_of(command: str, arguments: Sequence[str]) -> tuple[Any, Parser]:
+    usage = f"usage: treadle {command} {'|'.join(TASKS)} [flags]"
+    if arguments and arguments[0] in ("-h", "--help"):
+        print(f"{usage}\n\nIt takes the task's own flags. See treadle {command} sft --help.")
+        raise SystemExit(0)
+    require(arguments and arguments[0] in TASKS, f"The task comes first. {usage.capitalize()}")
+    return TASKS[arguments[0]], Parser(f"{command} {arguments[0]}")
+
+
+def _inspect(arguments: Sequence[str]) -> None:
+    kind, parser = _task_of("inspect", arguments)
+    parser.add_argument("--samples", type=int, default=3, help="How many examples to show.")
+    options, parsed = parse_options(kind, parser, arguments[1:])
+    _quieten_libraries()
+    treadle.inspect(options, samples=max(parsed.samples, 0))
+
+
+def _eval(arguments: Sequence[str]) -> None:
+    options, _ = parse_options(*_task_of("eval", arguments), arguments[1:])
+    _quieten_libraries()
+    print(
+        json.dumps({key: value if math.isfinite(value) else None for key, value in treadle.evaluate(options).items()})
+    )
+
+
+def _demo(arguments: Sequence[str]) -> None:
+    parser = Parser("demo", "A short real run: GRPO teaches a small model to name the last of five words.")
+    parser.add_argument("--out", help="The run's folder (default runs/grpo-TIMESTAMP).")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="One with a chat template.")
+    parser.add_argument("--steps", type=int, default=20, help="The run's length.")
+    parser.add_argument("--device", choices=get_args(Device), default="auto")
+    parsed = parser.parse_args(arguments)
+    _quieten_libraries()
+    from treadle.tasks.demo import demo
+
+    demo(**parsed.as_dict())
+
+
+def _generate(arguments: Sequence[str]) -> None:
+    parser = Parser("generate", "Continue a prompt, or without one, chat.")
+    parser.add_argument(
+        "--model", required=True, help="A hub id, or the folder of a model, adapter, run or checkpoint."
+    )
+    parser.add_argument("--prompt", help="Without it, each line of the input is a turn of a chat.")
+    parser.add_argument("--chat", type=bool, default=True, help="Use the model's chat template, if it has one.")
+    parser.add_argument("--system", help="A system message.")
+    parser.add_argument("--max_new_tokens", type=int, default=256, help="The longest reply.")
+    parser.add_argument("--temperature", type=float, default=1.0, help="0 is greedy.")
+    parser.add_argument("--top_k", type=int, default=0, help="Sample from the likeliest so many tokens; 0 is off.")
+    parser.add_argument("--top_p", type=float, default=1.0, help="Sample from the likeliest that hold this share.")
+    parser.add_argument("--stop", action="append", default=[], help="A string that ends the reply; may be repeated.")
+    parser.add_argument("--seed", type=int, default=0, help="The same seed gives the same reply.")
+    parser.add_argument("--device", choices=get_args(Device), default="auto")
+    parser.add_argument("--precision", choices=get_args(Precision), default="auto")
+    flags = parser.parse_args(arguments).as_dict()
+    prompt, chat, system = flags.pop("prompt"), flags.pop("chat"), flags.pop("system")
+    _quieten_libraries()
+    generate = treadle.Generator(flags.pop("model"), device=flags.pop("device"), precision=flags.pop("precision"))
+    messages = [{"role": "system", "content": system}] if system else []
+    for turn in [prompt] if prompt is not None else iter(_read_turn, None):
+        messages.append({"role": "user", "content": turn})
+        given = messages if chat and generate.has_chat_template else turn
+        reply = generate(given, **flags, on_text=lambda text: print(text, end="", flush=True))
+        messages.append({"role": "assistant", "content": reply})
+        print()
+
+
+def _read_turn() -> str | None:
+    try:
+        while not (line := input("> " if sys.stdin.isatty() else "")).strip():
+            pass
+    except EOFError:
+        return None
+    return line
+
+
+def _export(arguments: Sequence[str]) -> None:
+    parser = Parser("export", "Write a checkpoint as a Hugging Face folder.", usage="%(prog)s RUN --to DIR [flags]")
+    parser.add_argument("run", help="A run's folder, for its newest checkpoint, or one checkpoint's.")
+    parser.add_argument("--to", required=True, help="A new or empty folder.")
+    parser.add_argument("--step", type=int, help="The checkpoint's step.")
+    parser.add_argument("--best", type=bool, default=False, help="Take the best checkpoint by --save.best.")
+    parser.add_argument("--dtype", "--export.dtype", choices=get_args(Dtype), default="float32")
+    parser.add_argument("--adapter", type=bool, default=False, help="Write the LoRA adapter alone, unmerged.")
+    parsed = parser.parse_args(arguments)
+    _quieten_libraries()
+    print(treadle.export(**parsed.as_dict()))
+
+
+def _report(arguments: Sequence[str]) -> None:
+    parser = Parser("report", "Write one HTML page about some runs.", usage="%(prog)s RUN... [--to FILE]")
+    parser.add_argument("runs", nargs="+", help="The runs' folders.")
+    parser.add_argument("--to", "--out", default="report.html", help="The page to write.")
+    parsed = parser.parse_args(arguments)
+    print(treadle.write_report(parsed.runs, parsed.to))
+
+
+_OTHERS: dict[str, Callable[[Sequence[str]], None]] = {
+    "inspect": _inspect,
+    "eval": _eval,
+    "demo": _demo,
+    "generate": _generate,
+    "export": _export,
+    "report": _report,
+}

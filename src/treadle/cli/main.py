@@ -1,0 +1,61 @@
+"""The `treadle` command: picks a subcommand, and turns the way it ends into an exit status."""
+
+import difflib
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+
+from treadle.errors import InputError, TreadleError
+from treadle.report.secrets import redact
+
+COMMANDS = {
+    "pretrain": "train on plain text, from scratch or further",
+    "sft": "fine-tune on chats, or on prompts with their replies",
+    "dpo": "tune on pairs of a chosen and a rejected reply",
+    "reward": "train a reward model on such pairs",
+    "grpo": "reinforcement learning with each group of samples as its own baseline",
+    "ppo": "reinforcement learning with a critic",
+    "demo": "a short real run that needs no data",
+    "inspect": "show a task's data as the model will see it",
+    "eval": "evaluate a model on a task",
+    "generate": "continue a prompt, or chat",
+    "export": "write a checkpoint as a Hugging Face folder",
+    "report": "write one HTML page about some runs",
+}
+_HELP = """usage: treadle COMMAND [flags]
+
+Trains language models. The same command with the same --out continues a run exactly.
+
+{}
+
+treadle COMMAND --help lists the flags."""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if command in ("-h", "--help"):
+        print(_HELP.format("\n".join(f"  {name:<10}{summary}" for name, summary in COMMANDS.items())))
+        return 0
+    if command == "--version":
+        print(f"treadle {metadata.version('treadle')}")
+        return 0
+    # Before and after the loop, which has handlers of its own, there is nothing to save.
+    handler = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    try:
+        if command not in COMMANDS:
+            near = difflib.get_close_matches(command, COMMANDS, 1)
+            raise InputError(
+                f"{command} is not a command. " + (f"Did you mean {near[0]}?" if near else "See treadle --help.")
+            )
+        from treadle.cli import commands
+
+        commands.run(command, arguments)
+    except TreadleError as error:
+        print(f"error: {redact(str(error))}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    finally:
+        signal.signal(signal.SIGTERM, handler)
+    return 0

@@ -1,0 +1,28 @@
+"""Writing files so that a crash leaves either the old content or the new."""
+
+import os
+from pathlib import Path
+
+from treadle.errors import TreadleError
+
+
+def sync(*paths: Path) -> None:
+    """Wait until these files, or these folders' lists of names, are on the disk."""
+    for path in paths:
+        if os.name == "posix":
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+
+def write_atomically(path: Path, text: str) -> None:
+    scratch = path.with_name(f".{path.name}.writing")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        scratch.write_text(text, encoding="utf-8")
+        sync(scratch)
+        scratch.replace(path)
+    except OSError as error:
+        raise TreadleError(f"Cannot write {path}: {error.strerror}. Mend that, then run the same command.") from None

@@ -1,0 +1,73 @@
+"""The callback that evaluates."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from treadle.engine.engine import Engine
+from treadle.engine.randomness import seeded
+from treadle.loop.cadence import Cadence
+from treadle.loop.callback import Callback, StepResult
+from treadle.loop.options import EvalOptions
+from treadle.loop.state import State
+from treadle.seeds import derive_seed
+
+if TYPE_CHECKING:
+    from treadle.loop.trainer import Trainer
+
+# For each data set's name ("" where there is only one), the function that measures the model on it.
+Evaluators = Mapping[str, Callable[[], Mapping[str, float]]]
+
+
+def measure(engine: Engine, evaluators: Evaluators, prefix: str, seed: int) -> dict[str, float]:
+    """All sets' metrics, as `prefix/name/metric`. Evaluation never touches training's random state."""
+    metrics = {}
+    for name, evaluate in evaluators.items():
+        with engine.evaluating(), torch.no_grad(), seeded(derive_seed(seed, "evaluation"), engine.device):
+            metrics |= {"/".join(filter(None, (prefix, name, key))): value for key, value in evaluate().items()}
+    return metrics
+
+
+class Evaluation(Callback):
+    def __init__(self, valid: Evaluators, test: Evaluators, options: EvalOptions, seed: int) -> None:
+        self._valid, self._test, self._options, self._seed = valid, test, options, seed
+        self._cadence = Cadence(options)
+        self._step: int | None = None  # of the last validation
+
+    def on_start(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+
+    def begin(self) -> None:
+        if self._trainer.state.step == 0 and self._options.before_training:
+            self._validate(self._trainer.state)
+
+    def after_step(self, state: State, result: StepResult) -> None:
+        if self._cadence.due(state) or state.finished:
+            self._validate(state)
+
+    def finish(self, state: State) -> None:
+        """The final test; and validation, where a resume has moved the run's end back to this step."""
+        self._validate(state)
+        self._record(self._test, "test", state)
+
+    def _validate(self, state: State) -> None:
+        if self._step != state.step:
+            self._record(self._valid, "eval", state)
+            self._step = state.step
+            self._cadence.mark(state)
+
+    def _record(self, evaluators: Evaluators, prefix: str, state: State) -> None:
+        if evaluators:
+            with self._trainer.timers("evaluate", whole=True):
+                metrics = measure(self._trainer.engine, evaluators, prefix, self._seed)
+            self._trainer.record({"step": state.step, **metrics})
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"cadence": self._cadence.state_dict(), "step": self._step}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._cadence.load_state_dict(state["cadence"])
+        self._step = state["step"]

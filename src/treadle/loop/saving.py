@@ -1,0 +1,99 @@
+"""The callback that saves checkpoints."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any
+
+from treadle.errors import require
+from treadle.loop.cadence import Cadence
+from treadle.loop.callback import Callback, Outcome, StepResult
+from treadle.loop.checkpoint import Snapshot
+from treadle.loop.folder import RunFolder
+from treadle.loop.options import SaveOptions
+from treadle.loop.state import State
+
+if TYPE_CHECKING:
+    from treadle.loop.trainer import Trainer
+
+
+class Saving(Callback):
+    """Saves on a cadence and at each new best evaluation. `record` gives what to store about the run itself."""
+
+    def __init__(self, folder: RunFolder, options: SaveOptions, record: Callable[[], dict[str, Any]]) -> None:
+        self._folder, self._store, self._options, self._record = folder, folder.store, options, record
+        self._cadence = Cadence(options)
+        self._best: dict[str, Any] = {"metric": options.best, "step": None, "value": None}
+        self._evaluated: dict[str, Any] = {}
+        self._writer = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
+        self._writing: Future[int] | None = None
+
+    def on_start(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._cadence.mark(trainer.state)
+
+    def on_row(self, row: dict[str, Any]) -> None:
+        if row["step"]:
+            self._evaluated |= {key: value for key, value in row.items() if key.startswith("eval/")}
+
+    def after_step(self, state: State, result: StepResult) -> None:
+        if self._writing is not None and self._writing.done():
+            self._wait()
+        best = self._is_best(state)
+        if (best or self._cadence.due(state)) and not self._trainer.ending:
+            self.save(background=self._options.background)
+
+    def _is_best(self, state: State) -> bool:
+        metric, evaluated, self._evaluated = self._options.best, self._evaluated, {}
+        if metric is None or not evaluated:
+            return False
+        require(metric in evaluated, f"--save.best: no evaluation gives {metric}. There are: {', '.join(evaluated)}.")
+        lower = self._options.best_mode == "min" or (
+            self._options.best_mode == "auto" and any(word in metric for word in ("loss", "error", "perplexity"))
+        )
+        value, best = float(evaluated[metric]), self._best["value"]
+        if not math.isfinite(value) or (best is not None and (value >= best if lower else value <= best)):
+            return False
+        self._best = {"metric": metric, "step": state.step, "value": value}
+        return True
+
+    def save(self, *, background: bool = False) -> None:
+        """Save the trainer as it stands, unless this step has a checkpoint already."""
+        trainer = self._trainer
+        with trainer.timers("save"):
+            self._wait()
+            step, best = trainer.state.step, self._best["step"]
+            if step == 0 or self._store.path(step).exists():
+                return
+            self._cadence.mark(trainer.state)
+            snapshot = Snapshot.of(self._record(), trainer.state_dict(), copy=background)
+
+            def write() -> int:
+                self._store.write(step, snapshot)
+                if self._options.keep:
+                    self._store.prune(self._options.keep, spared={best})
+                return step
+
+            self._writing = self._writer.submit(write)
+            if not background:
+                self._wait()
+
+    def _wait(self) -> None:
+        writing, self._writing = self._writing, None
+        if writing is not None:
+            step = writing.result()
+            self._folder.mark(saved=True)
+            best = f", the best by {self._options.best}" if step == self._best["step"] else ""
+            self._trainer.event("save", f"Saved {self._store.path(step)}{best}.", step)
+
+    def on_end(self, state: State, outcome: Outcome) -> None:
+        self._writer.shutdown()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"best": self._best}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["best"]["metric"] == self._options.best:
+            self._best = state["best"]

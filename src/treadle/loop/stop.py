@@ -1,0 +1,58 @@
+"""Requests to save and stop: SIGTERM, SIGINT and the stop file."""
+
+import logging
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from treadle.errors import Stopped
+
+STOP_FILE = "STOP"
+
+logger = logging.getLogger(__name__)
+
+
+class StopRequest:
+    def __init__(self, folder: Path) -> None:
+        self.signal: signal.Signals | None = None
+        self._file = folder / STOP_FILE
+        # The file is the user's, so it is never deleted. One that was there before this start has had its effect.
+        self._old = self._stamp()
+
+    @property
+    def reason(self) -> str | None:
+        if self.signal is not None:
+            return self.signal.name
+        return f"the {STOP_FILE} file" if self._stamp() not in (None, self._old) else None
+
+    def check(self) -> None:
+        """For long work within a step: gives it up if a stop was asked for."""
+        if self.reason:
+            raise Stopped
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        """Signals only set a flag, so that they never land in the middle of an update."""
+        numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
+        before = {number: signal.signal(number, self._handle) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    def _handle(self, number: int, frame: object) -> None:
+        if self.signal == number == signal.SIGINT:
+            raise KeyboardInterrupt
+        self.signal = signal.Signals(number)
+        if number == signal.SIGINT:
+            logger.warning("Saving and stopping. Press Ctrl-C again to stop at once, without saving.")
+
+    def _stamp(self) -> tuple[int, int] | None:
+        try:
+            status = self._file.stat()
+        except OSError:
+            return None
+        return status.st_ino, status.st_mtime_ns

@@ -1,0 +1,188 @@
+"""The one loop."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from treadle.engine.engine import Engine
+from treadle.engine.randomness import Generators
+from treadle.errors import Stopped
+from treadle.loop.callback import Callback, Event, Outcome, StepResult
+from treadle.loop.encoding import encode
+from treadle.loop.saving import Saving
+from treadle.loop.state import Source, State
+from treadle.loop.stop import StopRequest
+
+logger = logging.getLogger(__name__)
+
+USER = "user/"  # begins the name of each callback that is not ours
+_WARNINGS = {"skip", "spike", "stall", "retry", "damaged_checkpoint", "warning"}
+
+
+class Recording(Callback):
+    """Publishes the step's row, once the callbacks before it have added to it."""
+
+    def on_start(self, trainer: "Trainer") -> None:
+        self._trainer = trainer
+
+    def after_step(self, state: State, result: StepResult) -> None:
+        self._trainer.record(result.metrics)
+
+
+class Trainer:
+    """Callbacks may use `engine`, `state`, `timers`, `folder`, `record`, `event` and `stop`."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        source: Source,
+        state: State,
+        callbacks: Mapping[str, Callback],
+        saving: Saving,
+        folder: Path,
+        stop_request: StopRequest,
+        stop_after: int | None = None,
+    ) -> None:
+        self.engine, self.state, self.timers, self.folder = engine, state, engine.timers, folder
+        self.devices = 1
+        self._source, self._saving, self._stop_request, self._stop_after = source, saving, stop_request, stop_after
+        self._callbacks = {**callbacks, "saving": saving}
+        self._started: list[Callback] = []
+        self._generators = Generators(engine.device)
+        self._consistent = False  # whether a checkpoint taken now would be a true one
+        # The callbacks that have yet to see the last step. A checkpoint keeps them, so that none misses it.
+        self._owed: list[str] = []
+        self._result: StepResult | None = None
+
+    def run(self, opening: Sequence[tuple[str, str]], begin: Callable[[], None], finish: Callable[[], None]) -> Outcome:
+        """Train to the end or to a stop. The `opening` events and `begin` come first; `finish` follows the last save."""
+        outcome: Outcome = "failed"
+        with self._stop_request.listening(), ExitStack() as ending:
+            try:
+                for callback in self._callbacks.values():
+                    ending.callback(lambda callback=callback: callback.on_end(self.state, outcome))  # type: ignore[misc]
+                    self._started.append(callback)
+                    callback.on_start(self)
+                for kind, message in opening:
+                    self.event(kind, message)
+                encode(self.state_dict(), {})  # state that cannot be saved is better refused now than hours on
+                begin()
+                self._loop()
+                self._saving.save()
+                if not self.state.finished:
+                    raise Stopped
+                finish()
+            except Stopped:
+                self._rescue()
+                reason = f" by {self._stop_request.reason}" if self._stop_request.reason else ""
+                self.event("stop", f"Stopped{reason} after step {self.state.step}. The same --out continues the run.")
+                outcome = "stopped"
+            except Exception as error:
+                self.event("error", f"{type(error).__name__}: {error}")
+                self._rescue(failing=True)
+                raise
+            else:
+                self.event("finish", f"Finished at step {self.state.step}. The result is in {self.folder}.")
+                outcome = "finished"
+        return outcome
+
+    def _loop(self) -> None:
+        self._consistent = True
+        self._after_step()
+        while not self.ending:
+            started = time.perf_counter()
+            with self._undone_on_failure():
+                with self.timers("data"):
+                    batch = self._source.next()
+                totals = self.engine.run(batch.data)
+            self._consistent = False
+            update = self.engine.step()
+            self.state.advance(batch, skipped=update.skipped)
+            metrics = {"step": self.state.step, "loss": totals.loss, **update.metrics(), "epoch": self.state.epochs}
+            metrics |= {"samples": len(batch.ids), "tokens": batch.tokens, "computed_tokens": 0}
+            metrics |= {} if totals.aux_loss is None else {"aux_loss": totals.aux_loss}
+            metrics |= {"skipped": self.state.skipped, **batch.metrics, **totals.metrics}
+            metrics["step_seconds"] = time.perf_counter() - started
+            self._result, self._owed = StepResult(metrics, update.skipped, list(batch.ids)), list(self._callbacks)
+            self._consistent = True
+            self._after_step()
+
+    def _after_step(self) -> None:
+        while self._owed and self._result is not None:
+            callback = self._callbacks.get(self._owed[0])
+            if callback is not None:
+                callback.after_step(self.state, self._result)
+            self._owed.pop(0)
+
+    @contextmanager
+    def _undone_on_failure(self) -> Iterator[None]:
+        """Until the update, a step has changed only what can be put back."""
+        source, generators = self._source.state_dict(), self._generators.state_dict()
+        try:
+            yield
+        except (Exception, Stopped):
+            self._consistent = False
+            self.engine.zero_grad()
+            self._source.load_state_dict(source)
+            self._generators.load_state_dict(generators)
+            self._consistent = True
+            raise
+
+    def _rescue(self, *, failing: bool = False) -> None:
+        try:
+            if self._consistent:
+                self._saving.save()
+        except Exception as error:
+            if not failing:
+                raise
+            logger.warning("The last state could not be saved. %s", error)  # the first error is the one to raise
+
+    @property
+    def ending(self) -> bool:
+        stop_due = self._stop_after is not None and self.state.step >= self._stop_after
+        return self.state.finished or stop_due or self._stop_request.reason is not None
+
+    def stop(self) -> None:
+        """Save and stop after this step, as `--stop_after` does."""
+        self._stop_after = self.state.step
+
+    def record(self, row: dict[str, Any]) -> None:
+        """Publish a row of metrics. It must have a `step`."""
+        # Users' callbacks first: if one fails, the row is not yet in any file, and is published after the resume.
+        for name in sorted(self._callbacks, key=lambda name: not name.startswith(USER)):
+            self._callbacks[name].on_row(row)
+
+    def event(self, kind: str, message: str, step: int | None = None) -> None:
+        """Log a message, and keep it among the run's events."""
+        if kind != "error":  # the exception itself is on its way to the user
+            logger.log(logging.WARNING if kind in _WARNINGS else logging.INFO, "%s", message)
+        for callback in self._started:
+            callback.on_event(Event(kind, self.state.step if step is None else step, message))
+
+    def state_dict(self) -> dict[str, Any]:
+        owed = [] if self._owed == ["saving"] else self._owed
+        return {
+            "counters": self.state.state_dict(),
+            "engine": self.engine.state_dict(),
+            "source": self._source.state_dict(),
+            "random": self._generators.state_dict(),
+            "timers": self.timers.state_dict(),
+            "callbacks": {name: callback.state_dict() for name, callback in self._callbacks.items()},
+            "owed": {"callbacks": owed, "result": asdict(self._result)} if owed and self._result else None,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.state.load_state_dict(state["counters"])
+        self.engine.load_state_dict(state["engine"])
+        self._source.load_state_dict(state["source"])
+        self.timers.load_state_dict(state["timers"])
+        for name, callback in self._callbacks.items():
+            if name in state["callbacks"]:
+                callback.load_state_dict(state["callbacks"][name])
+        if state["owed"]:
+            self._owed, self._result = state["owed"]["callbacks"], StepResult(**state["owed"]["result"])
+        self._generators.load_state_dict(state["random"])

@@ -1,0 +1,138 @@
+"""The source of reinforcement learning: when its queue of batches is empty, it runs an episode."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Protocol
+
+import torch
+from torch import Tensor
+
+from treadle.loop.callback import Callback, StepResult
+from treadle.loop.state import Batch, State
+from treadle.model.objective import Objective, TokenBatch
+from treadle.model.scoring import Job
+from treadle.rollout import saved
+from treadle.rollout.options import RolloutOptions
+from treadle.rollout.replay import Replay
+from treadle.rollout.rollout import Collector, Group, Rollout, pack, unpack
+
+if TYPE_CHECKING:
+    from treadle.loop.trainer import Trainer
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """What an algorithm makes of a step's groups."""
+
+    rollouts: list[Rollout]  # those that have a gradient
+    columns: dict[str, Tensor]  # an entry for each of their tokens
+    metrics: dict[str, float]
+
+
+class Algorithm(Protocol):
+    objectives: Mapping[str, Objective]
+
+    def prepare(self, groups: Sequence[Group], *, at_once: bool) -> Lesson:
+        """Called as the episode begins. With `at_once`, the weights will still be the same whenever it is trained on."""
+
+
+@dataclass(frozen=True)
+class _Queued:
+    new: list[Group]  # those that no earlier step has trained on
+    first: bool  # the first pass
+    lesson: Lesson
+    batch: Batch  # all but its data
+
+    def pack(self) -> dict[str, Any]:
+        lesson = vars(self.lesson) | {"rollouts": pack([self.lesson.rollouts])}
+        return {"new": pack(self.new), "first": self.first, "lesson": lesson, "batch": vars(self.batch)}
+
+    @classmethod
+    def unpack(cls, state: dict[str, Any]) -> _Queued:
+        lesson = Lesson(**state["lesson"] | {"rollouts": unpack(state["lesson"]["rollouts"])[0]})
+        return cls(unpack(state["new"]), state["first"], lesson, Batch(**state["batch"]))
+
+
+@dataclass
+class Episodes:
+    collector: Collector
+    algorithm: Algorithm
+    replay: Replay
+    options: RolloutOptions
+    state: State
+    hooks: Sequence[Callback]
+    before_training: Callable[[], None]
+
+    def __post_init__(self) -> None:
+        self.episode = 0
+        self.last: _Queued | None = None
+        self._queue: list[_Queued] = []
+
+    def next(self) -> Batch:
+        if not self._queue:
+            self._queue = self._run_episode()
+        self.last = queued = self._queue.pop(0)
+        self.before_training()
+        rollouts, columns = queued.lesson.rollouts, queued.lesson.columns
+        # The gap between sampler and trainer shows only where the weights have not moved since.
+        current = torch.tensor([r.version == self.state.step for r in rollouts for _ in r.tokens])
+        if current.any():
+            columns = columns | {"gap_weight": current / current.sum()}
+        batch = replace(TokenBatch.of([rollout.example() for rollout in rollouts]), columns=columns)
+        return replace(queued.batch, data=Job(batch, self.algorithm.objectives))
+
+    def _run_episode(self) -> list[_Queued]:
+        self.episode += 1
+        for hook in self.hooks:
+            hook.before_episode(self.episode)
+        draws = self.collector.collect(self.episode)
+        new = [group for draw in draws for group in draw.groups]
+        for hook in self.hooks:
+            hook.after_episode(self.episode, new)
+        queue = []
+        for number, draw in enumerate(draws):
+            old = self.replay.draw(len(draw.groups), self.episode, number)
+            groups = [*draw.groups, *old]
+            at_once = number == 0 and self.options.passes == 1
+            lesson = Lesson([], {}, {}) if self.options.only else self.algorithm.prepare(groups, at_once=at_once)
+            metrics = {"episode": self.episode, **draw.metrics, **lesson.metrics} | (
+                {"replayed": len(old)} if old else {}
+            )
+            tokens = sum(len(rollout.prompt_tokens) + len(rollout.tokens) for group in groups for rollout in group)
+            batch = Batch(None, [group[0].prompt_id for group in groups], self.state.epochs, tokens, metrics)
+            queue.append(_Queued(draw.groups, True, lesson, batch))
+        self.replay.add(self.episode, new)
+        queue += [replace(queued, new=[], first=False) for queued in queue] * (self.options.passes - 1)
+        queue[-1] = replace(queue[-1], batch=replace(queue[-1].batch, epochs=draws[-1].epochs))
+        return queue
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "episode": self.episode,
+            "queue": [queued.pack() for queued in self._queue],
+            "collector": self.collector.state_dict(),
+            "replay": self.replay.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.episode, self._queue = state["episode"], [_Queued.unpack(queued) for queued in state["queue"]]
+        self.collector.load_state_dict(state["collector"])
+        self.replay.load_state_dict(state["replay"])
+
+
+class RolloutFiles(Callback):
+    """Writes each rollout once, at the first step that trains on it."""
+
+    def __init__(self, episodes: Episodes) -> None:
+        self._episodes = episodes
+
+    def on_start(self, trainer: Trainer) -> None:
+        self._folder = trainer.folder
+        saved.forget_after(self._folder, trainer.state.step)
+
+    def after_step(self, state: State, result: StepResult) -> None:
+        last = self._episodes.last
+        if last is not None and last.first:
+            saved.write_step(self._folder, self._episodes.episode, state.step, last.new)

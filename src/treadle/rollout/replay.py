@@ -1,0 +1,55 @@
+"""The replay buffer: the groups of the last few episodes."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from random import Random
+from typing import Any
+
+from treadle.errors import TreadleError, require
+from treadle.rollout.options import ReplayOptions
+from treadle.rollout.reward.file import load_function
+from treadle.rollout.rollout import Group, pack, unpack
+from treadle.seeds import derive_seed
+
+Pick = Callable[[list[Group], int, Random], Sequence[Group]]
+
+
+def uniformly(groups: list[Group], count: int, random: Random) -> list[Group]:
+    return random.sample(groups, min(count, len(groups)))
+
+
+class Replay:
+    def __init__(self, options: ReplayOptions, seed: int) -> None:
+        pick = options.pick or uniformly
+        if not callable(pick):
+            file, _, name = str(pick).rpartition(":")
+            require(file.endswith(".py"), f"--replay.pick takes FILE.py:FUNCTION, not {pick!r}.")
+            pick = load_function(Path(file).expanduser(), name, {})
+        self._pick: Pick = pick
+        self._options, self._seed = options, seed
+        self._episodes: list[list[Group]] = []
+
+    def draw(self, new: int, episode: int, step: int) -> list[Group]:
+        """Old groups to train on beside `new` new ones, in that step of the episode."""
+        groups = [group for kept in self._episodes for group in kept]
+        if not groups or not self._options.episodes:
+            return []
+        known = {id(group) for group in groups}
+        picked = self._pick(
+            groups, self._options.groups or new, Random(derive_seed(self._seed, "replay", episode, step))
+        )
+        if not isinstance(picked, Sequence) or not all(id(group) in known for group in picked):
+            raise TreadleError(
+                "The function given as --replay.pick must return a list of the groups that it was given."
+            )
+        return list(picked)
+
+    def add(self, episode: int, groups: list[Group]) -> None:
+        if self._options.episodes and episode >= self._options.start:
+            self._episodes = [*self._episodes, groups][-self._options.episodes :]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"episodes": [pack(groups) for groups in self._episodes]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._episodes = [unpack(groups) for groups in state["episodes"]]

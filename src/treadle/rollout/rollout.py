@@ -1,0 +1,85 @@
+"""One scored sample, and a step's worth of them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+
+from treadle.data.sample import Example, Sample
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """One reply to one prompt. Its fields are a row of rollouts/*.jsonl."""
+
+    episode: int  # counted from 1
+    group: int  # its prompt's place in the episode
+    prompt_id: int  # the row's index in the data
+    prompt: str
+    text: str
+    reward: float | None
+    truncated: bool
+    version: int  # the steps done by the weights that sampled it
+    prompt_tokens: list[int]
+    tokens: list[int]
+    logprobs: list[float]
+    extras: dict[str, Any] = field(default_factory=dict)  # each reward function's value, and what it logged
+
+    def example(self) -> Example:
+        tokens = np.array(self.prompt_tokens + self.tokens, dtype=np.int64)
+        return Example(self.prompt_id, (Sample(tokens, np.arange(len(tokens)) >= len(self.prompt_tokens)),))
+
+
+# All the replies to one prompt.
+Group = Sequence[Rollout]
+
+
+@dataclass(frozen=True)
+class Draw:
+    """The new groups for one step."""
+
+    groups: list[Group]
+    epochs: int  # whole epochs done once they are trained on
+    metrics: dict[str, float]
+
+
+class Collector(Protocol):
+    """Where an episode's rollouts come from."""
+
+    def collect(self, episode: int) -> list[Draw]:
+        """One draw for each step. An episode never goes past the end of an epoch."""
+
+    def steps_in(self, epochs: int) -> int | None:
+        """How many draws that many epochs give, at most."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+def informative(group: Group) -> bool:
+    """Whether its rewards differ, so that it can teach something."""
+    return len({rollout.reward for rollout in group} - {None}) > 1
+
+
+def summarise(rollouts: Sequence[Rollout]) -> dict[str, float]:
+    """Means over the rollouts. One with no reward is left out of the reward's mean; with none at all, it is NaN."""
+    columns = {
+        "reward": [rollout.reward for rollout in rollouts],
+        "length": [len(rollout.tokens) for rollout in rollouts],
+        "truncated": [rollout.truncated for rollout in rollouts],
+    }
+    for name in dict.fromkeys(key for rollout in rollouts for key in rollout.extras if key.startswith("reward/")):
+        columns[name] = [rollout.extras.get(name) for rollout in rollouts]
+    given = {name: [value for value in column if value is not None] for name, column in columns.items()}
+    return {name: sum(values) / len(values) if values else float("nan") for name, values in given.items()}
+
+
+def pack(groups: Sequence[Group]) -> list[list[dict[str, Any]]]:
+    """For a checkpoint. Rollouts never change, so nothing is copied."""
+    return [[vars(rollout) for rollout in group] for group in groups]
+
+
+def unpack(groups: list[list[dict[str, Any]]]) -> list[Group]:
+    return [[Rollout(**fields) for fields in group] for group in groups]

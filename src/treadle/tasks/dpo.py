@@ -1,0 +1,55 @@
+"""Direct preference optimisation (arXiv 2305.18290)."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from treadle.data.sample import Example
+from treadle.model.backbone import Model
+from treadle.model.copies import reference
+from treadle.model.objective import Scores, TokenBatch, Unit
+from treadle.model.scorer import Scorer
+from treadle.model.scoring import read_scores
+from treadle.tasks.task import POLICY, Context, Task
+
+
+@dataclass(frozen=True)
+class Preference:
+    """-log sigmoid(reward of the chosen - reward of the rejected), averaged over pairs.
+
+    A reply's reward is `scale` times the sum of its values, less the reference's where there is one.
+    """
+
+    scale: float = 1.0
+    unit: Unit = "example"
+
+    def loss(self, scores: Scores, batch: TokenBatch) -> tuple[Tensor, dict[str, Tensor]]:
+        values = scores.values
+        if "reference" in batch.columns:
+            values = values - batch.columns["reference"][scores.index]
+        chosen, rejected = self.scale * scores.by_sample(values)[1].view(-1, 2).T
+        margin = chosen - rejected
+        sums = {"accuracy": (margin.sign() + 1) / 2, "margin": margin, "chosen": chosen, "rejected": rejected}
+        metrics = {name: value.detach().sum() / batch.example_count for name, value in sums.items()}
+        return -F.logsigmoid(margin).sum() / batch.example_count, metrics
+
+
+class DpoTask(Task):
+    kind, lr = "pair", 2e-6
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self.objective = Preference(self.options.dpo.beta)
+
+    def scorers(self, model: Model, scorer: Callable[..., Scorer]) -> dict[str, Scorer]:
+        # Dropout would make the policy differ from its own reference.
+        return {POLICY: scorer(model, dropout=False), "reference": scorer(reference(model))}
+
+    def batch(self, examples: Sequence[Example]) -> TokenBatch:
+        with self.context.timers("reference", whole=True):
+            self.offload.use("reference")
+            columns = {"reference": read_scores(self.engine, "reference", examples)}
+            self.offload.train()
+        return replace(TokenBatch.of(examples), columns=columns)

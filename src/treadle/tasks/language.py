@@ -1,0 +1,219 @@
+"""Training, evaluating and inspecting a language task."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+from treadle.data.corpus import Corpus, open_corpus
+from treadle.data.sample import Example
+from treadle.engine.engine import Engine
+from treadle.engine.hardware import choose_device, choose_dtype
+from treadle.engine.options import OptimOptions
+from treadle.engine.patterns import freeze
+from treadle.errors import require
+from treadle.loop.callback import Callback
+from treadle.loop.evaluation import Evaluators, measure
+from treadle.loop.state import State
+from treadle.model.backbone import Model
+from treadle.model.budget import default_budget
+from treadle.model.copies import has_scalar_head
+from treadle.model.export import export_adapter, export_model, publish
+from treadle.model.lora import has_lora
+from treadle.model.objective import Objective
+from treadle.model.origin import Origin, with_tokenizer
+from treadle.model.prepare import build_model, checkpoint_activations
+from treadle.model.probe import why_plain
+from treadle.model.scorer import Scorer
+from treadle.model.scoring import Scoring
+from treadle.model.speed import compile_layers
+from treadle.report import inspection
+from treadle.report.run_log import console_log
+from treadle.tasks.dpo import DpoTask
+from treadle.tasks.grpo import GrpoTask
+from treadle.tasks.likelihood import PretrainTask, SftTask
+from treadle.tasks.options import LanguageOptions
+from treadle.tasks.ppo import PpoTask
+from treadle.tasks.reward import RewardTask
+from treadle.tasks.run import Parts, Result, open_run
+from treadle.tasks.settings import settings_of
+from treadle.tasks.starting import TOKENIZER, blueprint, find_origin
+from treadle.tasks.task import POLICY, Context, Task
+from treadle.timers import Timers
+
+logger = logging.getLogger(__name__)
+
+_TASKS: dict[str, type[Task]] = {
+    "pretrain": PretrainTask,
+    "sft": SftTask,
+    "dpo": DpoTask,
+    "reward": RewardTask,
+    "grpo": GrpoTask,
+    "ppo": PpoTask,
+}
+_SCRATCH_LR, _LORA_FACTOR = 1e-3, 10
+
+
+def train(
+    options: LanguageOptions, *, objective: Objective | None = None, callbacks: Sequence[Callback] = ()
+) -> Result:
+    """Run a task, or continue the run in `options.out`. `objective` takes the place of the task's own loss.
+
+    After SIGTERM or SIGINT, it saves, and then raises SystemExit or KeyboardInterrupt.
+    """
+    with open_run(options) as run:
+        require(options.data.train is not None or _generates_nothing(options), "--data.train is missing.")
+        with run.timers("setup/data"):
+            origin, tokenizer, corpus = _open(options, run.pinned.get("revision"))
+        device = choose_device(options.device)
+        context = Context(options, tokenizer, corpus, device, run.state, run.timers, run.stop_request.check, callbacks)
+        task = _task(context, origin, objective)
+        run.check(task.identity() | _model_identity(options, origin))
+        lr = _SCRATCH_LR if options.from_scratch else task.lr * (_LORA_FACTOR if options.lora.rank else 1)
+        optim = run.schedule(task.steps_in, lr, exact=task.exact_length)
+        if run.nothing_to_do("model" if task.trains else None):
+            return run.result()
+
+        # The budget that the run had, unless the flag has changed: it may have fallen when memory ran out.
+        asked, budget = run.pinned.get("micro_batch_tokens", (None, None))
+        if options.micro_batch_tokens not in (None, asked) or run.pinned.get("device") != device.type:
+            asked = budget = options.micro_batch_tokens
+        with run.timers("setup/model"):
+            model, scoring = _load(task, origin, optim, budget)
+        source, own_callbacks = task.source()
+
+        def export(folder: Path) -> None:
+            if task.trains:
+                if has_lora(model):
+                    export_adapter(
+                        model, tokenizer, folder / "adapter", options.export.dtype, origin.base or origin.name
+                    )
+                export_model(model, tokenizer, folder / "model", options.export.dtype)
+
+        def pinned() -> dict[str, Any]:
+            return {"revision": origin.revision, "device": device.type, "micro_batch_tokens": [asked, scoring.budget]}
+
+        valid, test = _evaluators(task, corpus.valid), _evaluators(task, corpus.test)
+        parts = Parts(task.engine, source, valid, test, export, scoring.shrink, pinned, own_callbacks)
+        parts.begin = lambda folder: publish(folder / TOKENIZER, tokenizer.save_pretrained)
+        stored = blueprint(
+            origin,
+            model,
+            tokenizer=settings_of(options.tokenizer, "tokenizer"),
+            from_scratch=options.from_scratch,
+            lora=options.lora,
+            seed=options.seed,
+        )
+        resolved = replace(options, optim=optim, revision=origin.revision, micro_batch_tokens=scoring.budget)
+        run.train(resolved, parts, callbacks, {"blueprint": stored})
+        return run.result()
+
+
+def evaluate(options: LanguageOptions, *, objective: Objective | None = None) -> dict[str, float]:
+    """The model's metrics on the validation and test data. Nothing trains, and nothing is written."""
+    with console_log(options.log.level):
+        data = options.data
+        options = replace(options, data=data if data.valid_share or data.test_share else replace(data, train=None))
+        origin, tokenizer, corpus = _open(options)
+        require(corpus.valid or corpus.test, "There is nothing to evaluate on. Pass --data.valid or --data.test.")
+        context = Context(options, tokenizer, corpus, choose_device(options.device), State(), Timers(), lambda: None)
+        task = _task(context, origin, objective)
+        _load(task, origin, replace(options.optim, schedule="constant"), options.micro_batch_tokens)
+        sets = {"eval": corpus.valid, "test": corpus.test}
+        found = (measure(task.engine, _evaluators(task, each), name, options.seed) for name, each in sets.items())
+        return {key: value for metrics in found for key, value in metrics.items()}
+
+
+def inspect(options: LanguageOptions, *, samples: int = 3) -> None:
+    """Print the data as the model will see it. No weights are loaded."""
+    with console_log(options.log.level):
+        data = options.data
+        require(any(each is not None for each in (data.train, data.valid, data.test)), "--data.train is missing.")
+        _, tokenizer, corpus = _open(options)
+        inspection.show(corpus, tokenizer, batch_size=options.batch_size, samples=samples)
+
+
+def _generates_nothing(options: Any) -> bool:
+    return hasattr(options, "rollout") and options.rollout.saved is not None
+
+
+def _open(options: LanguageOptions, revision: str | None = None) -> tuple[Origin, Any, Corpus]:
+    assert options.model is not None
+    origin = find_origin(options.model, revision=revision or options.revision, weights=not options.from_scratch)
+    name = None if options.tokenizer is None else str(options.tokenizer)
+    origin, tokenizer = with_tokenizer(origin, name, from_scratch=options.from_scratch)
+    corpus = open_corpus(_TASKS[options.task].kind, options.data, tokenizer, context=origin.context, seed=options.seed)
+    return replace(origin, identity=cache(origin.identity)), tokenizer, corpus
+
+
+def _task(context: Context, origin: Origin, objective: Objective | None) -> Task:
+    options = context.options
+    task = _TASKS[options.task](context)
+    require(task.scalar or not origin.scalar, f"--model {options.model} is a reward model, which predicts no tokens.")
+    require(
+        options.lora.rank in (0, origin.adapter_rank) or origin.adapter_rank is None,
+        f"--model is an adapter of rank {origin.adapter_rank}. Pass that as --lora.rank to train it further, "
+        "or 0 to merge it and train the whole model.",
+    )
+    if objective is not None:
+        task.use_objective(objective)
+    return task
+
+
+def _model_identity(options: LanguageOptions, origin: Origin) -> dict[str, str]:
+    lora = options.lora
+    return {
+        "the model": origin.identity(),
+        "the model's config": origin.config_identity,
+        "--lora": f"rank {lora.rank}, alpha {lora.alpha or 2 * lora.rank:g}, on {lora.targets}" if lora.rank else "off",
+        "--optim.freeze": str(options.optim.freeze),
+    }
+
+
+def _load(task: Task, origin: Origin, optim: OptimOptions, budget: int | None) -> tuple[Model, Scoring]:
+    """Load the weights, and give the task its engine."""
+    options, device = task.options, task.context.device
+    dtype = choose_dtype(options.precision, device)
+    model = build_model(origin, options.lora, seed=options.seed, scalar=task.scalar, dtype=dtype)
+    freeze([model], optim.freeze)  # before any copy is made, so that the copies share what is frozen
+    require(any(weight.requires_grad for weight in model.parameters()), "--optim.freeze leaves nothing to train.")
+    if not task.trains:
+        model.requires_grad_(False)
+    if task.context.corpus.template is not None:
+        task.context.tokenizer.chat_template = task.context.corpus.template
+    reasons: dict[type, str | None] = {}
+
+    def scorer(each: Model, **settings: Any) -> Scorer:
+        if type(each) not in reasons:
+            reasons[type(each)] = reason = why_plain(each, device, scalar=has_scalar_head(each))
+            if reason:
+                logger.info("%s takes the plain path, one sample at a time: %s.", type(each).__name__, reason)
+        return Scorer(each, fast=reasons[type(each)] is None, scalar=has_scalar_head(each), **settings)
+
+    scorers = task.scorers(model, scorer)
+    models = [each.model for each in scorers.values()]
+    for each in models:
+        if options.activation_checkpointing:
+            checkpoint_activations(each)
+        if options.compile:
+            compile_layers(each)
+    budget = budget or default_budget(models, device, dtype, checkpointing=options.activation_checkpointing)
+    scoring = Scoring(scorers, budget, shift=0 if task.scalar else 1)
+    optim = replace(optim, freeze=[])
+    task.attach(
+        Engine(
+            scorers,
+            scoring.forward,
+            split=scoring.split,
+            optim=optim,
+            device=options.device,
+            precision=options.precision,
+        )
+    )
+    return scorers[POLICY].model, scoring
+
+
+def _evaluators(task: Task, sets: Mapping[str, Sequence[Example]]) -> Evaluators:
+    return {name: partial(task.evaluate, examples[: task.options.eval.max_examples]) for name, examples in sets.items()}

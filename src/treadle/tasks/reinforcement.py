@@ -1,0 +1,134 @@
+"""What GRPO and PPO have in common: everything but the advantages and the objectives."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treadle.data.sample import Example
+from treadle.errors import require
+from treadle.loop.callback import Callback
+from treadle.loop.state import Source
+from treadle.model.objective import Objective
+from treadle.model.scoring import read_scores
+from treadle.rollout.episodes import Episodes, Lesson, RolloutFiles
+from treadle.rollout.generation import Actor, Generation
+from treadle.rollout.native.sampler import NativeSampler
+from treadle.rollout.replay import Replay
+from treadle.rollout.rewards import Rewards
+from treadle.rollout.rollout import Group, Rollout
+from treadle.rollout.sampler import Completion, Request, Sampling
+from treadle.rollout.saved import Saved
+from treadle.rollout.stops import stop_tokens
+from treadle.tasks.task import POLICY, Context, Task
+
+_REPLAY_CAP = 2.0
+
+
+class ReinforcementTask(Task):
+    kind, lr = "prompt", 2e-6
+    objectives: Mapping[str, Objective]
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        options, corpus = self.options, context.corpus
+        rollout = options.rollout
+        self.trains, self.exact_length = not rollout.only, not rollout.redraws
+        self.cap = rollout.correction_cap or (_REPLAY_CAP if options.replay.episodes else None)
+        self._replay = Replay(options.replay, options.seed)
+        self._saved = Saved(rollout.saved) if rollout.saved else None
+        judged = [source for source in corpus.sources if source.role != "train" or not self._saved]
+        if judged or corpus.valid or corpus.test:
+            require(options.reward, "--reward is missing. Give a built-in's name, a reward model, or FILE.py:FUNCTION.")
+            self._rewards = Rewards(
+                options.reward,
+                context.tokenizer,
+                timeout=rollout.reward_timeout,
+                device=context.device,
+                check_stop=context.check_stop,
+            )
+            for source in judged:
+                self._rewards.check(source.examples[0])
+
+    def use_objective(self, objective: Objective) -> None:
+        self.objectives = {**self.objectives, POLICY: objective}
+
+    def identity(self) -> dict[str, str]:
+        modes = {
+            "--rollout.saved": self._saved.identity if self._saved else "off",
+            "--rollout.only": str(not self.trains),
+        }
+        return (super().identity() if not self._saved else {}) | modes
+
+    def steps_in(self, epochs: int) -> int | None:
+        steps = self._saved.steps_in(epochs) if self._saved else super().steps_in(epochs)
+        return steps and steps * self.options.rollout.passes
+
+    def source(self) -> tuple[Source, dict[str, Callback]]:
+        context, options = self.context, self.options
+        episodes = Episodes(
+            self._saved or Generation(context.corpus.feed(options.batch_size), self._actor, options.rollout),
+            self,
+            self._replay,
+            options.rollout,
+            context.state,
+            context.callbacks,
+            before_training=self.offload.train,
+        )
+        return episodes, {"rollouts": RolloutFiles(episodes)}
+
+    def evaluate(self, examples: Sequence[Example]) -> dict[str, float]:
+        return self._actor.evaluate(examples)
+
+    def prepare(self, groups: Sequence[Group], *, at_once: bool) -> Lesson:
+        raise NotImplementedError
+
+    def unmasked(self, rollout: Rollout) -> bool:
+        return not (rollout.truncated and self.options.rollout.mask_truncated)
+
+    def read(self, model: str, rollouts: Sequence[Rollout]) -> Tensor:
+        """That model's output at each of the rollouts' tokens."""
+        with self.context.timers("proximal" if model == POLICY else model, whole=True):
+            self.offload.use(model)
+            return read_scores(self.engine, model, [rollout.example() for rollout in rollouts])
+
+    def ratio_columns(self, rollouts: Sequence[Rollout], *, at_once: bool) -> dict[str, Tensor]:
+        columns = {"sampled": torch.tensor([logprob for rollout in rollouts for logprob in rollout.logprobs])}
+        if self.cap is not None and not at_once:
+            columns["proximal"] = self.read(POLICY, rollouts)
+        return columns
+
+    def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
+        self.offload.use(POLICY)
+        with self.engine.autocast(), torch.compiler.set_stance("force_eager" if self.options.compile else "default"):
+            return self._sampler.sample(requests, sampling)
+
+    @cached_property
+    def _policy(self) -> Any:
+        return self.engine.models[POLICY].model
+
+    @cached_property
+    def _sampler(self) -> NativeSampler:
+        size = self.options.rollout.cache_gb
+        return NativeSampler(
+            self._policy,
+            self.context.tokenizer,
+            cache_bytes=size and int(size * 1e9),
+            check_stop=self.context.check_stop,
+        )
+
+    @cached_property
+    def _actor(self) -> Actor:
+        context, rollout = self.context, self.options.rollout
+        stops = stop_tokens(self._policy, context.tokenizer)
+        sampling = Sampling(
+            rollout.max_new_tokens, rollout.temperature, rollout.top_k, rollout.top_p, stops, tuple(rollout.stop)
+        )
+        return Actor(self, sampling, self._rewards, context.tokenizer, context.state, context.timers, self.options.seed)
+
+
+def per_token(values: Sequence[float], rollouts: Sequence[Rollout]) -> Tensor:
+    """Each rollout's value, repeated for its tokens."""
+    return torch.tensor([value for value, rollout in zip(values, rollouts, strict=True) for _ in rollout.tokens])

@@ -1,0 +1,149 @@
+"""The layout never changes the result: every way to run a batch gives the plain loop's gradient."""
+
+import pytest
+import torch
+
+from treadle.engine.engine import Engine
+from treadle.model import forest_attention, head
+from treadle.model.lora import add_lora
+from treadle.model.objective import TokenBatch
+from treadle.model.options import LoraOptions
+from treadle.model.prepare import checkpoint_activations
+from treadle.model.probe import why_plain
+from treadle.model.scorer import Scorer
+from treadle.model.scoring import Job, Scoring, read_scores
+from treadle.tasks.likelihood import CrossEntropy
+
+import reference
+import tiny
+
+CPU = torch.device("cpu")
+
+
+class Coupled:
+    """Not linear in a sample's log-probs, so no token's weight is known before the whole sample has run."""
+
+    unit = "sample"
+
+    def loss(self, scores, batch):
+        return scores.by_sample(scores.values)[1].square().sum(), {}
+
+
+@pytest.fixture(autouse=True)
+def small_tiles(monkeypatch):
+    monkeypatch.setattr(head, "ROWS", 16)
+    monkeypatch.setattr(forest_attention, "_TILE", 8)
+
+
+def engine_for(model, budget, fast=True, **settings):
+    scorers = {"policy": Scorer(model, fast=fast)}
+    scoring = Scoring(scorers, budget)
+    return Engine(scorers, scoring.forward, split=scoring.split, device="cpu", **{"precision": "float32", **settings})
+
+
+def with_lora(model):
+    add_lora(model, LoraOptions(rank=2))
+    for name, weight in model.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(weight, std=0.1)
+    return model
+
+
+def plain_loss(model, batch):
+    return -sum(reference.logprobs(model, sample).sum() for sample in batch.samples) / batch.token_count
+
+
+@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
+@pytest.mark.parametrize("kind", [*tiny.FAST, *tiny.PLAIN])
+def test_any_micro_batch_size_gives_the_plain_loops_gradient(kind, lora):
+    model = tiny.model(kind)
+    if lora and kind == "mamba":
+        add_lora(model, LoraOptions(rank=2, targets=["in_proj"]))
+    elif lora:
+        with_lora(model)
+    fast = why_plain(model, CPU) is None
+    assert fast == (kind in tiny.FAST)
+    batch = TokenBatch.of(reference.chats())
+    coupled = sum(reference.logprobs(model, sample).sum().square() for sample in batch.samples)
+    for objective, loss in ((Coupled(), coupled), (CrossEntropy(), plain_loss(model, batch))):
+        expected = reference.gradient(model, loss)
+        for budget in (7, 30, 1000):
+            totals = engine_for(model, budget, fast).run(Job(batch, {"policy": objective}))
+            assert totals.loss == pytest.approx(loss.item(), rel=1e-5)
+            assert reference.relative_error(reference.gradient(model), expected) < 1e-4
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "gpt2", "bloom"])
+def test_activation_checkpointing_keeps_the_gradient(kind):
+    model, batch = tiny.model(kind), TokenBatch.of(reference.chats())
+    expected = reference.gradient(model, plain_loss(model, batch))
+    checkpoint_activations(model)
+    for budget in (9, 1000):
+        engine_for(model, budget, kind in tiny.FAST).run(Job(batch, {"policy": CrossEntropy()}))
+        assert reference.relative_error(reference.gradient(model), expected) < 1e-4
+
+
+@pytest.mark.parametrize("budget", [1, 7, 1000])
+def test_forward_only_scores_come_back_in_the_batchs_order(budget):
+    model, examples = tiny.model("gemma3_text"), reference.chats()
+    expected = torch.cat([reference.logprobs(model, example.samples[0]) for example in examples])
+    torch.testing.assert_close(read_scores(engine_for(model, budget), "policy", examples), expected, atol=1e-4, rtol=0)
+    assert all(weight.grad is None for weight in model.parameters())
+
+
+def test_a_chunk_that_is_computed_again_has_the_dropout_it_had_before():
+    """Then the gradient is that of the reported loss, which a finite difference shows."""
+    model = tiny.model("gpt2", attn_pdrop=0.2, resid_pdrop=0.2)
+    engine, job = engine_for(model, 8), Job(TokenBatch.of(reference.chats()[2:3]), {"policy": Coupled()})
+
+    def loss(shift):
+        torch.nn.utils.vector_to_parameters(start + shift, model.parameters())
+        torch.manual_seed(1)
+        return engine.run(job).loss
+
+    start = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
+    loss(0)
+    gradient = reference.gradient(model)
+    step = 1e-3 * gradient / gradient.norm()
+    assert (loss(step) - loss(-step)) / 2e-3 == pytest.approx(gradient.norm().item(), rel=5e-3)
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+@pytest.mark.parametrize("objective", [CrossEntropy(), Coupled()], ids=["token", "sample"])
+def test_half_precision_stays_near_the_float32_gradient(precision, objective):
+    model, job = tiny.model(), Job(TokenBatch.of(reference.chats()), {"policy": objective})
+    engine_for(model, 1000).run(job)
+    expected = reference.gradient(model)
+    engine = engine_for(model, 9, precision=precision)
+    scale = 4.0 if precision == "float16" else 1.0
+    engine.load_state_dict(engine.state_dict() | {"loss_scale": engine.state_dict()["loss_scale"] | {"scale": scale}})
+    engine.run(job)
+    assert reference.relative_error(reference.gradient(model) / scale, expected) < 0.05
+
+
+def test_a_biased_head_and_a_temperature_give_the_formulas_gradient_and_entropy():
+    torch.manual_seed(0)
+    linear, hidden = torch.nn.Linear(8, 30), torch.randn(40, 8, requires_grad=True)
+    targets, weights = torch.randint(30, (40,)), torch.randn(40)
+    table = (2 * torch.tanh(linear(hidden) / 2) / 0.7).log_softmax(-1)
+    inputs = (hidden, linear.weight, linear.bias)
+    expected = torch.autograd.grad((table[range(40), targets] * weights).sum(), inputs)
+    ours = head.Head(linear, cap=2.0, temperature=0.7, entropy=True)
+    logprobs, entropy = ours.logprobs(hidden, targets)
+    torch.testing.assert_close(entropy, -(table.exp() * table).sum(-1))
+    torch.testing.assert_close(torch.autograd.grad((logprobs * weights).sum(), inputs), expected)
+    fused = ours.loss(hidden, targets, lambda rows, values, _: (values * weights[rows]).sum())
+    torch.testing.assert_close(torch.autograd.grad(fused, inputs), expected)
+
+
+def test_token_counts_add_up():
+    batch = TokenBatch.of(reference.chats())
+    needed = sum(len(sample.tokens) - 1 for sample in batch.samples)
+    distinct = len({tuple(s.tokens[: n + 1]) for s in batch.samples for n in range(len(s.tokens) - 1)})
+    whole, cut = (
+        engine_for(tiny.model(), size).run(Job(batch, {"policy": CrossEntropy()})).metrics for size in (999, 9)
+    )
+    assert (whole["computed_tokens"], whole["recomputed_tokens"]) == (distinct, 0)
+    assert cut["recomputed_tokens"] > 0
+    for counts in (whole, cut):
+        assert counts["computed_tokens"] - counts["recomputed_tokens"] + counts["shared_tokens"] == needed
