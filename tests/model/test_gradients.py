@@ -1,5 +1,7 @@
 """The layout never changes the result: every way to run a batch gives the plain loop's gradient."""
 
+import copy
+
 import pytest
 import torch
 
@@ -12,6 +14,7 @@ from treadle.model.prepare import checkpoint_activations
 from treadle.model.probe import why_plain
 from treadle.model.scorer import Scorer
 from treadle.model.scoring import Job, Scoring, read_scores
+from treadle.model.speed import slim_layers
 from treadle.tasks.likelihood import CrossEntropy
 
 import reference
@@ -67,10 +70,12 @@ def test_any_micro_batch_size_gives_the_plain_loops_gradient(kind, lora):
     coupled = sum(reference.logprobs(model, sample).sum().square() for sample in batch.samples)
     for objective, loss in ((Coupled(), coupled), (CrossEntropy(), plain_loss(model, batch))):
         expected = reference.gradient(model, loss)
+        ours = copy.deepcopy(model)
+        slim_layers(ours)
         for budget in (7, 30, 1000):
-            totals = engine_for(model, budget, fast).run(Job(batch, {"policy": objective}))
+            totals = engine_for(ours, budget, fast).run(Job(batch, {"policy": objective}))
             assert totals.loss == pytest.approx(loss.item(), rel=1e-5)
-            assert reference.relative_error(reference.gradient(model), expected) < 1e-4
+            assert reference.relative_error(reference.gradient(ours), expected) < 1e-4
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2", "gpt2", "bloom"])
@@ -131,9 +136,11 @@ def test_a_biased_head_and_a_temperature_give_the_formulas_gradient_and_entropy(
     ours = head.Head(linear, cap=2.0, temperature=0.7, entropy=True)
     logprobs, entropy = ours.logprobs(hidden, targets)
     torch.testing.assert_close(entropy, -(table.exp() * table).sum(-1))
-    torch.testing.assert_close(torch.autograd.grad((logprobs * weights).sum(), inputs), expected)
     fused = ours.loss(hidden, targets, lambda rows, values, _: (values * weights[rows]).sum())
-    torch.testing.assert_close(torch.autograd.grad(fused, inputs), expected)
+    for loss in (fused, (logprobs * weights).sum()):
+        hidden.grad = linear.weight.grad = linear.bias.grad = None
+        loss.backward()
+        torch.testing.assert_close([each.grad for each in inputs], list(expected))
 
 
 def test_token_counts_add_up():
@@ -147,3 +154,13 @@ def test_token_counts_add_up():
     assert cut["recomputed_tokens"] > 0
     for counts in (whole, cut):
         assert counts["computed_tokens"] - counts["recomputed_tokens"] + counts["shared_tokens"] == needed
+
+
+def test_only_norms_and_blocks_that_compute_the_same_are_slimmed():
+    def slimmed(model):
+        slim_layers(model)
+        return {type(module).__name__ for module in model.modules() if "forward" in vars(module)}
+
+    assert slimmed(tiny.model()) == {"LlamaRMSNorm", "LlamaMLP"}
+    assert slimmed(tiny.model(hidden_act="gelu")) == {"LlamaRMSNorm"}
+    assert slimmed(tiny.model("gemma2")) == set()

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from treadle.engine.hardware import choose_device, choose_dtype, out_of_memory
 from treadle.engine.learning_rate import learning_rate
@@ -152,6 +153,8 @@ class Engine:
         if losses:
             with self.timers("backward"):
                 torch.autograd.backward([self._scaler.scale(loss) for loss in losses])
+        # A spent graph is small, but it lies all over the heap, and the next micro-batch could not reuse the gaps.
+        vars(output).update(tree_map_only(Tensor, Tensor.detach, vars(output)))
 
     def step(self) -> Update:
         """Clip the gradients and update the weights, or skip if anything is not finite. Then clear the gradients."""

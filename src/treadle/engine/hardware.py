@@ -1,6 +1,8 @@
 """Choosing the device and the precision for this machine."""
 
+import ctypes
 import os
+import platform
 
 import torch
 
@@ -31,6 +33,15 @@ def make_deterministic() -> None:
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS reads it when it first runs
     torch.use_deterministic_algorithms(True)
     torch.backends.cudnn.benchmark = False
+
+
+def keep_freed_memory() -> None:
+    """glibc gives a micro-batch's activations back to the system, and the next one faults every page in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(trim_threshold, 2**31 - 1)
+        mallopt(mmap_threshold, 32 * 2**20)  # its greatest value; setting either one stops both from adapting
 
 
 def out_of_memory(error: BaseException) -> bool:

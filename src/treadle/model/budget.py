@@ -7,7 +7,7 @@ import torch
 from treadle.model.backbone import Model
 
 # On a CPU, products reach their full rate at a few hundred rows, and more rows only cost memory.
-_CPU_BYTES = 1.2e9
+_CPU_BYTES = 0.9e9
 _FEWEST, _MOST = 256, 16384
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -46,10 +47,8 @@ class _Sweep:
         """`weigh` sees each part's log-probs, and returns dL/dlogp for the gradients that `needs` asks for."""
         head, hidden, weight = self.head, self.hidden, self.weight
         shapes = (hidden.shape, weight.shape, weight.shape[:1])
-        grads = [
-            hidden.new_zeros(s, dtype=torch.float32) if need else None for s, need in zip(shapes, needs, strict=True)
-        ]
-        buffer = hidden.new_empty((self.size, len(weight)))
+        grads = [_zeros(shape, hidden.device) if need else None for shape, need in zip(shapes, needs, strict=True)]
+        buffer = _zeros((self.size, len(weight)), hidden.device).to(hidden.dtype)
         with torch.autocast(hidden.device.type, enabled=False):
             for start in range(0, len(hidden), self.size):
                 rows = slice(start, min(start + self.size, len(hidden)))
@@ -90,10 +89,15 @@ class _Sweep:
             weight_grad.addcmul_(error.T @ (self.hidden[rows] * (weights / largest)[:, None]).to(error.dtype), largest)
 
 
+def _zeros(shape: tuple[int, ...], device: torch.device) -> Tensor:
+    # NumPy asks the system for huge pages. With small ones, first touching a table this large costs as much as using it.
+    return torch.from_numpy(np.zeros(shape, np.float32)) if device.type == "cpu" else torch.zeros(shape, device=device)
+
+
 class _Logprobs(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, head: Head, targets: Tensor, *inputs: Any) -> tuple[Tensor, Tensor | None]:
-        ctx.sweep = _Sweep(head, targets, *inputs)
+        ctx.sweep, ctx.weight = _Sweep(head, targets, *inputs), head.linear.weight
         parts: list[Any] = []
         ctx.sweep.run(lambda rows, *outputs: parts.append(outputs), (False, False, False))
         entropy = torch.cat([part[1] for part in parts]) if head.entropy else None
@@ -103,7 +107,8 @@ class _Logprobs(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor, _: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, None, *vars(ctx).pop("sweep").run(lambda rows, *_: upstream[rows], ctx.needs_input_grad[2:])
+        grads = vars(ctx).pop("sweep").run(lambda rows, *_: upstream[rows], ctx.needs_input_grad[2:])
+        return None, None, *_handed_over(grads, ctx.weight)
 
 
 class _Loss(torch.autograd.Function):
@@ -119,8 +124,18 @@ class _Loss(torch.autograd.Function):
             return torch.autograd.grad(loss, leaf)[0]
 
         ctx.grads = _Sweep(head, targets, *inputs).run(weigh, ctx.needs_input_grad[3:])
+        ctx.weight = head.linear.weight
         return torch.stack(losses).sum()
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, None, *(grad if grad is None else grad.mul_(upstream) for grad in vars(ctx).pop("grads"))
+        grads = [grad if grad is None else grad.mul_(upstream) for grad in vars(ctx).pop("grads")]
+        return None, None, None, *_handed_over(grads, ctx.weight)
+
+
+def _handed_over(grads: list[Any], weight: Tensor) -> list[Any]:
+    """The weight takes its gradient at once. Autograd would copy it, and for a tied table hold it to the very end."""
+    if grads[1] is None or not weight.is_leaf:
+        return grads
+    weight.grad = grads[1] if weight.grad is None else weight.grad.add_(grads[1])
+    return [grads[0], None, grads[2]]

@@ -183,6 +183,7 @@ def _pretrained(name: str, revision: str | None, config: Any, dtype: torch.dtype
             revision=revision,
             dtype=dtype,
             trust_remote_code=False,
+            use_kernels=False,  # or it fetches kernels that the probe never saw, and swaps them at each change of mode
             output_loading_info=True,
             **_attention(config),
         )

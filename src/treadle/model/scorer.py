@@ -2,6 +2,8 @@
 
 import inspect
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -137,7 +139,8 @@ class Scorer(nn.Module):
         forest, rows = piece.forest, slice(piece.start, piece.stop)
         tokens, positions = self._tensor(forest.tokens[rows]), self._tensor(forest.positions[rows])
         reads = forest.reads[forest.reads_between(piece.start, piece.stop)] - piece.start
-        return hidden_states(self.model, tokens, positions, attention).index_select(0, self._tensor(reads))
+        with _sparse_if_tied(self.model) if len(reads) and tokens.is_cpu else nullcontext():
+            return hidden_states(self.model, tokens, positions, attention).index_select(0, self._tensor(reads))
 
     def _plain_values(self, piece: Piece) -> tuple[Tensor, Tensor | None]:
         """The stock forward, one sample at a time."""
@@ -170,6 +173,18 @@ class Scorer(nn.Module):
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self.model.device, non_blocking=self.model.device.type == "cuda")
+
+
+@contextmanager
+def _sparse_if_tied(model: Model) -> Iterator[None]:
+    """A tied table's few rows of gradient are added to the head's, so that no second table is filled with zeros."""
+    table, head = model.get_input_embeddings(), model.get_output_embeddings()
+    tied = isinstance(table, nn.Embedding) and head is not None and head.weight is table.weight
+    table.sparse = tied and type(table.weight) is nn.Parameter
+    try:
+        yield
+    finally:
+        table.sparse = False
 
 
 def _leaf(tensor: Tensor) -> Tensor:

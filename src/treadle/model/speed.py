@@ -1,10 +1,99 @@
-"""torch.compile for a language model."""
+"""Cheaper ways to run a model's norms and feed-forward blocks. Its classes and weights stay as they are."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
 
 from treadle.model.backbone import Model
 
 
 def compile_layers(model: Model) -> None:
-    """Compile the feed-forward blocks and the norms, for any row length. Attention stays eager: its shape is the forest's."""
+    """For any row length. Attention stays eager, because its shape is the forest's."""
     for name, module in model.named_modules():
         if name.endswith(".mlp") or type(module).__name__.endswith("RMSNorm"):
             module.compile(dynamic=True)
+
+
+def slim_layers(model: Model) -> None:
+    """Keep a quarter less for the backward pass on a CPU. A module changes only if its class passes a check."""
+    for module in model.modules():
+        if _is_rms_norm(module):
+            module.forward = partial(_rms_norm, module)
+        elif _is_swiglu(module):
+            module.forward = partial(_swiglu, module)
+
+
+def _rms_norm(module: Any, x: Tensor) -> Tensor:
+    if not (torch.is_grad_enabled() and x.is_cpu and x.dtype == module.weight.dtype == torch.float32):
+        return type(module).forward(module, x)
+    return _RmsNorm.apply(x, module.weight, module.variance_epsilon)
+
+
+def _swiglu(module: Any, x: Tensor) -> Tensor:
+    return module.down_proj(_Gate.apply(module.gate_proj(x), module.up_proj(x)))
+
+
+def _is_rms_norm(module: nn.Module) -> bool:
+    if not (type(module).__name__.endswith("RMSNorm") and hasattr(module, "variance_epsilon")):
+        return False
+    return _agrees(module, _rms_norm, {"weight": nn.Parameter(torch.linspace(-2, 3, 4))})
+
+
+def _is_swiglu(module: nn.Module) -> bool:
+    children = dict(module.named_children())
+    if children.keys() != {"gate_proj", "up_proj", "down_proj", "act_fn"}:
+        return False
+    projections = {"gate_proj": nn.Tanhshrink(), "up_proj": nn.Softplus(), "down_proj": nn.Identity()}
+    return _agrees(module, _swiglu, projections | {"act_fn": children["act_fn"]})
+
+
+def _agrees(module: nn.Module, ours: Callable[[Any, Tensor], Tensor], parts: dict[str, Any]) -> bool:
+    """Whether the class's own forward gives our result, on a stand-in with the module's settings and small parts."""
+    stand_in = nn.Module.__new__(type(module))
+    nn.Module.__init__(stand_in)
+    vars(stand_in).update({name: value for name, value in vars(module).items() if not name.startswith("_")})
+    for name, part in parts.items():
+        setattr(stand_in, name, part)
+    x = torch.linspace(-1, 1, 16).view(1, 4, 4) * torch.tensor([1e-3, 1.0, 10.0, 100.0])[:, None]
+    x = torch.cat([x, -x], dim=1)
+    try:
+        with torch.enable_grad():
+            return torch.allclose(type(module).forward(stand_in, x), ours(stand_in, x), rtol=1e-5, atol=0)
+    except Exception:  # it needs more than we know of
+        return False
+
+
+class _RmsNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        scale = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(len(weight)).add_(epsilon).rsqrt_()
+        ctx.save_for_backward(x, weight, scale)
+        return (x * scale).mul_(weight)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, scale = ctx.saved_tensors
+        # LayerNorm's fused kernel with a mean of zero, and then its term for the mean put back.
+        x_grad, weight_grad, _ = torch.ops.aten.native_layer_norm_backward(
+            upstream, x, weight.shape, torch.zeros_like(scale), scale, weight, None, [True, weight.requires_grad, False]
+        )
+        return x_grad.add_((upstream @ weight)[..., None] * scale / len(weight)), weight_grad, None
+
+
+class _Gate(torch.autograd.Function):
+    """silu(gate) * up, which computes silu(gate) again instead of keeping it."""
+
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate, up)
+        return nn.functional.silu(gate).mul_(up)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor]:
+        gate, up = ctx.saved_tensors
+        gate_grad = upstream * up
+        torch.ops.aten.silu_backward.grad_input(gate_grad, gate, grad_input=gate_grad)
+        return gate_grad, nn.functional.silu(gate).mul_(upstream)

@@ -10,7 +10,7 @@ from typing import Any
 from treadle.data.corpus import Corpus, open_corpus
 from treadle.data.sample import Example
 from treadle.engine.engine import Engine
-from treadle.engine.hardware import choose_device, choose_dtype
+from treadle.engine.hardware import choose_device, choose_dtype, keep_freed_memory
 from treadle.engine.options import OptimOptions
 from treadle.engine.patterns import freeze
 from treadle.errors import require
@@ -28,7 +28,7 @@ from treadle.model.prepare import build_model, checkpoint_activations
 from treadle.model.probe import why_plain
 from treadle.model.scorer import Scorer
 from treadle.model.scoring import Scoring
-from treadle.model.speed import compile_layers
+from treadle.model.speed import compile_layers, slim_layers
 from treadle.report import inspection
 from treadle.report.run_log import console_log
 from treadle.tasks.dpo import DpoTask
@@ -199,8 +199,12 @@ def _load(task: Task, origin: Origin, optim: OptimOptions, budget: int | None) -
             checkpoint_activations(each)
         if options.compile:
             compile_layers(each)
+        else:
+            slim_layers(each)
     budget = budget or default_budget(models, device, dtype, checkpointing=options.activation_checkpointing)
     scoring = Scoring(scorers, budget, shift=0 if task.scalar else 1)
+    if device.type == "cpu":
+        keep_freed_memory()
     optim = replace(optim, freeze=[])
     task.attach(
         Engine(

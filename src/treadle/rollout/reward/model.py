@@ -82,7 +82,9 @@ class RewardModel:
     def _model(self) -> Any:
         dtype = torch.float32 if self._device.type == "cpu" else "auto"
         with torch.random.fork_rng(devices=[]):
-            model, report = self._load(AutoModelForSequenceClassification, dtype=dtype, output_loading_info=True)
+            model, report = self._load(
+                AutoModelForSequenceClassification, dtype=dtype, use_kernels=False, output_loading_info=True
+            )
         missing = sorted(report["missing_keys"])
         require(not missing, f"The reward model {self._source} has no weights for {', '.join(missing[:3])}.")
         return model.to(self._device).eval()
