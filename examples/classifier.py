@@ -1,0 +1,66 @@
+"""A text classifier: a new head on a frozen encoder, judged by F1.
+
+python examples/classifier.py [ENCODER] [OUT]
+"""
+
+import itertools
+import sys
+
+import torch
+from torch import nn
+from transformers import AutoModel, AutoTokenizer
+
+import treadle
+
+ENCODER = sys.argv[1] if len(sys.argv) > 1 else "sentence-transformers/all-MiniLM-L6-v2"
+OUT = sys.argv[2] if len(sys.argv) > 2 else "runs/classifier"
+tokenizer = AutoTokenizer.from_pretrained(ENCODER)
+
+
+class Classifier(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder = AutoModel.from_pretrained(ENCODER).requires_grad_(False)
+        self.head = nn.Linear(self.encoder.config.hidden_size, 2)
+
+    def forward(self, batch):
+        mask = batch["attention_mask"]
+        hidden = self.encoder(input_ids=batch["input_ids"], attention_mask=mask).last_hidden_state
+        return self.head((hidden * mask[..., None]).sum(1) / mask.sum(1, keepdim=True))
+
+
+def reviews(*things):
+    verdicts = {"awful": 0, "dull": 0, "a waste": 0, "great": 1, "superb": 1, "a joy": 1}
+    return [(f"The {thing} was {word}.", verdicts[word]) for thing, word in itertools.product(things, verdicts)]
+
+
+def collate(examples):
+    texts, labels = zip(*examples, strict=True)
+    return {**tokenizer(list(texts), padding=True, return_tensors="pt"), "labels": torch.tensor(labels)}
+
+
+def forward_step(model, batch):
+    return nn.functional.cross_entropy(model(batch), batch["labels"])
+
+
+def eval_step(model, batch):
+    return {"said": model(batch).argmax(-1), "truth": batch["labels"]}
+
+
+def f1(gathered):
+    """F1 is no mean of batches, so it is computed once, over the whole set."""
+    said, truth = gathered["said"], gathered["truth"]
+    return {"f1": 2 * (said * truth).sum() / (said.sum() + truth.sum())}
+
+
+result = treadle.fit(
+    Classifier,
+    reviews("film", "book", "meal", "hotel", "play", "trip"),
+    forward_step,
+    treadle.Fit(out=OUT, epochs=20, optim=treadle.OptimOptions(lr=0.05)),
+    valid=reviews("show", "song"),
+    collate=collate,
+    eval_step=eval_step,
+    reduce_metrics=f1,
+)
+print(f"F1 on held-out reviews: {result.metrics['eval/f1']:.2f}")
