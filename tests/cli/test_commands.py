@@ -80,17 +80,13 @@ def test_bad_input_gets_one_message_and_status_2_before_the_weights_load(command
 
 def test_flags_win_over_the_file_and_config_yaml_repeats_the_run_from_anywhere(tmp_path, monkeypatch):
     Path("base.yaml").write_text("epochs: 9\nbatch_size: 2\noptim:\n  lr: 1e-2\n  warmup_steps: 1\n")
-    flags = "--reward [{name: rewards.py:first, weight: 2}]".split(" ", 1)
-    command = "grpo --model tiny --data.train chats.jsonl --steps 2 --optim.lr 1e-3 --config base.yaml --rollout.max_new_tokens 4"
+    flags = ["--reward", "[{name: rewards.py:first, weight: 2}]", "--rollout.max_new_tokens", "4"]
+    command = "grpo --model tiny --data.train chats.jsonl --steps 2 --optim.lr 1e-3 --config base.yaml"
     assert main([*command.split(), *flags]) == 0
     [first] = (tmp_path / "runs").glob("grpo-*")
     config = yaml.safe_load((first / "config.yaml").read_text())
-    assert (config["epochs"], config["batch_size"], config["optim"]["lr"], config["optim"]["decay_steps"]) == (
-        None,
-        2,
-        1e-3,
-        2,
-    )
+    assert (config["epochs"], config["batch_size"]) == (None, 2)
+    assert (config["optim"]["lr"], config["optim"]["decay_steps"]) == (1e-3, 2)
     monkeypatch.chdir(first)
     assert main(["grpo", "--config", "config.yaml", "--out", str(tmp_path / "second")]) == 0
     runs.assert_same_run(tmp_path / "second", first)

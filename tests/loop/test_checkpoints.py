@@ -134,14 +134,14 @@ def test_loading_runs_no_code_from_a_checkpoint(stopped, tmp_path):
 
 @pytest.mark.parametrize("background", [False, True])
 def test_a_full_disk_is_one_clear_error_and_prunes_nothing(stopped, monkeypatch, background):
-    def full(*args):
-        raise OSError(errno.ENOSPC, "No space left on device")
+    def full(self, file, mode):
+        if "w" in mode:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return Path(file).open(mode)
 
     options = replace(stopped, save=SaveOptions(every_steps=1, keep=1, background=background))
     with monkeypatch.context() as patch:
-        patch.setattr(
-            FileSystem, "create_stream", lambda self, file, mode: full() if "w" in mode else Path(file).open(mode)
-        )
+        patch.setattr(FileSystem, "create_stream", full)
         with pytest.raises(TreadleError, match=r"No space left on device.*Earlier checkpoints are intact"):
             treadle.train(options)
     assert [Checkpoint(each).damage() for each in (stopped.out / "checkpoints").iterdir()] == [None] * 3

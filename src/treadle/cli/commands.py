@@ -1,4 +1,4 @@
-"""Each subcommand: parse its flags, then call the Python API. Heavy imports wait until the flags are known to be good."""
+"""Each subcommand: parse its flags, then call the Python API. Heavy imports wait until the flags are accepted."""
 
 import json
 import logging

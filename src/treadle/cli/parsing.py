@@ -19,8 +19,8 @@ class Parser(ArgumentParser):
     """Refuses with one line instead of the whole usage."""
 
     def __init__(self, command: str = "", description: str | None = None, **settings: Any) -> None:
-        settings = {"prog": f"treadle {command}", "usage": "%(prog)s [flags]", "formatter_class": _Help} | settings
-        super().__init__(description=description, allow_abbrev=False, print_config=None, **settings)
+        ours: dict[str, Any] = {"prog": f"treadle {command}", "usage": "%(prog)s [flags]", "formatter_class": _Help}
+        super().__init__(description=description, allow_abbrev=False, print_config=None, **ours | settings)
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         message = " ".join(message.split())

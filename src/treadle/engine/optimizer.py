@@ -76,7 +76,7 @@ class Optimizer:
 
 def _hidden_matrices(model: nn.Module) -> set[nn.Parameter]:
     """Matrices and stacks of them, but for embeddings, output heads and convolutions."""
-    inner, outer = set(), set()
+    inner, outer = set[nn.Parameter](), set[nn.Parameter]()
     for name, module in model.named_modules():
         special = isinstance(module, nn.Embedding | nn.Conv1d) or name.rpartition(".")[2] in _HEADS
         (outer if special else inner).update(p for p in module.parameters(recurse=False) if p.ndim in (2, 3))

@@ -65,7 +65,7 @@ class Snapshot:
             size = sum(tensor.nbytes for tensor in self.tensors.values())
             raise TreadleError(
                 f"Could not write {path}: {getattr(cause, 'strerror', None) or cause}. A checkpoint needs about "
-                f"{size / 1e6:,.0f} MB. Earlier checkpoints are intact: make room on the disk, then run the same command."
+                f"{size / 1e6:,.0f} MB. Earlier checkpoints are intact: make room, then run the same command."
             ) from None
 
 

@@ -24,7 +24,7 @@ Evaluators = Mapping[str, Callable[[], Mapping[str, float]]]
 
 def measure(engine: Engine, evaluators: Evaluators, prefix: str, seed: int) -> dict[str, float]:
     """All sets' metrics, as `prefix/name/metric`. Evaluation never touches training's random state."""
-    metrics = {}
+    metrics: dict[str, float] = {}
     for name, evaluate in evaluators.items():
         with engine.evaluating(), torch.no_grad(), seeded(derive_seed(seed, "evaluation"), engine.device):
             metrics |= {"/".join(filter(None, (prefix, name, key))): value for key, value in evaluate().items()}

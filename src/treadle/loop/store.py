@@ -26,7 +26,7 @@ class Store:
 
     def newest(self) -> tuple[Checkpoint | None, dict[int, str]]:
         """The newest intact checkpoint, and what is wrong with each later one. Refuses where all are damaged."""
-        damaged = {}
+        damaged: dict[int, str] = {}
         for step in reversed(self.steps()):
             checkpoint = Checkpoint(self.path(step))
             damage = checkpoint.damage()

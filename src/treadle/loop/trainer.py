@@ -59,7 +59,7 @@ class Trainer:
         self._result: StepResult | None = None
 
     def run(self, opening: Sequence[tuple[str, str]], begin: Callable[[], None], finish: Callable[[], None]) -> Outcome:
-        """Train to the end or to a stop. The `opening` events and `begin` come first; `finish` follows the last save."""
+        """Train to the end or to a stop. The `opening` events and `begin` come first, and `finish` last."""
         outcome: Outcome = "failed"
         with self._stop_request.listening(), ExitStack() as ending:
             try:

@@ -90,7 +90,7 @@ class _Sweep:
 
 
 def _zeros(shape: tuple[int, ...], device: torch.device) -> Tensor:
-    # NumPy asks the system for huge pages. With small ones, first touching a table this large costs as much as using it.
+    # NumPy asks the system for huge pages. With small ones, first touching so large a table costs as much as using it.
     return torch.from_numpy(np.zeros(shape, np.float32)) if device.type == "cpu" else torch.zeros(shape, device=device)
 
 

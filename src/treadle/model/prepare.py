@@ -23,7 +23,7 @@ from treadle.seeds import derive_seed
 def build_model(
     origin: Origin, lora: LoraOptions, *, seed: int, scalar: bool = False, dtype: torch.dtype = torch.float32
 ) -> Model:
-    """The starting model on the CPU: the same bits for the same arguments, so a checkpoint need not hold frozen weights.
+    """The starting model on the CPU: the same bits for the same arguments, so no checkpoint holds frozen weights.
 
     An adapter is trained further where `lora` has a rank, and merged where it has none. Where products run in
     bfloat16 (`dtype`) and the weights are stored that way, those that LoRA freezes stay so.

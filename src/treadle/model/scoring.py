@@ -54,7 +54,7 @@ class Scoring:
         largest = max((sample.tokens.max() for sample in job.batch.samples), default=0)
         require(
             largest < self._vocabulary,
-            f"The data has token id {largest}, and the model only {self._vocabulary} tokens. Use the model's own tokenizer.",
+            f"The data has token id {largest}, and the model only {self._vocabulary} tokens. Use its own tokenizer.",
         )
         micro_batches = []
         for name, objective in job.objectives.items():

@@ -35,7 +35,7 @@ class Algorithm(Protocol):
     objectives: Mapping[str, Objective]
 
     def prepare(self, groups: Sequence[Group], *, at_once: bool) -> Lesson:
-        """Called as the episode begins. With `at_once`, the weights will still be the same whenever it is trained on."""
+        """Called as the episode begins. With `at_once`, the weights will not move before it is trained on."""
 
 
 @dataclass(frozen=True)

@@ -65,7 +65,7 @@ def informative(group: Group) -> bool:
 
 def summarise(rollouts: Sequence[Rollout]) -> dict[str, float]:
     """Means over the rollouts. One with no reward is left out of the reward's mean; with none at all, it is NaN."""
-    columns = {
+    columns: dict[str, list[Any]] = {
         "reward": [rollout.reward for rollout in rollouts],
         "length": [len(rollout.tokens) for rollout in rollouts],
         "truncated": [rollout.truncated for rollout in rollouts],

@@ -48,7 +48,7 @@ class Data:
         return self._factory() if self._factory and isinstance(self.items, Iterator) else iter(self.items)
 
     def identity(self) -> str:
-        """Its size and a digest of some examples. One that varies by itself, with a generator of its own, has no digest."""
+        """Its size and a digest of some examples, unless they vary from one reading to the next."""
 
         def digest() -> str:
             with seeded(0, _CPU):
@@ -65,11 +65,13 @@ class Data:
 
 
 class Batches:
-    """The `Source` of `fit`. A resume reads an iterable data set again from the start of the epoch, to find its place."""
+    """The `Source` of `fit`. To find its place in an iterable data set, a resume reads the epoch again."""
 
     def __init__(self, data: Data, batch_size: int, seed: int, *, shuffle: bool) -> None:
         self._data, self._batch_size, self._seed, self._shuffle = data, batch_size, seed, shuffle
-        self.load_state_dict({"epochs": 0, "place": 0})
+        self._epochs = self._place = 0
+        self._stream: Iterator[Any] | None = None
+        self._ahead: list[Any] = []
 
     def steps_in(self, epochs: int) -> int | None:
         return self._data.size and epochs * -(-self._data.size // self._batch_size)
@@ -110,8 +112,7 @@ class Batches:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._epochs, self._place = state["epochs"], state["place"]
-        self._stream: Iterator[Any] | None = None
-        self._ahead: list[Any] = []
+        self._stream, self._ahead = None, []
 
 
 def digest_of(tensors: Mapping[str, Tensor], text: str = "") -> str:

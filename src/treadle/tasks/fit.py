@@ -194,10 +194,12 @@ class _Steps:
         if not self.eval_step:
             return {"examples": seen} | {name: total / weight for name, total in sums.items() if weight}
         gathered = {name: _joined(parts) for name, parts in pieces.items()}
-        reduce = self.reduce_metrics or (
-            lambda all: {name: torch.as_tensor(v).double().mean() for name, v in all.items()}
-        )
+        reduce = self.reduce_metrics or _means
         return {"examples": seen} | {name: float(value) for name, value in reduce(gathered).items()}
+
+
+def _means(gathered: dict[str, Any]) -> Mapping[str, float]:
+    return {name: torch.as_tensor(values).double().mean().item() for name, values in gathered.items()}
 
 
 def _per_example(value: Any, examples: int) -> Tensor | list[Any]:

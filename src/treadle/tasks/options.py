@@ -143,7 +143,7 @@ class ReinforcementOptions(LanguageOptions):
     """What every reinforcement-learning task has."""
 
     reward: Any = None
-    """A built-in's name, a reward model, or FILE.py:FUNCTION; or a list of them, each maybe {name: ..., weight: ...}."""
+    """A built-in's name, a reward model, or FILE.py:FUNCTION; or a list, each maybe as {name: ..., weight: ...}."""
     offload: bool = False
     """Move models and optimizer state to host memory during the phases that do not use them."""
     rollout: RolloutOptions = field(default_factory=RolloutOptions)

@@ -44,7 +44,7 @@ class PpoTask(ReinforcementTask):
         self.ppo = ppo = self.options.ppo
         self.objectives = {POLICY: Clipped(ppo.clip, ppo.clip, self.cap)}
         if self.trains:
-            self.objectives |= {"critic": ValueLoss(ppo.value_clip, ppo.value_weight)}
+            self.objectives = {**self.objectives, "critic": ValueLoss(ppo.value_clip, ppo.value_weight)}
         self._critic = find_origin(ppo.critic) if ppo.critic else None
         require(
             self._critic is None or self._critic.tokenizer().get_vocab() == context.tokenizer.get_vocab(),
@@ -94,7 +94,7 @@ class PpoTask(ReinforcementTask):
         return Lesson(rollouts, columns | {"advantage": advantages}, metrics | {"critic/value": values.mean().item()})
 
     def _gae(self, rewards: Tensor, values: Tensor) -> Tensor:
-        """A[t] = delta[t] + gamma * lambda * A[t+1], with delta[t] = r[t] + gamma * V[t+1] - V[t] and a final V of 0."""
+        """A[t] = delta[t] + gamma * lambda * A[t+1], with delta[t] = r[t] + gamma * V[t+1] - V[t]; V ends at 0."""
         advantages = (rewards + self.ppo.gamma * torch.cat([values[1:], values.new_zeros(1)]) - values).tolist()
         for step in reversed(range(len(advantages) - 1)):
             advantages[step] += self.ppo.gamma * self.ppo.lam * advantages[step + 1]

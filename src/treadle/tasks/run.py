@@ -107,7 +107,7 @@ class Run:
         )
         if optim.schedule != "constant" and decay and length and length > decay and not self.state.finished:
             logger.warning(
-                "The learning rate is at its floor from step %d, and the run has %d. Pass --optim.decay_steps to move that.",
+                "The learning rate is at its floor from step %d of %d. Pass --optim.decay_steps to move that.",
                 *(decay + 1, length),
             )
         return replace(optim, lr=default_lr if optim.lr is None else optim.lr, decay_steps=decay)

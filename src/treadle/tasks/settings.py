@@ -33,7 +33,7 @@ def settings_of(value: Any, key: str = "") -> Any:
 
 def differences(before: dict[str, Any], now: dict[str, Any], prefix: str = "") -> dict[str, tuple[Any, Any]]:
     """Each changed flag, with its old and new value."""
-    changed = {}
+    changed: dict[str, tuple[Any, Any]] = {}
     for key, value in now.items():
         old = before.get(key, value)
         if isinstance(old, dict) and isinstance(value, dict) and not prefix:
