@@ -78,7 +78,7 @@ def test_frozen_weights_stay_in_bfloat16_and_the_merge_rounds_nothing_away(tmp_p
 def test_pretraining_from_a_config_alone_learns_and_leaves_a_whole_model(tmp_path):
     tiny.model(vocab_size=1000, initializer_range=0.02).config.to_json_file(tmp_path / "config.json")
     (tmp_path / "text.txt").write_text("héllo wörld. " * 200)
-    settings = {"from_scratch": True, "tokenizer": "bytes", "steps": 40, "data": {"max_length": 32, "valid_share": 0.1}}
+    settings = {"from_scratch": True, "tokenizer": "bytes", "steps": 100, "data": {"max_length": 32, "valid_share": 0.1}}
     result = treadle.train(
         runs.options(Pretrain, tmp_path / "config.json", tmp_path / "run", tmp_path / "text.txt", **settings)
     )
@@ -125,9 +125,8 @@ def test_with_a_trained_adapter_as_the_start_the_reference_is_not_the_bare_base(
 
 @pytest.mark.parametrize("rank", [0, 2])
 def test_a_reward_model_learns_loads_in_transformers_and_is_usable_as_a_reward(llama, tmp_path, rank):
-    live = train(
-        RewardModel, llama, tmp_path / "rm", steps=12, lora={"rank": rank}, data={"valid": runs.pairs(9, seed=1)}
-    )
+    data = {"train": runs.pairs(90), "valid": runs.pairs(9, seed=1)}
+    live = train(RewardModel, llama, tmp_path / "rm", steps=30, lora={"rank": rank}, data=data)
     assert runs.column(tmp_path / "rm", "eval/accuracy")[-1] > 0.8
     for folder in (tmp_path / "rm" / "model", treadle.export(tmp_path / "rm", tmp_path / "export")):
         torch.testing.assert_close(

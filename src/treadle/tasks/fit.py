@@ -59,6 +59,7 @@ def fit(
     """
     options = options or Fit()
     require(eval_step or not reduce_metrics, "reduce_metrics needs an eval_step, whose outputs it reduces.")
+    require(valid is not None or not options.save.best, "--save.best needs validation data.")
     with open_run(options) as run:
         with run.timers("setup/data"):
             examples = Data(data, options.seed)

@@ -67,6 +67,7 @@ def train(
         require(options.data.train is not None or _generates_nothing(options), "--data.train is missing.")
         with run.timers("setup/data"):
             origin, tokenizer, corpus = _open(options, run.pinned.get("revision"))
+        require(corpus.valid or not options.save.best, "--save.best needs validation data.")
         device = choose_device(options.device)
         context = Context(options, tokenizer, corpus, device, run.state, run.timers, run.stop_request.check, callbacks)
         task = _task(context, origin, objective)

@@ -126,7 +126,6 @@ class Run:
     def train(self, resolved: RunOptions, parts: Parts, callbacks: Sequence[Callback], record: dict[str, Any]) -> None:
         """`resolved` is the options with every default filled in, and `record` is stored in each checkpoint."""
         folder, engine = self.folder, parts.engine
-        require(parts.valid or not resolved.save.best, "--save.best needs validation data.")
         settings = redact(settings_of(replace(resolved, out=folder.path)))
         record = {"identity": self._identity, "settings": settings, **record}
         same_size = self.pinned.get("batch_size", resolved.batch_size) == resolved.batch_size

@@ -1,0 +1,74 @@
+"""Whether each preference and RL task learns on a real model, measured on held-out data.
+
+    python benchmarks/learning.py grpo ppo dpo reward
+
+The task is the demo's: name the last of five words. A pair's rejected reply is another word of the list.
+"""
+
+import argparse
+import random
+import tempfile
+from pathlib import Path
+
+import treadle
+from treadle.report import jsonl
+from treadle.tasks.demo import last_word, questions
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+HELD_OUT = questions(100, seed=1)
+TRAIN = [row for row in questions(1000, seed=0) if row not in HELD_OUT]
+
+
+def pairs(rows):
+    draw = random.Random(0)
+    return [
+        {"prompt": row["prompt"], "chosen": row["words"][-1], "rejected": draw.choice(row["words"][:-1])}
+        for row in rows
+    ]
+
+
+def reinforcement(kind, steps, rollout=None, **settings):
+    return lambda **common: kind(
+        **common,
+        **settings,
+        steps=steps,
+        batch_size=2,
+        reward=last_word,
+        data=treadle.DataOptions(train=TRAIN, valid=HELD_OUT),
+        optim=treadle.OptimOptions(lr=2e-5, schedule="linear"),
+        rollout=treadle.RolloutOptions(group_size=8, max_new_tokens=12, **rollout or {}),
+    )
+
+
+def preference(kind, steps, lr):
+    return lambda **common: kind(
+        **common,
+        steps=steps,
+        batch_size=8,
+        data=treadle.DataOptions(train=pairs(TRAIN), valid=pairs(HELD_OUT)),
+        optim=treadle.OptimOptions(lr=lr, schedule="linear"),
+    )
+
+
+RUNS = {
+    "grpo": reinforcement(treadle.GRPO, 20),
+    "ppo": reinforcement(treadle.PPO, 20),
+    "dpo": preference(treadle.DPO, 10, 1e-5),
+    "reward": preference(treadle.RewardModel, 30, 1e-4),
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("runs", nargs="+", choices=RUNS)
+    for name in parser.parse_args().runs:
+        with tempfile.TemporaryDirectory() as out:
+            evaluation, log = treadle.EvalOptions(before_training=True), treadle.LogOptions(level="warning")
+            result = treadle.train(RUNS[name](model=MODEL, out=out, eval=evaluation, log=log))
+            key = "eval/reward" if "eval/reward" in result.metrics else "eval/accuracy"
+            before, after = (row[key] for row in jsonl.read(Path(out) / "metrics.jsonl") if key in row)
+        print(f"{name}: held-out accuracy {before:.0%} before, {after:.0%} after {result.step} steps", flush=True)
+
+
+if __name__ == "__main__":
+    main()
