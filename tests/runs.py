@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import random
 import signal
+import socket
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,11 +13,13 @@ import torch
 from safetensors.torch import load_file
 
 import treadle
+from treadle.engine.launch import PRELOAD
 from treadle.loop.checkpoint import Checkpoint
 from treadle.loop.store import Store
 
 import tiny
 
+PRELOAD += ["peft", "pytest", "datasets", *(f"transformers.models.{k}.modeling_{k}" for k in ("llama", "qwen3"))]
 QUIET = treadle.LogOptions(tensorboard=False, peak_tflops=1)
 
 
@@ -77,11 +80,16 @@ class At(treadle.Callback):
 def in_process(function, *args, **kwargs):
     """The exit status of a call in a process of its own. All are forked from one that has done the imports."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["treadle.tasks.language", "treadle.tasks.fit", "peft", "torch._dynamo"])
+    context.set_forkserver_preload(PRELOAD)
     process = context.Process(target=function, args=args, kwargs=kwargs)
     process.start()
     process.join()
     return process.exitcode
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
 
 
 def kill_at(settings, step):

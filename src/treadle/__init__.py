@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from treadle.data.options import DataOptions
     from treadle.engine.engine import Engine
-    from treadle.engine.options import OptimOptions
+    from treadle.engine.options import OptimOptions, ParallelOptions
     from treadle.engine.output import Output
     from treadle.engine.schedule import Schedule
     from treadle.errors import InputError, TreadleError
@@ -60,6 +60,7 @@ __all__ = [
     "Objective",
     "OptimOptions",
     "Output",
+    "ParallelOptions",
     "PpoOptions",
     "Pretrain",
     "ProfileOptions",
@@ -90,7 +91,7 @@ __all__ = [
 _HOMES = {
     "data.options": "DataOptions",
     "engine.engine": "Engine",
-    "engine.options": "OptimOptions",
+    "engine.options": "OptimOptions ParallelOptions",
     "engine.output": "Output",
     "engine.schedule": "Schedule",
     "errors": "InputError TreadleError",

@@ -30,7 +30,8 @@ def context(forest, place):
 @given(batches, st.integers(1, 60), st.integers(1, 3), st.booleans())
 def test_every_scored_token_is_read_once_with_exactly_its_own_context(batch, budget, size, plain):
     paths = paths_of(batch)
-    pieces = plan([paths[start : start + size] for start in range(0, len(paths), size)], budget, plain=plain)
+    units = [paths[start : start + size] for start in range(0, len(paths), size)]
+    pieces = plan(units, budget, share=not plain, cut=not plain)
     found, homes = {}, {}
     for piece in (piece for piece in pieces if not piece.ahead):
         forest, reads = piece.forest, piece.forest.reads_between(piece.start, piece.stop)

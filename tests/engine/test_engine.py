@@ -111,7 +111,7 @@ def test_float16_lowers_its_scale_until_the_gradient_fits_and_saves_it():
     )
     skips = [(engine.run(batch()), engine.step())[1].skipped for _ in range(8)]
     assert skips[0] and not skips[-1]
-    assert engine.state_dict()["loss_scale"]["scale"] == 65536 / 2 ** sum(skips)
+    assert engine.state_dict()["loss_scale"]["value"] == 65536 / 2 ** sum(skips)
 
 
 def test_by_hand_it_gives_outputs_labels_and_both_losses_under_a_schedule_of_ones_own():

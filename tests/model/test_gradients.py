@@ -121,7 +121,7 @@ def test_half_precision_stays_near_the_float32_gradient(precision, objective):
     expected = reference.gradient(model)
     engine = engine_for(model, 9, precision=precision)
     scale = 4.0 if precision == "float16" else 1.0
-    engine.load_state_dict(engine.state_dict() | {"loss_scale": engine.state_dict()["loss_scale"] | {"scale": scale}})
+    engine.load_state_dict(engine.state_dict() | {"loss_scale": engine.state_dict()["loss_scale"] | {"value": scale}})
     engine.run(job)
     assert reference.relative_error(reference.gradient(model) / scale, expected) < 0.05
 

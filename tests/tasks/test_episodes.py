@@ -17,7 +17,7 @@ def run(llama, out, kind=GRPO, callbacks=(), **settings):
 @pytest.mark.parametrize(("kind", "rank"), [(GRPO, 0), (GRPO, 4), (PPO, 0)])
 def test_the_policy_learns_and_the_sampler_follows_it(llama, tmp_path, kind, rank):
     settings = {"lora": {"rank": rank}, "data": {"valid": runs.prompts(3)}, "eval": {"before_training": True}}
-    run(llama, tmp_path, kind, steps=40, rollout={"group_size": 8, "temperature": 1.3}, **settings)
+    run(llama, tmp_path, kind, steps=40, rollout={"group_size": 24, "temperature": 1.3}, **settings)
     rewards = runs.column(tmp_path, "reward")
     assert statistics.mean(rewards[-5:]) > statistics.mean(rewards[:5]) + 0.1
     assert max(runs.column(tmp_path, "logprob_gap")) < 1e-4

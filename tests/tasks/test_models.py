@@ -78,7 +78,12 @@ def test_frozen_weights_stay_in_bfloat16_and_the_merge_rounds_nothing_away(tmp_p
 def test_pretraining_from_a_config_alone_learns_and_leaves_a_whole_model(tmp_path):
     tiny.model(vocab_size=1000, initializer_range=0.02).config.to_json_file(tmp_path / "config.json")
     (tmp_path / "text.txt").write_text("héllo wörld. " * 200)
-    settings = {"from_scratch": True, "tokenizer": "bytes", "steps": 100, "data": {"max_length": 32, "valid_share": 0.1}}
+    settings = {
+        "from_scratch": True,
+        "tokenizer": "bytes",
+        "steps": 100,
+        "data": {"max_length": 32, "valid_share": 0.1},
+    }
     result = treadle.train(
         runs.options(Pretrain, tmp_path / "config.json", tmp_path / "run", tmp_path / "text.txt", **settings)
     )
@@ -159,10 +164,10 @@ def test_out_of_memory_halves_the_token_budget_and_keeps_the_gradient(llama, tmp
     alone = treadle.train(runs.options(SFT, llama, tmp_path / "alone", steps=1, batch_size=10))
     forward = Scorer.forward
 
-    def hungry(self, piece, *rest):
-        if piece.stop - piece.start > 100:
+    def hungry(self, work):
+        if work.piece.stop - work.piece.start > 100:
             raise torch.OutOfMemoryError("CUDA out of memory")
-        return forward(self, piece, *rest)
+        return forward(self, work)
 
     monkeypatch.setattr(Scorer, "forward", hungry)
     result = treadle.train(runs.options(SFT, llama, tmp_path / "run", steps=1, batch_size=10, micro_batch_tokens=400))

@@ -38,6 +38,7 @@ class Forest:
     tokens: Ints  # [row]
     positions: Ints  # [row]; depth in the tree
     until: Ints  # [row]
+    users: Ints  # [row]; how many samples have the token
     # One entry for each output, in the order of the row. A shared token may be read by several samples.
     reads: Ints  # where in the row
     targets: Ints
@@ -71,7 +72,7 @@ def grow(paths: Sequence[Path], *, share: bool = True) -> Forest:
     """Merge the paths' common prefixes; without `share`, each is a tree of its own."""
     paths = sorted(paths, key=sort_key)
     most = sum(len(path.tokens) for path in paths)
-    tokens, positions, until = np.empty((3, most), np.int64)
+    tokens, positions, until, users = np.zeros((4, most), np.int64)
     size, reads = 0, []
     previous = places = np.empty(0, np.int64)  # the last path's tokens, and where each lies in the row
     for path in paths:
@@ -81,12 +82,14 @@ def grow(paths: Sequence[Path], *, share: bool = True) -> Forest:
         positions[start:size] = np.arange(shared, len(path.tokens))
         previous, places = path.tokens, np.concatenate([places[:shared], np.arange(start, size)])
         until[places] = size
+        users[places] += 1
         reads.append(places[path.reads])
     order = np.argsort(np.concatenate(reads), kind="stable")
     return Forest(
         tokens=tokens[:size],
         positions=positions[:size],
         until=until[:size],
+        users=users[:size],
         reads=np.concatenate(reads)[order],
         targets=np.concatenate([path.targets for path in paths])[order],
         samples=np.concatenate([np.full(len(path.reads), path.sample) for path in paths])[order],

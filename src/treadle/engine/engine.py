@@ -13,10 +13,12 @@ from torch.utils._pytree import tree_map_only
 
 from treadle.engine.hardware import choose_device, choose_dtype, out_of_memory
 from treadle.engine.learning_rate import learning_rate
+from treadle.engine.loss_scale import LossScale
+from treadle.engine.mesh import Mesh
 from treadle.engine.optimizer import Optimizer
 from treadle.engine.options import Device, OptimOptions, Precision
 from treadle.engine.output import Output, Totals
-from treadle.engine.patterns import freeze, matching
+from treadle.engine.patterns import freeze, names_matching
 from treadle.engine.randomness import RandomState
 from treadle.engine.schedule import Schedule, accumulate
 from treadle.errors import TreadleError, require
@@ -47,6 +49,8 @@ class Engine:
     `forward_step(models, micro_batch)` gives each one's share of the loss.
     """
 
+    mesh = Mesh()
+
     def __init__(
         self,
         models: nn.Module | Mapping[str, nn.Module],
@@ -76,21 +80,29 @@ class Engine:
         self._finite = True
         self._buffers: list[tuple[Tensor, Tensor]] | None = None  # as they were before this update's first pass
 
+        freeze(self.models.values(), optim.freeze)
+        no_decay = names_matching(self.models, optim.no_decay, "--optim.no_decay")
+        scales: dict[str, dict[str, float]] = {name: {} for name in self.models}
+        for pattern, scale in reversed(optim.lr_scale.items()):
+            for name, keys in names_matching(self.models, pattern, "--optim.lr_scale").items():
+                scales[name] |= dict.fromkeys(keys, scale)
+        # Each weight's shape and whether it trains, taken while this rank still has them all.
+        self.catalogue = {
+            name: {key: (weight.shape, weight.requires_grad) for key, weight in model.named_parameters()}
+            for name, model in self.models.items()
+        }
+        self._place()
+        self.optimizers = {
+            name: Optimizer(model, self.optim, scales[name], no_decay[name], self.dtype)
+            for name, model in self.models.items()
+            if any(trained for _, trained in self.catalogue[name].values())
+        }
+        self._loss_scale = LossScale(self.dtype == torch.float16)
+        self.train()
+
+    def _place(self) -> None:
         for model in self.models.values():
             model.to(self.device)
-        freeze(self.models.values(), optim.freeze)
-        no_decay = matching(self.models.values(), optim.no_decay, "--optim.no_decay")
-        scales: dict[nn.Parameter, float] = {}
-        for pattern, scale in reversed(optim.lr_scale.items()):
-            scales |= dict.fromkeys(matching(self.models.values(), pattern, "--optim.lr_scale"), scale)
-        self.optimizers = {
-            name: Optimizer(model, self.optim, scales, no_decay, self.dtype)
-            for name, model in self.models.items()
-            if any(parameter.requires_grad for parameter in model.parameters())
-        }
-        self._scaler = torch.amp.GradScaler(self.device.type, enabled=self.dtype == torch.float16)
-        self._scaler.scale(torch.zeros((), device=self.device))  # its scale is made on first use
-        self.train()
 
     def train(self) -> None:
         """Put the trained models in training mode. Frozen ones stay in evaluation mode."""
@@ -119,7 +131,8 @@ class Engine:
     def run(self, batch: Any, *, forward_only: bool = False) -> Totals:
         """Run the schedule over a batch, adding to the gradients unless `forward_only`."""
         if not forward_only and self._buffers is None:
-            self._buffers = [(b, b.clone()) for name in self.optimizers for b in _buffers(self.models[name]).values()]
+            buffers = (buffer for name in self.optimizers for buffer in saved_buffers(self.models[name]).values())
+            self._buffers = [(buffer, buffer.clone()) for buffer in buffers]
         start = RandomState(self.device) if self.shrink else None
         while True:
             try:
@@ -140,9 +153,12 @@ class Engine:
             start.restore()
             if not forward_only:
                 self._undo()
-        totals = Totals.of(outputs)
+        totals = self._total(outputs)
         self._finite &= forward_only or math.isfinite(totals.loss + (totals.aux_loss or 0))
         return totals
+
+    def _total(self, outputs: Sequence[Output]) -> Totals:
+        return Totals.of(outputs)
 
     def _forward(self, micro_batch: Any) -> Output:
         with self.timers("forward"), self.autocast():
@@ -152,7 +168,7 @@ class Engine:
         losses = [loss for loss in (output.loss, output.aux_loss) if loss is not None and loss.requires_grad]
         if losses:
             with self.timers("backward"):
-                torch.autograd.backward([self._scaler.scale(loss) for loss in losses])
+                torch.autograd.backward([loss * self._loss_scale.factor for loss in losses])
         # A spent graph is small, but it lies all over the heap, and the next micro-batch could not reuse the gaps.
         vars(output).update(tree_map_only(Tensor, Tensor.detach, vars(output)))
 
@@ -160,23 +176,28 @@ class Engine:
         """Clip the gradients and update the weights, or skip if anything is not finite. Then clear the gradients."""
         lr = learning_rate(self.optim, self.updates)
         with self.timers("update"):
+            self._settle_gradients()
             for optimizer in self.optimizers.values():
-                if all(parameter.grad is None for parameter in optimizer.parameters.values()):
-                    for parameter in optimizer.parameters.values():  # nothing to learn from is a gradient of zero
-                        parameter.grad = torch.zeros_like(parameter)
-                for part in optimizer.parts:
-                    self._scaler.unscale_(part)
-            norms = {name: optimizer.grad_norm().item() for name, optimizer in self.optimizers.items()}
+                optimizer.multiply_gradients(1 / self._loss_scale.factor)
+            norms = {name: self._grad_norm(name) for name in self.optimizers}
             skipped = not (self._finite and all(map(math.isfinite, norms.values())))
             if not skipped:
                 for name, optimizer in self.optimizers.items():
                     optimizer.step(lr, norms[name])
                 self.updates += 1
                 self._buffers = None
-            if self.optimizers:
-                self._scaler.update()
+            self._loss_scale.update(skipped=skipped)
             self.zero_grad()
         return Update(lr, norms, skipped)
+
+    def _settle_gradients(self) -> None:
+        for optimizer in self.optimizers.values():
+            if not optimizer.grads():  # nothing to learn from is a gradient of zero
+                for parameter in optimizer.parameters.values():
+                    parameter.grad = torch.zeros_like(parameter)
+
+    def _grad_norm(self, name: str) -> float:
+        return math.sqrt(self.optimizers[name].squared_norm())
 
     def zero_grad(self) -> None:
         """Forget the passes since the last update: their gradients, and what they did to running statistics."""
@@ -195,7 +216,7 @@ class Engine:
             "weights": {name: self._weights(name) for name in self.optimizers},
             "optimizers": {name: optimizer.state_dict() for name, optimizer in self.optimizers.items()},
             "updates": self.updates,
-            "loss_scale": self._scaler.state_dict(),
+            "loss_scale": self._loss_scale.state_dict(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -204,19 +225,35 @@ class Engine:
                 weight.copy_(state["weights"][name][key])
             optimizer.load_state_dict(state["optimizers"][name])
         self.updates = state["updates"]
-        if state["loss_scale"]:
-            self._scaler.load_state_dict(state["loss_scale"])
+        self._loss_scale.load_state_dict(state["loss_scale"])
+
+    def room_for(self, outline: Mapping[str, Any]) -> dict[str, Any]:
+        """The outline of a saved state, cut down to this rank's part, with the tensors to read that into."""
+        return {
+            **outline,
+            "weights": {name: self._weights(name) for name in self.optimizers},
+            "optimizers": {name: each.room_for(outline["optimizers"][name]) for name, each in self.optimizers.items()},
+        }
+
+    def whole_weights(self, name: str, *, trained_only: bool = False) -> Iterator[tuple[str, Tensor]]:
+        """One model's weights in turn, unsharded. All ranks go through them together."""
+        for key, weight in self.models[name].named_parameters():
+            if weight.requires_grad or not trained_only:
+                yield key, weight.detach()
+
+    def parameter_count(self, name: str, *, trained_only: bool = False) -> int:
+        return sum(shape.numel() for shape, trained in self.catalogue[name].values() if trained or not trained_only)
 
     def _weights(self, name: str) -> dict[str, Tensor]:
-        tensors = self.optimizers[name].parameters | _buffers(self.models[name])
+        tensors = self.optimizers[name].parameters | saved_buffers(self.models[name])
         return {key: tensor.detach() for key, tensor in tensors.items()}
 
     def to_json(self) -> str:
         """The engine's state for a person to read. `print(engine)` shows the same."""
         models = {
             name: {
-                "parameters": sum(parameter.numel() for parameter in model.parameters()),
-                "trained": sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad),
+                "parameters": self.parameter_count(name),
+                "trained": self.parameter_count(name, trained_only=True),
                 "mode": "train" if model.training else "eval",
             }
             for name, model in self.models.items()
@@ -227,7 +264,7 @@ class Engine:
             "precision": str(self.dtype).removeprefix("torch."),
             "updates": self.updates,
             "lr": learning_rate(self.optim, self.updates),
-            "loss_scale": self._scaler.get_scale(),
+            "loss_scale": self._loss_scale.factor,
             "optim": asdict(self.optim),
         }
         return json.dumps(summary, indent=2)
@@ -235,7 +272,7 @@ class Engine:
     __str__ = to_json
 
 
-def _buffers(model: nn.Module) -> dict[str, Tensor]:
+def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
     """The buffers that belong in a checkpoint, such as batch-norm statistics."""
     return {
         f"{prefix}.{name}".lstrip("."): buffer

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from treadle.engine.mesh import local, own_part, whole
+
 _STACK = 2**24  # most elements orthogonalised in one batched product
 
 
@@ -35,12 +37,16 @@ class Muon(torch.optim.Optimizer):
             state = self.state[parameter]
             if not state:
                 state["momentum_buffer"] = torch.zeros_like(parameter)
-            average = state["momentum_buffer"].lerp_(parameter.grad, 1 - group["momentum"])
-            directions.append(parameter.grad.lerp(average, group["momentum"]))  # Nesterov
+            average = local(state["momentum_buffer"]).lerp_(local(parameter.grad), 1 - group["momentum"])
+            direction = parameter.grad.clone()
+            local(direction).lerp_(average, group["momentum"])  # Nesterov
+            directions.append(whole(direction))  # orthogonalising a shard would give something else
         # This gives the update AdamW's typical size, so one learning rate serves both (arXiv 2502.16982).
         size = 0.2 * max(parameters[0].shape[-2:]) ** 0.5
         for parameter, update in zip(parameters, _orthogonalise(torch.stack(directions), self.dtype), strict=True):
-            parameter.mul_(1 - group["lr"] * group["weight_decay"]).add_(update, alpha=-group["lr"] * size)
+            shard = local(parameter).mul_(1 - group["lr"] * group["weight_decay"])
+            if shard.numel():
+                shard.add_(own_part(update, parameter), alpha=-group["lr"] * size)
 
 
 def _orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:

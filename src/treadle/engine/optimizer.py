@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from treadle.engine.mesh import local
 from treadle.engine.muon import Muon
 from treadle.engine.options import OptimOptions
 
@@ -18,8 +19,8 @@ class Optimizer:
         self,
         model: nn.Module,
         options: OptimOptions,
-        scales: Mapping[nn.Parameter, float],
-        no_decay: set[nn.Parameter],
+        scales: Mapping[str, float],
+        no_decay: set[str],
         dtype: torch.dtype,
     ) -> None:
         self.options = options
@@ -27,11 +28,12 @@ class Optimizer:
         self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         hidden = _hidden_matrices(model) if options.name == "muon" else set()
         members = defaultdict(list)
-        for parameter in self.parameters.values():
-            decay = 0.0 if parameter.ndim < 2 or parameter in no_decay else options.weight_decay
-            members[parameter in hidden, scales.get(parameter, 1.0), decay].append(parameter)
+        for name, parameter in self.parameters.items():
+            decay = 0.0 if parameter.ndim < 2 or name in no_decay else options.weight_decay
+            mesh = getattr(parameter, "device_mesh", None)  # a fused update takes tensors of one mesh
+            members[parameter in hidden, scales.get(name, 1.0), decay, mesh].append(parameter)
         groups: dict[bool, list[dict[str, Any]]] = defaultdict(list)
-        for (muon, scale, decay), parameters in members.items():
+        for (muon, scale, decay, _), parameters in members.items():
             groups[muon].append({"params": parameters, "scale": scale, "weight_decay": decay})
         self.parts = [self._build(part, muon, dtype) for muon, part in groups.items()]
 
@@ -45,17 +47,28 @@ class Optimizer:
         fused = all(parameter.is_floating_point() for parameter in self.parameters.values())
         return torch.optim.AdamW(groups, betas=options.betas, eps=options.eps, fused=fused)
 
-    def grad_norm(self) -> Tensor:
-        grads = [parameter.grad for parameter in self.parameters.values() if parameter.grad is not None]
-        if grads and grads[0].is_cpu:
+    def grads(self) -> dict[str, Tensor]:
+        return {name: parameter.grad for name, parameter in self.parameters.items() if parameter.grad is not None}
+
+    def squared_norm(self, copies: Mapping[str, int] | None = None) -> float:
+        """Of this rank's gradients, each divided by the number of ranks that hold the same."""
+        named = {name: local(grad) for name, grad in self.grads().items() if local(grad).numel()}
+        if not named:
+            return 0.0
+        grads = list(named.values())
+        if grads[0].is_cpu:
             # One float32 sum over millions of elements drifts on the CPU, so rows are summed first.
             grads = [torch.linalg.vector_norm(grad, dim=-1).double() for grad in grads]
-        return torch.nn.utils.get_total_norm(grads)
+        norms = torch.stack(torch._foreach_norm(grads)).tolist()
+        return sum(norm * norm / (copies[name] if copies else 1) for name, norm in zip(named, norms, strict=True))
+
+    def multiply_gradients(self, factor: float) -> None:
+        if factor != 1 and (grads := self.grads()):
+            torch._foreach_mul_([local(grad) for grad in grads.values()], factor)
 
     def step(self, lr: float, grad_norm: float) -> None:
         if 0 < self.options.clip_norm < grad_norm:
-            grads = [parameter.grad for parameter in self.parameters.values() if parameter.grad is not None]
-            torch._foreach_mul_(grads, self.options.clip_norm / (grad_norm + 1e-6))
+            self.multiply_gradients(self.options.clip_norm / (grad_norm + 1e-6))
         for part in self.parts:
             for group in part.param_groups:
                 group["lr"] = lr * self.lr_scale * group["scale"]
@@ -65,6 +78,14 @@ class Optimizer:
         """Moments alone: the rate and the other settings always come from the options."""
         states = {parameter: state for part in self.parts for parameter, state in part.state.items()}
         return {name: dict(states[parameter]) for name, parameter in self.parameters.items() if parameter in states}
+
+    def room_for(self, outline: Mapping[str, Mapping[str, Tensor]]) -> dict[str, dict[str, Tensor]]:
+        """Moments are sharded as their parameters are."""
+        return {
+            name: {key: t if key == "step" else torch.empty_like(parameter) for key, t in outline[name].items()}
+            for name, parameter in self.parameters.items()
+            if name in outline
+        }
 
     def load_state_dict(self, state: Mapping[str, Mapping[str, Tensor]]) -> None:
         names = {parameter: name for name, parameter in self.parameters.items()}

@@ -64,3 +64,12 @@ class Totals:
             outputs=[part.outputs for part in parts if part.outputs is not None],
             labels=[part.labels for part in parts if part.labels is not None],
         )
+
+    @classmethod
+    def joined(cls, parts: Sequence["Totals"]) -> "Totals":
+        metrics: dict[str, float] = defaultdict(int)
+        for name, value in (pair for part in parts for pair in part.metrics.items()):
+            metrics[name] += value
+        aux = [part.aux_loss for part in parts if part.aux_loss is not None]
+        outputs, labels = ([each for part in parts for each in getattr(part, key)] for key in ("outputs", "labels"))
+        return cls(sum(part.loss for part in parts), sum(aux) if aux else None, dict(metrics), outputs, labels)

@@ -1,6 +1,6 @@
 """Choosing parameters by name."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 
 from torch import nn
@@ -21,6 +21,12 @@ def matching(modules: Iterable[nn.Module], patterns: str | Iterable[str], flag: 
             )
         chosen |= found
     return chosen
+
+
+def names_matching(models: Mapping[str, nn.Module], patterns: str | Iterable[str], flag: str) -> dict[str, set[str]]:
+    """For each model, the names. They outlast sharding, which replaces the parameters themselves."""
+    chosen = matching(models.values(), patterns, flag)
+    return {name: {key for key, p in model.named_parameters() if p in chosen} for name, model in models.items()}
 
 
 def freeze(modules: Iterable[nn.Module], patterns: str | Iterable[str]) -> None:

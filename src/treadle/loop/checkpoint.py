@@ -10,8 +10,10 @@ import json
 import pickle
 import shutil
 import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -20,9 +22,10 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 
-from treadle.errors import InputError, TreadleError
+from treadle.engine.ranks import ALONE, Ranks
+from treadle.errors import InputError, TreadleError, require
 from treadle.files import sync
-from treadle.loop.encoding import decode, encode
+from treadle.loop.encoding import decode, encode, merged
 
 FORMAT = 1
 MANIFEST = "manifest.json"
@@ -45,23 +48,46 @@ class Snapshot:
         document = {"record": record, "state": encode(state, tensors)}
         return cls(document, {key: t.to("cpu", copy=True) for key, t in tensors.items()} if copy else tensors)
 
-    def write(self, path: Path, scratch: Path) -> None:
-        """Fill `scratch`, and rename it to `path` once every byte is on the disk."""
+    def write(self, path: Path, scratch: Path, ranks: Ranks = ALONE) -> None:
+        """Fill `scratch`, and rename it to `path` once every byte of every rank is on the disk."""
+
+        def own_files() -> tuple[dict[str, str], Any]:
+            with self._explained(path):
+                files = sorted(scratch.glob(f"__{ranks.rank}_*.distcp"))
+                sync(*files)
+                return {file.name: _sha256(file) for file in files}, self.document["state"]
+
+        def complete(parts: list[tuple[dict[str, str], Any]]) -> None:
+            with self._explained(path):
+                state = reduce(merged, (state for _, state in parts))
+                (scratch / _STATE).write_text(json.dumps({**self.document, "state": state}))
+                files = {name: checksum for files, _ in parts for name, checksum in files.items()}
+                files |= {name: _sha256(scratch / name) for name in (".metadata", _STATE)}
+                (scratch / MANIFEST).write_text(json.dumps({"format": FORMAT, "files": files}, indent=2))
+                sync(*(scratch / name for name in (".metadata", _STATE, MANIFEST)), scratch)
+                scratch.rename(path)
+                sync(path.parent)
+
         try:
-            scratch.mkdir(parents=True)
-            dcp.save(self.tensors, storage_writer=dcp.FileSystemWriter(scratch), no_dist=True)
-            (scratch / _STATE).write_text(json.dumps(self.document))
-            files = {file.name: _sha256(file) for file in sorted(scratch.iterdir())}
-            (scratch / MANIFEST).write_text(json.dumps({"format": FORMAT, "files": files}, indent=2))
-            sync(*scratch.iterdir(), scratch)
-            scratch.rename(path)
-            sync(path.parent)
+            with self._explained(path):
+                writer = dcp.FileSystemWriter(scratch)
+                dcp.save(self.tensors, storage_writer=writer, process_group=ranks.group, no_dist=ranks.size == 1)
+            parts = ranks.each(own_files)
+            ranks.decide(lambda: complete(parts))
+        except TreadleError:
+            if ranks.first:
+                shutil.rmtree(scratch, ignore_errors=True)
+            raise
+
+    @contextmanager
+    def _explained(self, path: Path) -> Iterator[None]:
+        try:
+            yield
         except (OSError, dcp.CheckpointException) as error:
             cause = next(iter(error.failures.values()))[0] if isinstance(error, dcp.CheckpointException) else error
             # torch.save hides the operating system's error behind one of its own.
             while not isinstance(cause, OSError) and cause.__context__ is not None:
                 cause = cause.__context__
-            shutil.rmtree(scratch, ignore_errors=True)
             size = sum(tensor.nbytes for tensor in self.tensors.values())
             raise TreadleError(
                 f"Could not write {path}: {getattr(cause, 'strerror', None) or cause}. A checkpoint needs about "
@@ -97,39 +123,47 @@ class Checkpoint:
                 return files
         raise ValueError("not a manifest")
 
-    def damage(self) -> str | None:
-        """What is wrong with it, or None where every checksum holds."""
+    def damage(self, ranks: Ranks = ALONE) -> str | None:
+        """What is wrong with it, or None where every checksum holds. The ranks share the reading."""
+        return next(filter(None, ranks.each(lambda: self._damage(slice(ranks.rank, None, ranks.size)))), None)
+
+    def _damage(self, share: slice) -> str | None:
         try:
             files = self.files()
         except (OSError, ValueError):
             return f"{MANIFEST} is missing or unreadable"
-        for name, checksum in files.items():
+        for name, checksum in list(files.items())[share]:
             if not (self.path / name).is_file():
                 return f"{name} is missing"
             if _sha256(self.path / name) != checksum:
                 return f"{name} does not match its checksum"
         return None
 
-    def read(self, *keys: str) -> Any:
-        """The saved state, or only the part of it under `keys`, with its tensors on the CPU."""
+    def read(self, *keys: str, room_for: Callable[[Any], Any] = lambda outline: outline) -> Any:
+        """The saved state, or only the part of it under `keys`, with its tensors on the CPU.
+
+        `room_for` gets the state with meta tensors. It may drop parts, and put in tensors or shards to read into.
+        """
         part = self._document["state"]
         for key in keys:
             part = part[key]
         reader = _Reader(self.path)
         entries = reader.read_metadata().state_dict_metadata
-        tensors: dict[str, Tensor] = {}
 
-        def allocate(key: str) -> Tensor:
+        def outline(key: str) -> Tensor:
             entry = entries[key]
             if not isinstance(entry, TensorStorageMetadata):  # anything else would be unpickled
                 raise InputError(f"{self.path} holds something other than a tensor at {key}. It was not loaded.")
-            tensors[key] = torch.empty(entry.size, dtype=entry.properties.dtype)
-            return tensors[key]
+            return torch.empty(entry.size, dtype=entry.properties.dtype, device="meta")
 
-        state = decode(part, allocate)
+        tensors: dict[str, Tensor] = {}
+        wanted = encode(room_for(decode(part, outline)), tensors, "".join(f"/{key}" for key in keys))
+        for key, tensor in tensors.items():
+            require(key in entries and outline(key).shape == tensor.shape, f"{self.path} does not fit at {key[1:]}.")
+            tensors[key] = torch.empty_like(tensor, device="cpu") if tensor.is_meta else tensor
         if tensors:
             dcp.load(tensors, storage_reader=reader, no_dist=True)
-        return state
+        return decode(wanted, tensors.__getitem__)
 
 
 class _Reader(dcp.FileSystemReader):

@@ -70,5 +70,12 @@ def decode(value: Any, tensor: Callable[[str], Tensor]) -> Any:
     return {key: decode(item, tensor) for key, item in value.items()}
 
 
+def merged(first: Any, second: Any) -> Any:
+    """Two ranks' encoded states as one. Where both have a value, the first's holds."""
+    if not (isinstance(first, dict) and isinstance(second, dict)) or _TAG in first:
+        return first
+    return {**first, **{key: merged(first[key], value) if key in first else value for key, value in second.items()}}
+
+
 def _escaped(key: str) -> str:
     return key.replace("~", "~0").replace("/", "~1")  # as in a JSON pointer, so that no two paths are the same

@@ -45,7 +45,7 @@ class Evaluation(Callback):
             self._validate(self._trainer.state)
 
     def after_step(self, state: State, result: StepResult) -> None:
-        if self._cadence.due(state) or state.finished:
+        if state.finished or self._trainer.ranks.any(self._cadence.due(state)):
             self._validate(state)
 
     def finish(self, state: State) -> None:

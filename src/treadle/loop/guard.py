@@ -40,10 +40,7 @@ class Guard(Callback):
             self._skips = [*self._skips, where]
             if len(self._skips) >= self._options.max_skips:
                 skips, self._skips = self._skips, []
-                raise TreadleError(
-                    f"{len(skips)} updates in a row had a non-finite loss or gradient, the last at "
-                    f"{'; '.join(skips[-3:])}. Check those samples, lower --optim.lr, or try --precision float32."
-                )
+                self._trainer.ranks.decide(lambda: _give_up(skips))
             return
         self._skips = []
         loss = result.metrics["loss"]
@@ -81,3 +78,10 @@ class Guard(Callback):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._skips, self._losses = state["skips"], state["losses"]
+
+
+def _give_up(skips: list[str]) -> None:
+    raise TreadleError(
+        f"{len(skips)} updates in a row had a non-finite loss or gradient, the last at "
+        f"{'; '.join(skips[-3:])}. Check those samples, lower --optim.lr, or try --precision float32."
+    )

@@ -42,7 +42,7 @@ class Saving(Callback):
         if self._writing is not None and self._writing.done():
             self._wait()
         best = self._is_best(state)
-        if (best or self._cadence.due(state)) and not self._trainer.ending:
+        if self._trainer.ranks.any(best or self._cadence.due(state)) and not self._trainer.ending:
             self.save(background=self._options.background)
 
     def _is_best(self, state: State) -> bool:
@@ -65,28 +65,31 @@ class Saving(Callback):
         with trainer.timers("save"):
             self._wait()
             step, best = trainer.state.step, self._best["step"]
-            if step == 0 or self._store.path(step).exists():
+            if step == 0 or trainer.ranks.decide(self._store.path(step).exists):
                 return
             self._cadence.mark(trainer.state)
             snapshot = Snapshot.of(self._record(), trainer.state_dict(), copy=background)
 
             def write() -> int:
-                self._store.write(step, snapshot)
-                if self._options.keep:
+                self._store.write(step, snapshot, trainer.engine.mesh.saving_ranks)
+                if self._options.keep and trainer.ranks.first:
                     self._store.prune(self._options.keep, spared={best})
                 return step
 
-            self._writing = self._writer.submit(write)
-            if not background:
-                self._wait()
+            if background:
+                self._writing = self._writer.submit(write)
+            else:
+                self._saved(write())
 
     def _wait(self) -> None:
         writing, self._writing = self._writing, None
         if writing is not None:
-            step = writing.result()
-            self._folder.mark(saved=True)
-            best = f", the best by {self._options.best}" if step == self._best["step"] else ""
-            self._trainer.event("save", f"Saved {self._store.path(step)}{best}.", step)
+            self._saved(writing.result())
+
+    def _saved(self, step: int) -> None:
+        self._folder.mark(saved=True)
+        best = f", the best by {self._options.best}" if step == self._best["step"] else ""
+        self._trainer.event("save", f"Saved {self._store.path(step)}{best}.", step)
 
     def on_end(self, state: State, outcome: Outcome) -> None:
         self._writer.shutdown()

@@ -6,6 +6,7 @@ from collections.abc import Container
 from itertools import count
 from pathlib import Path
 
+from treadle.engine.ranks import ALONE, Ranks
 from treadle.errors import InputError
 from treadle.loop.checkpoint import MANIFEST, Checkpoint, Snapshot
 
@@ -24,12 +25,12 @@ class Store:
         names = (re.fullmatch(r"step-(\d{8,})", path.name) for path in self.folder.glob("step-*"))
         return sorted(int(name[1]) for name in names if name)
 
-    def newest(self) -> tuple[Checkpoint | None, dict[int, str]]:
+    def newest(self, ranks: Ranks = ALONE) -> tuple[Checkpoint | None, dict[int, str]]:
         """The newest intact checkpoint, and what is wrong with each later one. Refuses where all are damaged."""
         damaged: dict[int, str] = {}
-        for step in reversed(self.steps()):
+        for step in reversed(ranks.decide(self.steps)):
             checkpoint = Checkpoint(self.path(step))
-            damage = checkpoint.damage()
+            damage = checkpoint.damage(ranks)
             if damage is None:
                 return checkpoint, damaged
             damaged[step] = damage
@@ -50,8 +51,8 @@ class Store:
             if _SCRATCH.fullmatch(path.name):
                 shutil.rmtree(path)
 
-    def write(self, step: int, snapshot: Snapshot) -> None:
-        snapshot.write(self.path(step), self.folder / f".writing-{step:08d}")
+    def write(self, step: int, snapshot: Snapshot, ranks: Ranks = ALONE) -> None:
+        snapshot.write(self.path(step), self.folder / f".writing-{step:08d}", ranks)
 
     def prune(self, keep: int, spared: Container[int | None]) -> None:
         """Delete all but the newest `keep` and the spared. One that someone has put a file in stays too."""

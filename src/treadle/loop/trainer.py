@@ -34,7 +34,7 @@ class Recording(Callback):
 
 
 class Trainer:
-    """Callbacks may use `engine`, `state`, `timers`, `folder`, `record`, `event` and `stop`."""
+    """Callbacks may use `engine`, `state`, `timers`, `folder`, `rank`, `record`, `event` and `stop`."""
 
     def __init__(
         self,
@@ -48,7 +48,8 @@ class Trainer:
         stop_after: int | None = None,
     ) -> None:
         self.engine, self.state, self.timers, self.folder = engine, state, engine.timers, folder
-        self.devices = 1
+        self.ranks = engine.mesh.ranks
+        self.rank, self.devices = self.ranks.rank, self.ranks.size
         self._source, self._saving, self._stop_request, self._stop_after = source, saving, stop_request, stop_after
         self._callbacks = {**callbacks, "saving": saving}
         self._started: list[Callback] = []
@@ -77,13 +78,16 @@ class Trainer:
                     raise Stopped
                 finish()
             except Stopped:
+                signals = self.ranks.gather(self._stop_request.signal)
+                self._stop_request.signal = next(filter(None, signals), None)
                 self._rescue()
                 reason = f" by {self._stop_request.reason}" if self._stop_request.reason else ""
                 self.event("stop", f"Stopped{reason} after step {self.state.step}. The same --out continues the run.")
                 outcome = "stopped"
             except Exception as error:
                 self.event("error", f"{type(error).__name__}: {error}")
-                self._rescue(failing=True)
+                if self.ranks.all_raised(error):
+                    self._rescue(failing=True)
                 raise
             else:
                 self.event("finish", f"Finished at step {self.state.step}. The result is in {self.folder}.")
@@ -143,8 +147,9 @@ class Trainer:
 
     @property
     def ending(self) -> bool:
+        """All ranks ask together."""
         stop_due = self._stop_after is not None and self.state.step >= self._stop_after
-        return self.state.finished or stop_due or self._stop_request.reason is not None
+        return self.state.finished or self.ranks.any(stop_due or self._stop_request.reason is not None)
 
     def stop(self) -> None:
         """Save and stop after this step, as `--stop_after` does."""
@@ -158,22 +163,34 @@ class Trainer:
 
     def event(self, kind: str, message: str, step: int | None = None) -> None:
         """Log a message, and keep it among the run's events."""
-        if kind != "error":  # the exception itself is on its way to the user
+        if kind == "stall" and self.rank:  # only the first rank logs, but it may be any other that is stuck
+            logger.error("Rank %d: %s", self.rank, message)
+        elif kind != "error":  # the exception itself is on its way to the user
             logger.log(logging.WARNING if kind in _WARNINGS else logging.INFO, "%s", message)
         for callback in self._started:
             callback.on_event(Event(kind, self.state.step if step is None else step, message))
 
     def state_dict(self) -> dict[str, Any]:
+        """The first rank has all but the other ranks' shards and random streams."""
+        mesh = self.engine.mesh
+        random = {} if mesh.tp else {mesh.stream: self._generators.state_dict()}
+        own = {"engine": self.engine.state_dict(), "random": random}
+        if self.rank:
+            return own
         owed = [] if self._owed == ["saving"] else self._owed
         return {
+            **own,
             "counters": self.state.state_dict(),
-            "engine": self.engine.state_dict(),
             "source": self._source.state_dict(),
-            "random": self._generators.state_dict(),
             "timers": self.timers.state_dict(),
             "callbacks": {name: callback.state_dict() for name, callback in self._callbacks.items()},
             "owed": {"callbacks": owed, "result": asdict(self._result)} if owed and self._result else None,
         }
+
+    def room_for(self, outline: dict[str, Any]) -> dict[str, Any]:
+        """For `Checkpoint.read`: this rank's part of the state."""
+        random = {name: state for name, state in outline["random"].items() if name == self.engine.mesh.stream}
+        return {**outline, "engine": self.engine.room_for(outline["engine"]), "random": random}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.state.load_state_dict(state["counters"])
@@ -185,4 +202,5 @@ class Trainer:
                 callback.load_state_dict(state["callbacks"][name])
         if state["owed"]:
             self._owed, self._result = state["owed"]["callbacks"], StepResult(**state["owed"]["result"])
-        self._generators.load_state_dict(state["random"])
+        if self.engine.mesh.stream in state["random"]:  # a rank that is new to the run keeps its fresh seed
+            self._generators.load_state_dict(state["random"][self.engine.mesh.stream])

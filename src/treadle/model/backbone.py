@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from treadle.model.attention import IMPLEMENTATION, Attend
 
@@ -26,12 +26,18 @@ def our_attention(model: Model) -> Iterator[None]:
 
 
 def hidden_states(model: Model, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-    """Run one flat row of tokens, [tokens], up to the output head: [tokens, width]."""
+    """Run one flat row of token ids, or of their embeddings, up to the output head: [tokens, width]."""
+    inputs = {"inputs_embeds" if tokens.is_floating_point() else "input_ids": tokens[None]}
     with our_attention(model):
-        output = model.base_model(
-            input_ids=tokens[None], position_ids=positions[None], use_cache=False, treadle_attend=attend
-        )
+        output = model.base_model(**inputs, position_ids=positions[None], use_cache=False, treadle_attend=attend)
     return output.last_hidden_state[0]
+
+
+def layers_of(model: Model) -> nn.ModuleList:
+    depth = model.config.get_text_config().num_hidden_layers
+    return next(
+        each for each in model.get_decoder().modules() if isinstance(each, nn.ModuleList) and len(each) == depth
+    )
 
 
 def logit_cap(model: Model) -> float | None:

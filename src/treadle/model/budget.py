@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import torch
 
+from treadle.engine.layout import Layout
 from treadle.model.backbone import Model
 
 # On a CPU, products reach their full rate at a few hundred rows, and more rows only cost memory.
@@ -11,7 +12,9 @@ _CPU_BYTES = 0.9e9
 _FEWEST, _MOST = 256, 16384
 
 
-def default_budget(models: Iterable[Model], device: torch.device, dtype: torch.dtype, *, checkpointing: bool) -> int:
+def default_budget(
+    models: Iterable[Model], device: torch.device, dtype: torch.dtype, layout: Layout, checkpointing: bool
+) -> int:
     """Tokens whose activations fit beside the weights, gradients and optimizer state. The first model sets the size."""
     model, *others = models
     config = model.config.get_text_config()
@@ -24,5 +27,6 @@ def default_budget(models: Iterable[Model], device: torch.device, dtype: torch.d
     if device.type != "cpu":
         total = torch.mps.recommended_max_memory() if device.type == "mps" else torch.cuda.mem_get_info(device)[1]
         weights = {weight for each in (model, *others) for weight in each.parameters()}
-        room = 0.6 * (total - sum(weight.nbytes * (4.5 if weight.requires_grad else 1) for weight in weights))
+        state = sum(weight.numel() * (18 if weight.requires_grad else 4) for weight in weights)
+        room = 0.6 * (total - (0 if layout.offload else state / (layout.size // layout.replicas)))
     return int(min(max(room / token, _FEWEST), _MOST)) // 64 * 64

@@ -15,11 +15,6 @@ def twin(model: Model) -> Model:
     return copy.deepcopy(model, {id(weight): weight for weight in model.parameters() if not weight.requires_grad})
 
 
-def reference(model: Model) -> Model:
-    """The model as it is now, for good."""
-    return twin(model).requires_grad_(False)
-
-
 def with_scalar_head(model: Model) -> Model:
     """The same body under a new head of zeros, in the class that `transformers` uses for reward models."""
     config = model.config

@@ -82,6 +82,13 @@ def _inject(model: Model, config: Any) -> None:
         raise InputError(f"--lora.targets: {str(error).splitlines()[0]}") from None
     if head is not None:
         model.score = head
+    # peft rounds an adapter to its base's type. In float32 and drawn again, it is the same whatever that is.
+    for name, weight in model.named_parameters():
+        if "lora_" in name:
+            weight.data = weight.data.float()
+    for module in model.modules():
+        if hasattr(module, "reset_lora_parameters"):
+            module.reset_lora_parameters("default", True)
 
 
 def merge_lora(model: Model) -> None:

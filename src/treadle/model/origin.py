@@ -37,7 +37,7 @@ class Origin:
     revision: str | None  # the hub commit
     config: Any
     config_identity: str  # of the config as it was written, so that no new default in transformers changes it
-    load: Callable[[torch.dtype], Model]
+    load: Callable[[torch.dtype | None], Model]  # with None, in the stored type, so that the weights stay on the disk
     identity: Callable[[], str]  # the same for the same weights, wherever they are kept
     tokenizer: Callable[[], Any]
     adapter_rank: int | None = None  # where it is a LoRA adapter on another model
@@ -50,6 +50,11 @@ class Origin:
     @property
     def scalar(self) -> bool:
         return _is_scalar(self.config)
+
+    def skeleton(self) -> Model:
+        """The model with no weights."""
+        with torch.device("meta"), _refusing("The model cannot be built from its config"):
+            return _random(self.config, None)
 
 
 def find_model(model: str | dict[str, Any], *, revision: str | None = None, weights: bool = True) -> Origin:
@@ -176,12 +181,15 @@ def _attention(config: Any) -> dict[str, str]:
     return {"attn_implementation": "eager"} if getattr(config.get_text_config(), "attn_logit_softcapping", 0) else {}
 
 
-def _pretrained(name: str, revision: str | None, config: Any, dtype: torch.dtype) -> Model:
+def _pretrained(name: str, revision: str | None, config: Any, dtype: torch.dtype | None) -> Model:
+    config = copy.deepcopy(config)
+    config.dtype = None  # the weights themselves know their type better
     with _refusing(f"The weights of --model {name} cannot be loaded"):
         model, info = _auto_class(config).from_pretrained(
             name,
             revision=revision,
-            dtype=dtype,
+            config=config,
+            dtype=dtype or "auto",
             trust_remote_code=False,
             use_kernels=False,  # or it fetches kernels that the probe never saw, and swaps them at each change of mode
             output_loading_info=True,
@@ -189,11 +197,26 @@ def _pretrained(name: str, revision: str | None, config: Any, dtype: torch.dtype
         )
     missing = sorted(info["missing_keys"])
     require(not missing, f"--model {name} lacks {len(missing)} weights, such as {', '.join(missing[:3])}.")
+    if dtype is None:
+        _widen_constants(model)
     return model
 
 
-def _random(config: Any, dtype: torch.dtype) -> Model:
-    return _auto_class(config).from_config(copy.deepcopy(config), dtype=dtype, **_attention(config))
+def _widen_constants(model: Model) -> None:
+    """Work out again in float32 the buffers that were rounded to the stored type, such as Gemma's embedding scale."""
+    with torch.device("meta"):
+        bare = _random(model.config, None)
+    for path, module in model.named_modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            if buffer.is_floating_point() and buffer.dtype != torch.float32:
+                setattr(module, name, buffer.float())
+                if name in module._non_persistent_buffers_set:
+                    setattr(bare.get_submodule(path), name, getattr(module, name))
+                    bare._init_weights(bare.get_submodule(path))
+
+
+def _random(config: Any, dtype: torch.dtype | None) -> Model:
+    return _auto_class(config).from_config(copy.deepcopy(config), dtype=dtype or torch.float32, **_attention(config))
 
 
 def _adapter(name: str, revision: str | None, settings: dict[str, Any], identity: Callable[[], str]) -> Origin:
@@ -203,7 +226,7 @@ def _adapter(name: str, revision: str | None, settings: dict[str, Any], identity
         settings.get("task_type") != "SEQ_CLS", f"--model {name} is a reward model's adapter. Use the merged model."
     )
 
-    def load(dtype: torch.dtype) -> Model:
+    def load(dtype: torch.dtype | None) -> Model:
         model = base.load(dtype)
         load_adapter(model, name, revision)
         return model

@@ -9,7 +9,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from treadle.engine.randomness import seeded
+from treadle.engine.randomness import seed_everything, seeded
 from treadle.errors import require
 from treadle.model.attention import IMPLEMENTATION
 from treadle.model.backbone import Model, our_attention
@@ -20,17 +20,29 @@ from treadle.model.origin import Origin
 from treadle.seeds import derive_seed
 
 
+def freezes_in_half(origin: Origin, lora: LoraOptions, dtype: torch.dtype) -> bool:
+    """Where products run in bfloat16 (`dtype`) and the weights are stored that way, those that LoRA freezes stay so."""
+    return bool(lora.rank) and dtype == origin.config.dtype == torch.bfloat16
+
+
 def build_model(
-    origin: Origin, lora: LoraOptions, *, seed: int, scalar: bool = False, dtype: torch.dtype = torch.float32
+    origin: Origin,
+    lora: LoraOptions,
+    *,
+    seed: int,
+    scalar: bool = False,
+    dtype: torch.dtype = torch.float32,
+    lazy: bool = False,
 ) -> Model:
     """The starting model on the CPU: the same bits for the same arguments, so no checkpoint holds frozen weights.
 
-    An adapter is trained further where `lora` has a rank, and merged where it has none. Where products run in
-    bfloat16 (`dtype`) and the weights are stored that way, those that LoRA freezes stay so.
+    An adapter is trained further where `lora` has a rank, and merged where it has none. With `lazy`, the weights
+    stay in their files and their stored type, for `parallel.place` to read.
     """
-    half = bool(lora.rank) and dtype == origin.config.dtype == torch.bfloat16
+    half = freezes_in_half(origin, lora, dtype)
     with seeded(derive_seed(seed, "weights"), torch.device("cpu")):
-        model = origin.load(torch.bfloat16 if half else torch.float32)
+        model = origin.load(torch.bfloat16 if half else None if lazy else torch.float32)
+        seed_everything(derive_seed(seed, "adapters"))  # however many numbers the loading drew
         if has_lora(model) and (scalar or not lora.rank):
             merge_lora(model)
             model.requires_grad_(True)
@@ -39,7 +51,7 @@ def build_model(
         if lora.rank and not has_lora(model):
             add_lora(model, lora)
     for weight in model.parameters():
-        if weight.requires_grad or weight.ndim < 2:
+        if (weight.requires_grad and not lazy) or weight.ndim < 2:
             weight.data = weight.data.float()
     return model
 

@@ -10,8 +10,10 @@ from treadle.data.planner import paths_of, plan
 from treadle.data.sample import Example, Sample
 from treadle.model.backbone import Model
 from treadle.model.objective import Scores, TokenBatch, Unit
-from treadle.model.scorer import Carry, Scorer
+from treadle.model.scorer import Carry, Scorer, Work
 from treadle.model.shrink import VOCABULARY, WINDOW, shrunken
+
+_VERDICTS: dict[tuple[object, ...], str | None] = {}
 
 
 class _Sum:
@@ -32,6 +34,13 @@ def why_plain(model: Model, device: torch.device, *, scalar: bool = False) -> st
         return "its position encoding depends on the longest sample in a batch"
     if not scalar and type(model.get_output_embeddings()) is not nn.Linear:
         return "its output head is not a plain linear layer"
+    key = (type(model), model.config.to_json_string(), device, scalar)
+    if key not in _VERDICTS:
+        _VERDICTS[key] = _probe(model, device, scalar)
+    return _VERDICTS[key]
+
+
+def _probe(model: Model, device: torch.device, scalar: bool) -> str | None:
     try:
         with warnings.catch_warnings(action="ignore"), torch.enable_grad():
             small = shrunken(model).to(device)
@@ -51,8 +60,8 @@ def _run(scorer: Scorer) -> tuple[Tensor, Tensor]:
     batch = TokenBatch.of([Example(0, samples)])
     objective, carry = _Sum(batch.token_count), Carry()
     scorer.zero_grad()
-    for piece in plan([paths_of(samples)], 7 * WINDOW, plain=not scorer.fast):
-        loss = scorer(piece, carry, batch, objective).loss
+    for piece in plan([paths_of(samples)], 7 * WINDOW, share=scorer.fast, cut=scorer.fast):
+        loss = scorer(Work(piece, carry, batch, objective)).loss
         if loss is not None:
             loss.backward()
     return objective.seen, torch.cat([p.grad.flatten() for p in scorer.parameters() if p.grad is not None])

@@ -12,11 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from treadle.data.planner import Piece
+from treadle.engine.inject import inject
 from treadle.engine.output import Output
 from treadle.model.backbone import Model, hidden_states, logit_cap
+from treadle.model.experts import Balance
 from treadle.model.forest_attention import ForestAttention, KeysValues
 from treadle.model.head import Head
 from treadle.model.objective import Objective, Scores, TokenBatch
+from treadle.model.stages import Stages
 
 
 @dataclass
@@ -28,38 +31,68 @@ class Carry:
     entropies: list[Tensor | None] = field(default_factory=list)
 
 
+class Work:
+    """One micro-batch. It is no dataclass, because FSDP would search one for tensors, and hand on a copy."""
+
+    def __init__(self, piece: Piece, carry: Carry, batch: TokenBatch, objective: Objective | None) -> None:
+        """With no objective, the output holds the `Scores` themselves."""
+        self.piece, self.carry, self.batch, self.objective = piece, carry, batch, objective
+        self.stage = 0
+        self.incoming: Tensor | None = None  # from the pipeline stage before
+
+
 class Scorer(nn.Module):
     """Wraps a causal language model, or with `scalar` a model whose `score` head gives one number a token."""
 
     def __init__(
-        self, model: Model, *, fast: bool, scalar: bool = False, temperature: float | None = None, dropout: bool = True
+        self,
+        model: Model,
+        *,
+        fast: bool,
+        scalar: bool = False,
+        temperature: float | None = None,
+        dropout: bool = True,
+        device: torch.device | None = None,
     ) -> None:
         """`temperature` is that of RL's sampling; with one, entropies are measured too."""
         super().__init__()
         self.model, self.fast, self.scalar = model, fast, scalar
         self.temperature, self.dropout = temperature, dropout
+        self.device = device or model.device
+        self.balance: Balance | None = None
+        self.stages: Stages | None = None
+        self.sharded = False
 
     def train(self, mode: bool = True) -> Self:
         return super().train(mode and self.dropout)
 
-    def forward(self, piece: Piece, carry: Carry, batch: TokenBatch, objective: Objective | None) -> Output:
-        """With no objective, the output holds the `Scores` themselves."""
-        if piece.ahead or not torch.is_grad_enabled():
+    def forward(self, work: Work) -> Output:
+        if work.piece.ahead or not torch.is_grad_enabled():
             with torch.no_grad():
-                return self._forward_only(piece, carry, batch, objective)
+                return self._forward_only(work)
+        if self.balance is None:
+            return self._with_gradients(work)
+        with self.balance.watching() as logits:
+            output = self._with_gradients(work)
+        users = self._tensor(work.piece.forest.users[work.piece.start : work.piece.stop])
+        output.aux_loss = self.balance.loss(logits, users)
+        return output
+
+    def _with_gradients(self, work: Work) -> Output:
+        piece, carry, objective = work.piece, work.carry, work.objective
         assert objective is not None
         attention = ForestAttention(piece, carry.keys_values)
-        reads = piece.forest.reads_between(piece.start, piece.stop)
-        output = Output(loss=self._tensor(np.zeros((), np.float32)))
+        if not self.has_head(work.stage):
+            return Output(outputs=self._row(work, attention))
+        output = Output()
         owed: list[tuple[Tensor, Tensor]] = []  # a tensor, and the leaf that stood in for it in the later chunks
         if objective.unit == "token" and self.fast and not self.scalar:
-            hidden = self._hidden(piece, attention)
-            if len(hidden):
-                output = self._fused_loss(piece, reads, hidden, batch, objective)
+            hidden = self._hidden(work, attention)
+            output = self._fused_loss(work, hidden, objective) if len(hidden) else Output(hidden.sum().float())
         else:
-            values, entropy = self._values(piece, attention)
+            values, entropy = self._values(work, attention)
             if objective.unit == "token" or piece.last:
-                output = self._loss(piece, carry, values, entropy, batch, objective)
+                output = self._loss(work, values, entropy)
             else:
                 owed.append((values, carry.values.pop()))
         if not piece.last:
@@ -67,65 +100,69 @@ class Scorer(nn.Module):
                 owed += zip(attention.made.pop(layer), leaves, strict=True)
         owed = [(tensor, leaf) for tensor, leaf in owed if tensor.requires_grad and leaf.grad is not None]
         if owed:
-            output.loss = _Inject.apply(output.loss, [leaf.grad for _, leaf in owed], *(tensor for tensor, _ in owed))
+            output.loss = inject(output.loss, [tensor for tensor, _ in owed], [leaf.grad for _, leaf in owed])
         return output
 
-    def _forward_only(self, piece: Piece, carry: Carry, batch: TokenBatch, objective: Objective | None) -> Output:
-        if piece.ahead:
-            return self._run_ahead(piece, carry, coupled=objective is not None and objective.unit != "token")
-        if not piece.last:
-            return self._run_ahead(piece, carry, coupled=True)
-        values, entropy = self._values(piece, ForestAttention(piece, carry.keys_values))
-        carry.keys_values.clear()
-        return self._loss(piece, carry, values, entropy, batch, objective)
+    def has_head(self, stage: int) -> bool:
+        return self.stages is None or stage == self.stages.count - 1
 
-    def _run_ahead(self, piece: Piece, carry: Carry, *, coupled: bool) -> Output:
+    def _forward_only(self, work: Work) -> Output:
+        piece, carry, objective = work.piece, work.carry, work.objective
+        if piece.ahead:
+            return self._run_ahead(work, coupled=objective is not None and objective.unit != "token")
+        if not piece.last:
+            return self._run_ahead(work, coupled=True)
         attention = ForestAttention(piece, carry.keys_values)
+        if not self.has_head(work.stage):
+            return Output(outputs=self._row(work, attention))
+        values, entropy = self._values(work, attention)
+        carry.keys_values.clear()
+        return self._loss(work, values, entropy)
+
+    def _run_ahead(self, work: Work, *, coupled: bool) -> Output:
+        carry = work.carry
+        attention = ForestAttention(work.piece, carry.keys_values)
         if coupled:
-            values, entropy = self._values(piece, attention)
+            values, entropy = self._values(work, attention)
             carry.values.append(values.requires_grad_())
             carry.entropies.append(entropy)
         else:
-            self._hidden(piece, attention)
+            self._hidden(work, attention)
         carry.keys_values.append({layer: (_leaf(key), _leaf(value)) for layer, (key, value) in attention.made.items()})
         return Output()
 
-    def _loss(
-        self,
-        piece: Piece,
-        carry: Carry,
-        values: Tensor,
-        entropy: Tensor | None,
-        batch: TokenBatch,
-        objective: Objective | None,
-    ) -> Output:
+    def _loss(self, work: Work, values: Tensor, entropy: Tensor | None) -> Output:
         """The loss on this chunk's values, and on those that the earlier chunks left."""
+        piece, carry = work.piece, work.carry
         reads = piece.forest.reads_between(0 if carry.values else piece.start, piece.stop)
         if reads.start == reads.stop:
             return Output(loss=values.sum())
         if entropy is not None:
             entropy = torch.cat([*carry.entropies, entropy])  # type: ignore[list-item]
         scores = self._scores(piece, reads, torch.cat([*carry.values, values]), entropy)
-        return Output(*objective.loss(scores, batch)) if objective else Output(outputs=scores)
+        if work.objective is None:
+            return Output(outputs=Scores(**{key: t if t is None else t.cpu() for key, t in vars(scores).items()}))
+        return Output(*work.objective.loss(scores, work.batch))
 
-    def _fused_loss(
-        self, piece: Piece, reads: slice, hidden: Tensor, batch: TokenBatch, objective: Objective
-    ) -> Output:
+    def _fused_loss(self, work: Work, hidden: Tensor, objective: Objective) -> Output:
+        piece = work.piece
+        reads = piece.forest.reads_between(piece.start, piece.stop)
         metrics: dict[str, Any] = defaultdict(float)
 
         def row_loss(rows: slice, logprobs: Tensor, entropy: Tensor | None) -> Tensor:
             part = slice(reads.start + rows.start, reads.start + rows.stop)
-            loss, measured = objective.loss(self._scores(piece, part, logprobs, entropy), batch)
+            loss, measured = objective.loss(self._scores(piece, part, logprobs, entropy), work.batch)
             for name, value in measured.items():
                 metrics[name] += torch.as_tensor(value).detach()
             return loss
 
         return Output(self._head().loss(hidden, self._tensor(piece.forest.targets[reads]), row_loss), metrics)
 
-    def _values(self, piece: Piece, attention: ForestAttention) -> tuple[Tensor, Tensor | None]:
+    def _values(self, work: Work, attention: ForestAttention) -> tuple[Tensor, Tensor | None]:
+        piece = work.piece
         if not self.fast:
             return self._plain_values(piece)
-        hidden = self._hidden(piece, attention)
+        hidden = self._hidden(work, attention)
         if self.scalar:
             return self.model.score(hidden)[:, 0].float(), None
         if not len(hidden):
@@ -134,13 +171,24 @@ class Scorer(nn.Module):
         targets = piece.forest.targets[piece.forest.reads_between(piece.start, piece.stop)]
         return self._head().logprobs(hidden, self._tensor(targets))
 
-    def _hidden(self, piece: Piece, attention: ForestAttention) -> Tensor:
+    def _hidden(self, work: Work, attention: ForestAttention) -> Tensor:
         """Hidden states where this chunk is read: [reads, width]."""
-        forest, rows = piece.forest, slice(piece.start, piece.stop)
+        piece = work.piece
+        reads = piece.forest.reads[piece.forest.reads_between(piece.start, piece.stop)] - piece.start
+        sparse = len(reads) and self.device.type == "cpu" and self.stages is None
+        with _sparse_if_tied(self.model) if sparse else nullcontext():
+            hidden = self._row(work, attention).index_select(0, self._tensor(reads))
+        if self.sharded and not len(reads) and not self.scalar:
+            # Ranks that sum their gradients must have gradients for the same weights.
+            hidden = hidden + sum(weight.flatten()[0] for weight in self.model.get_output_embeddings().parameters())
+        return hidden
+
+    def _row(self, work: Work, attention: ForestAttention) -> Tensor:
+        forest, rows = work.piece.forest, slice(work.piece.start, work.piece.stop)
         tokens, positions = self._tensor(forest.tokens[rows]), self._tensor(forest.positions[rows])
-        reads = forest.reads[forest.reads_between(piece.start, piece.stop)] - piece.start
-        with _sparse_if_tied(self.model) if len(reads) and tokens.is_cpu else nullcontext():
-            return hidden_states(self.model, tokens, positions, attention).index_select(0, self._tensor(reads))
+        if self.stages is None:
+            return hidden_states(self.model, tokens, positions, attention)
+        return self.stages.run(work.stage, work.incoming, tokens, positions, attention)
 
     def _plain_values(self, piece: Piece) -> tuple[Tensor, Tensor | None]:
         """The stock forward, one sample at a time."""
@@ -172,7 +220,7 @@ class Scorer(nn.Module):
         return Scores(values, targets, index, samples, entropy)
 
     def _tensor(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(self.model.device, non_blocking=self.model.device.type == "cuda")
+        return torch.from_numpy(array).to(self.device, non_blocking=self.device.type == "cuda")
 
 
 @contextmanager
@@ -190,17 +238,3 @@ def _sparse_if_tied(model: Model) -> Iterator[None]:
 def _leaf(tensor: Tensor) -> Tensor:
     # A copy, because keys may be a view of a larger projection that need not stay alive.
     return tensor.clone().requires_grad_()
-
-
-class _Inject(torch.autograd.Function):
-    """Passes the loss through, and starts the backward pass at each tensor too, with the gradient given for it."""
-
-    @staticmethod
-    def forward(ctx: Any, loss: Tensor, grads: list[Tensor], *tensors: Tensor) -> Tensor:
-        ctx.grads = grads
-        return loss.clone()
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        # They come from an earlier backward pass, so any loss scale is in them already.
-        return upstream, None, *vars(ctx).pop("grads")

@@ -5,10 +5,11 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any
+from typing import Any, cast
 
 from treadle.data.feed import Feed
 from treadle.data.sample import Example
+from treadle.engine.ranks import Ranks
 from treadle.loop.state import State
 from treadle.report import jsonl
 from treadle.rollout.options import RolloutOptions
@@ -27,11 +28,12 @@ class Actor:
 
     sampler: Sampler
     sampling: Sampling
-    rewards: Rewards
+    rewards: Rewards | None  # on the first rank
     tokenizer: Any
     state: State
     timers: Timers
     seed: int
+    ranks: Ranks
 
     def play(
         self, prompts: Sequence[Example], size: int, episode: int, earlier: Sequence[Group] = ()
@@ -47,7 +49,8 @@ class Actor:
         with self.timers("generate"):
             completions = self.sampler.sample(requests, self.sampling)
         with self.timers("reward"):
-            scored = self.rewards.score([prompt for prompt in prompts for _ in range(size)], completions, self.state)
+            examples = [prompt for prompt in prompts for _ in range(size)]
+            scored = self.ranks.decide(lambda: cast(Rewards, self.rewards).score(examples, completions, self.state))
         extras = scored.extras | {f"reward/{name}": values for name, values in scored.by_function.items()}
         shown = [self.tokenizer.decode(prompt.samples[0].tokens) for prompt in prompts]
         rollouts = [

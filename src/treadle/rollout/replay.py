@@ -5,6 +5,7 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
+from treadle.engine.ranks import ALONE, Ranks
 from treadle.errors import TreadleError, require
 from treadle.rollout.options import ReplayOptions
 from treadle.rollout.reward.file import load_function
@@ -19,14 +20,14 @@ def uniformly(groups: list[Group], count: int, random: Random) -> list[Group]:
 
 
 class Replay:
-    def __init__(self, options: ReplayOptions, seed: int) -> None:
+    def __init__(self, options: ReplayOptions, seed: int, ranks: Ranks = ALONE) -> None:
         pick = options.pick or uniformly
         if not callable(pick):
             file, _, name = str(pick).rpartition(":")
             require(file.endswith(".py"), f"--replay.pick takes FILE.py:FUNCTION, not {pick!r}.")
             pick = load_function(Path(file).expanduser(), name, {})
         self._pick: Pick = pick
-        self._options, self._seed = options, seed
+        self._options, self._seed, self._ranks = options, seed, ranks
         self._episodes: list[list[Group]] = []
 
     def draw(self, new: int, episode: int, step: int) -> list[Group]:
@@ -34,15 +35,18 @@ class Replay:
         groups = [group for kept in self._episodes for group in kept]
         if not groups or not self._options.episodes:
             return []
-        known = {id(group) for group in groups}
-        picked = self._pick(
-            groups, self._options.groups or new, Random(derive_seed(self._seed, "replay", episode, step))
-        )
-        if not isinstance(picked, Sequence) or not all(id(group) in known for group in picked):
+        random = Random(derive_seed(self._seed, "replay", episode, step))
+        picked = self._ranks.decide(lambda: self._places(groups, self._options.groups or new, random))
+        return [groups[place] for place in picked]
+
+    def _places(self, groups: list[Group], count: int, random: Random) -> list[int]:
+        places = {id(group): place for place, group in enumerate(groups)}
+        picked = self._pick(list(groups), count, random)
+        if not isinstance(picked, Sequence) or not all(id(group) in places for group in picked):
             raise TreadleError(
                 "The function given as --replay.pick must return a list of the groups that it was given."
             )
-        return list(picked)
+        return [places[id(group)] for group in picked]
 
     def add(self, episode: int, groups: list[Group]) -> None:
         if self._options.episodes and episode >= self._options.start:

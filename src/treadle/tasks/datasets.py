@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from treadle.data.order import permuted
 from treadle.engine.randomness import RandomState, seeded
+from treadle.engine.ranks import Ranks
 from treadle.errors import InputError, require
 from treadle.loop.encoding import encode
 from treadle.loop.state import Batch
@@ -67,8 +68,9 @@ class Data:
 class Batches:
     """The `Source` of `fit`. To find its place in an iterable data set, a resume reads the epoch again."""
 
-    def __init__(self, data: Data, batch_size: int, seed: int, *, shuffle: bool) -> None:
-        self._data, self._batch_size, self._seed, self._shuffle = data, batch_size, seed, shuffle
+    def __init__(self, data: Data, batch_size: int, seed: int, ranks: Ranks, *, shuffle: bool) -> None:
+        """A batch has every example's id, and only this rank's examples."""
+        self._data, self._batch_size, self._seed, self._ranks, self._shuffle = data, batch_size, seed, ranks, shuffle
         self._epochs = self._place = 0
         self._stream: Iterator[Any] | None = None
         self._ahead: list[Any] = []
@@ -80,14 +82,15 @@ class Batches:
         size = self._data.size
         if size is None:
             examples, ended = self._read()
-            ids = list(range(self._place, self._place + len(examples)))
+            ids, examples = list(range(self._place, self._place + len(examples))), self._ranks.share_of(examples)
         else:
             order = np.arange(self._place, min(self._place + self._batch_size, size))
             ids = (
                 permuted(order, size, derive_seed(self._seed, "order", self._epochs)) if self._shuffle else order
             ).tolist()
-            examples, ended = [self._data.items[index] for index in ids], self._place + len(ids) == size
-        self._place += len(examples)
+            examples = [self._data.items[index] for index in self._ranks.share_of(ids)]
+            ended = self._place + len(ids) == size
+        self._place += len(ids)
         if ended:
             self.load_state_dict({"epochs": self._epochs + 1, "place": 0})
         return Batch(examples, ids, self._epochs)

@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from treadle.data.options import DataOptions
-from treadle.engine.options import Device, OptimOptions
+from treadle.engine.options import Device, OptimOptions, ParallelOptions
 from treadle.loop.options import EvalOptions
 from treadle.report import jsonl
 from treadle.report.metrics_file import METRICS
@@ -45,6 +45,7 @@ def demo(model: str, out: str | None, steps: int, device: Device) -> Result:
         out=out,
         steps=steps,
         device=device,
+        parallel=ParallelOptions(dp=1),
         batch_size=2,
         reward=last_word,
         data=DataOptions(train=[row for row in questions(1000, seed=0) if row not in held_out], valid=held_out),

@@ -1,18 +1,18 @@
 """Direct preference optimisation (arXiv 2305.18290)."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch.nn.functional as F
 from torch import Tensor
 
 from treadle.data.sample import Example
-from treadle.model.backbone import Model
-from treadle.model.copies import reference
 from treadle.model.objective import Scores, TokenBatch, Unit
 from treadle.model.scorer import Scorer
 from treadle.model.scoring import read_scores
-from treadle.tasks.task import POLICY, Context, Task
+from treadle.tasks.task import POLICY, Context, Models, Task
+
+_TIE = 1e-4  # a smaller margin is rounding, whose sign would depend on the layout
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,8 @@ class Preference:
             values = values - batch.columns["reference"][scores.index]
         chosen, rejected = self.scale * scores.by_sample(values)[1].view(-1, 2).T
         margin = chosen - rejected
-        sums = {"accuracy": (margin.sign() + 1) / 2, "margin": margin, "chosen": chosen, "rejected": rejected}
+        right = (margin.sign() * (margin.abs() > _TIE) + 1) / 2
+        sums = {"accuracy": right, "margin": margin, "chosen": chosen, "rejected": rejected}
         metrics = {name: value.detach().sum() / batch.example_count for name, value in sums.items()}
         return -F.logsigmoid(margin).sum() / batch.example_count, metrics
 
@@ -43,9 +44,10 @@ class DpoTask(Task):
         super().__init__(context)
         self.objective = Preference(self.options.dpo.beta)
 
-    def scorers(self, model: Model, scorer: Callable[..., Scorer]) -> dict[str, Scorer]:
+    def scorers(self, models: Models) -> dict[str, Scorer]:
         # Dropout would make the policy differ from its own reference.
-        return {POLICY: scorer(model, dropout=False), "reference": scorer(reference(model))}
+        reference = models.copy().requires_grad_(False)
+        return {POLICY: models.scorer(models.start, dropout=False), "reference": models.scorer(reference)}
 
     def batch(self, examples: Sequence[Example]) -> TokenBatch:
         with self.context.timers("reference", whole=True):

@@ -1,16 +1,14 @@
 """GRPO (arXiv 2402.03300), with Dr. GRPO (2503.20783) and GSPO (2507.18071) as options."""
 
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from treadle.model.backbone import Model
-from treadle.model.copies import reference
 from treadle.model.scorer import Scorer
 from treadle.rollout.episodes import Lesson
 from treadle.rollout.rollout import Group, Rollout, informative
 from treadle.tasks.clipped import Clipped
 from treadle.tasks.reinforcement import ReinforcementTask, per_token
-from treadle.tasks.task import POLICY, Context
+from treadle.tasks.task import POLICY, Context, Models
 
 
 class GrpoTask(ReinforcementTask):
@@ -23,10 +21,8 @@ class GrpoTask(ReinforcementTask):
         # A batch that waits in a checkpoint has the reference's log-probs only if the KL term was on.
         return super().identity() | {"--grpo.kl": "on" if self.grpo.kl else "off"}
 
-    def scorers(self, model: Model, scorer: Callable[..., Scorer]) -> dict[str, Scorer]:
-        models = {POLICY: model, **({"reference": reference(model)} if self.grpo.kl and self.trains else {})}
-        temperature = self.options.rollout.temperature
-        return {name: scorer(each, dropout=False, temperature=temperature) for name, each in models.items()}
+    def scorers(self, models: Models) -> dict[str, Scorer]:
+        return super().scorers(models) | (self.reference(models) if self.grpo.kl else {})
 
     def prepare(self, groups: Sequence[Group], *, at_once: bool) -> Lesson:
         counted = [rollout for group in groups for rollout in group if self.unmasked(rollout)]

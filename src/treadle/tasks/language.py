@@ -1,49 +1,44 @@
 """Training, evaluating and inspecting a language task."""
 
-import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from treadle.data.corpus import Corpus, open_corpus
 from treadle.data.sample import Example
-from treadle.engine.engine import Engine
-from treadle.engine.hardware import choose_device, choose_dtype, keep_freed_memory
-from treadle.engine.options import OptimOptions
-from treadle.engine.patterns import freeze
+from treadle.engine.hardware import choose_device
+from treadle.engine.layout import Layout, choose_layout
+from treadle.engine.mesh import Mesh
+from treadle.engine.spread import spread
 from treadle.errors import require
 from treadle.loop.callback import Callback
+from treadle.loop.checkpoint import Checkpoint
 from treadle.loop.evaluation import Evaluators, measure
 from treadle.loop.state import State
-from treadle.model.backbone import Model
-from treadle.model.budget import default_budget
-from treadle.model.copies import has_scalar_head
 from treadle.model.export import export_adapter, export_model, publish
 from treadle.model.lora import has_lora
 from treadle.model.objective import Objective
 from treadle.model.origin import Origin, with_tokenizer
-from treadle.model.prepare import build_model, checkpoint_activations
-from treadle.model.probe import why_plain
-from treadle.model.scorer import Scorer
-from treadle.model.scoring import Scoring
-from treadle.model.speed import compile_layers, slim_layers
+from treadle.model.parallel import obstacles
 from treadle.report import inspection
 from treadle.report.run_log import console_log
 from treadle.tasks.dpo import DpoTask
+from treadle.tasks.experts import ExpertFrequencies, aux_weight
 from treadle.tasks.grpo import GrpoTask
 from treadle.tasks.likelihood import PretrainTask, SftTask
+from treadle.tasks.loading import load
 from treadle.tasks.options import LanguageOptions
 from treadle.tasks.ppo import PpoTask
 from treadle.tasks.reward import RewardTask
 from treadle.tasks.run import Parts, Result, open_run
 from treadle.tasks.settings import settings_of
-from treadle.tasks.starting import TOKENIZER, blueprint, find_origin
+from treadle.tasks.starting import TOKENIZER, blueprint, find_origin, restore
 from treadle.tasks.task import POLICY, Context, Task
 from treadle.timers import Timers
 
-logger = logging.getLogger(__name__)
+T = TypeVar("T")
 
 _TASKS: dict[str, type[Task]] = {
     "pretrain": PretrainTask,
@@ -63,13 +58,30 @@ def train(
 
     After SIGTERM or SIGINT, it saves, and then raises SystemExit or KeyboardInterrupt.
     """
-    with open_run(options) as run:
-        require(options.data.train is not None or _generates_nothing(options), "--data.train is missing.")
+    require(options.data.train is not None or _generates_nothing(options), "--data.train is missing.")
+    return _on_ranks(options, partial(_train, options, objective, callbacks))
+
+
+def _on_ranks(options: LanguageOptions, work: Callable[[Mesh], T]) -> T:
+    device = choose_device(options.device)
+    of_model = obstacles(lambda: _origin(options).skeleton())
+
+    def obstacle(layout: Layout) -> str | None:
+        if layout.splits and getattr(options, "offload", False):
+            return "--offload moves whole models, and shards have --parallel.offload"
+        return of_model(layout)
+
+    return spread(choose_layout(options.parallel, device, obstacle), device, options.parallel.timeout, work)
+
+
+def _train(options: LanguageOptions, objective: Objective | None, callbacks: Sequence[Callback], mesh: Mesh) -> Result:
+    with open_run(options, mesh) as run:
         with run.timers("setup/data"):
             origin, tokenizer, corpus = _open(options, run.pinned.get("revision"))
         require(corpus.valid or not options.save.best, "--save.best needs validation data.")
         device = choose_device(options.device)
-        context = Context(options, tokenizer, corpus, device, run.state, run.timers, run.stop_request.check, callbacks)
+        check_stop = run.stop_request.check
+        context = Context(options, tokenizer, corpus, device, mesh, run.state, run.timers, check_stop, callbacks)
         task = _task(context, origin, objective)
         run.check(task.identity() | _model_identity(options, origin))
         lr = _SCRATCH_LR if options.from_scratch else task.lr * (_LORA_FACTOR if options.lora.rank else 1)
@@ -77,16 +89,22 @@ def train(
         if run.nothing_to_do("model" if task.trains else None):
             return run.result()
 
+        hardware = f"{device.type} {mesh.layout}"
         # The budget that the run had, unless the flag has changed: it may have fallen when memory ran out.
         asked, budget = run.pinned.get("micro_batch_tokens", (None, None))
-        if options.micro_batch_tokens not in (None, asked) or run.pinned.get("device") != device.type:
+        if options.micro_batch_tokens not in (None, asked) or run.pinned.get("hardware") != hardware:
             asked = budget = options.micro_batch_tokens
         with run.timers("setup/model"):
-            model, scoring = _load(task, origin, optim, budget)
+            scoring = load(task, origin, optim, budget, aux_weight(options, origin))
+        policy = scoring.scorers[POLICY]
         source, own_callbacks = task.source()
+        if policy.balance:
+            own_callbacks = {"experts": ExpertFrequencies(policy.balance, mesh), **own_callbacks}
 
         def export(folder: Path) -> None:
             if task.trains:
+                last = Checkpoint(run.folder.store.path(run.state.step))
+                model = restore(last) if mesh.layout.splits else policy.model
                 if has_lora(model):
                     export_adapter(
                         model, tokenizer, folder / "adapter", options.export.dtype, origin.base or origin.name
@@ -94,14 +112,15 @@ def train(
                 export_model(model, tokenizer, folder / "model", options.export.dtype)
 
         def pinned() -> dict[str, Any]:
-            return {"revision": origin.revision, "device": device.type, "micro_batch_tokens": [asked, scoring.budget]}
+            return {"revision": origin.revision, "hardware": hardware, "micro_batch_tokens": [asked, scoring.budget]}
 
         valid, test = _evaluators(task, corpus.valid), _evaluators(task, corpus.test)
         parts = Parts(task.engine, source, valid, test, export, scoring.shrink, pinned, own_callbacks)
-        parts.begin = lambda folder: publish(folder / TOKENIZER, tokenizer.save_pretrained)
+        if mesh.ranks.first:
+            parts.begin = lambda folder: publish(folder / TOKENIZER, tokenizer.save_pretrained)
         stored = blueprint(
             origin,
-            model,
+            policy.model,
             tokenizer=settings_of(options.tokenizer, "tokenizer"),
             from_scratch=options.from_scratch,
             lora=options.lora,
@@ -114,14 +133,19 @@ def train(
 
 def evaluate(options: LanguageOptions, *, objective: Objective | None = None) -> dict[str, float]:
     """The model's metrics on the validation and test data. Nothing trains, and nothing is written."""
-    with console_log(options.log.level):
+    return _on_ranks(options, partial(_evaluate, options, objective))
+
+
+def _evaluate(options: LanguageOptions, objective: Objective | None, mesh: Mesh) -> dict[str, float]:
+    with console_log(options.log.level if mesh.ranks.first else "error"):
         data = options.data
         options = replace(options, data=data if data.valid_share or data.test_share else replace(data, train=None))
         origin, tokenizer, corpus = _open(options)
         require(corpus.valid or corpus.test, "There is nothing to evaluate on. Pass --data.valid or --data.test.")
-        context = Context(options, tokenizer, corpus, choose_device(options.device), State(), Timers(), lambda: None)
+        device = choose_device(options.device)
+        context = Context(options, tokenizer, corpus, device, mesh, State(), Timers(), lambda: None)
         task = _task(context, origin, objective)
-        _load(task, origin, replace(options.optim, schedule="constant"), options.micro_batch_tokens)
+        load(task, origin, replace(options.optim, schedule="constant"), options.micro_batch_tokens)
         sets = {"eval": corpus.valid, "test": corpus.test}
         found = (measure(task.engine, _evaluators(task, each), name, options.seed) for name, each in sets.items())
         return {key: value for metrics in found for key, value in metrics.items()}
@@ -140,9 +164,13 @@ def _generates_nothing(options: Any) -> bool:
     return hasattr(options, "rollout") and options.rollout.saved is not None
 
 
-def _open(options: LanguageOptions, revision: str | None = None) -> tuple[Origin, Any, Corpus]:
+def _origin(options: LanguageOptions, revision: str | None = None) -> Origin:
     assert options.model is not None
-    origin = find_origin(options.model, revision=revision or options.revision, weights=not options.from_scratch)
+    return find_origin(options.model, revision=revision or options.revision, weights=not options.from_scratch)
+
+
+def _open(options: LanguageOptions, revision: str | None = None) -> tuple[Origin, Any, Corpus]:
+    origin = _origin(options, revision)
     name = None if options.tokenizer is None else str(options.tokenizer)
     origin, tokenizer = with_tokenizer(origin, name, from_scratch=options.from_scratch)
     corpus = open_corpus(_TASKS[options.task].kind, options.data, tokenizer, context=origin.context, seed=options.seed)
@@ -171,53 +199,6 @@ def _model_identity(options: LanguageOptions, origin: Origin) -> dict[str, str]:
         "--lora": f"rank {lora.rank}, alpha {lora.alpha or 2 * lora.rank:g}, on {lora.targets}" if lora.rank else "off",
         "--optim.freeze": str(options.optim.freeze),
     }
-
-
-def _load(task: Task, origin: Origin, optim: OptimOptions, budget: int | None) -> tuple[Model, Scoring]:
-    """Load the weights, and give the task its engine."""
-    options, device = task.options, task.context.device
-    dtype = choose_dtype(options.precision, device)
-    model = build_model(origin, options.lora, seed=options.seed, scalar=task.scalar, dtype=dtype)
-    freeze([model], optim.freeze)  # before any copy is made, so that the copies share what is frozen
-    require(any(weight.requires_grad for weight in model.parameters()), "--optim.freeze leaves nothing to train.")
-    if not task.trains:
-        model.requires_grad_(False)
-    if task.context.corpus.template is not None:
-        task.context.tokenizer.chat_template = task.context.corpus.template
-    reasons: dict[type, str | None] = {}
-
-    def scorer(each: Model, **settings: Any) -> Scorer:
-        if type(each) not in reasons:
-            reasons[type(each)] = reason = why_plain(each, device, scalar=has_scalar_head(each))
-            if reason:
-                logger.info("%s takes the plain path, one sample at a time: %s.", type(each).__name__, reason)
-        return Scorer(each, fast=reasons[type(each)] is None, scalar=has_scalar_head(each), **settings)
-
-    scorers = task.scorers(model, scorer)
-    models = [each.model for each in scorers.values()]
-    for each in models:
-        if options.activation_checkpointing:
-            checkpoint_activations(each)
-        if options.compile:
-            compile_layers(each)
-        else:
-            slim_layers(each)
-    budget = budget or default_budget(models, device, dtype, checkpointing=options.activation_checkpointing)
-    scoring = Scoring(scorers, budget, shift=0 if task.scalar else 1)
-    if device.type == "cpu":
-        keep_freed_memory()
-    optim = replace(optim, freeze=[])
-    task.attach(
-        Engine(
-            scorers,
-            scoring.forward,
-            split=scoring.split,
-            optim=optim,
-            device=options.device,
-            precision=options.precision,
-        )
-    )
-    return scorers[POLICY].model, scoring
 
 
 def _evaluators(task: Task, sets: Mapping[str, Sequence[Example]]) -> Evaluators:

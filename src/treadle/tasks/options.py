@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from treadle.data.options import DataOptions
-from treadle.engine.options import Device, OptimOptions, Precision
+from treadle.engine.options import Device, OptimOptions, ParallelOptions, Precision
 from treadle.errors import require
 from treadle.loop.options import EvalOptions, GuardOptions, SaveOptions
 from treadle.model.options import ExportOptions, LoraOptions
@@ -40,6 +40,7 @@ class RunOptions:
     deterministic: bool = False
     """Use only repeatable GPU kernels."""
     optim: OptimOptions = field(default_factory=OptimOptions)
+    parallel: ParallelOptions = field(default_factory=ParallelOptions)
     save: SaveOptions = field(default_factory=SaveOptions)
     eval: EvalOptions = field(default_factory=EvalOptions)
     guard: GuardOptions = field(default_factory=GuardOptions)
@@ -84,6 +85,8 @@ class LanguageOptions(RunOptions):
     """Tokens in one forward pass. It changes memory and speed only; by default it is chosen for the device."""
     activation_checkpointing: bool = False
     """Save memory by computing each layer again in the backward pass."""
+    aux_loss_weight: float | None = None
+    """Of a mixture of experts' load-balancing loss. By default the model's own in pretraining, and else 0."""
     data: DataOptions = field(default_factory=DataOptions)
     lora: LoraOptions = field(default_factory=LoraOptions)
     export: ExportOptions = field(default_factory=ExportOptions)
@@ -92,6 +95,7 @@ class LanguageOptions(RunOptions):
         super().__post_init__()
         require(self.model, "--model is missing. Give a hub id or a folder.")
         require(not (self.from_scratch and self.lora.rank), "LoRA needs trained weights, so not --from_scratch true.")
+        require((self.aux_loss_weight or 0) >= 0, "--aux_loss_weight must be 0 or more.")
         _at_least_one(self, "micro_batch_tokens")
 
 

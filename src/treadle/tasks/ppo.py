@@ -1,6 +1,6 @@
 """PPO (arXiv 1707.06347) with a critic, GAE (1506.02438), and the KL from the starting model in the reward."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -8,17 +8,15 @@ from torch import Tensor
 
 from treadle.engine.engine import Engine
 from treadle.errors import require
-from treadle.model.backbone import Model
-from treadle.model.copies import reference, twin, with_scalar_head
+from treadle.model.copies import with_scalar_head
 from treadle.model.objective import Scores, TokenBatch, Unit
-from treadle.model.prepare import build_model
 from treadle.model.scorer import Scorer
 from treadle.rollout.episodes import Lesson
 from treadle.rollout.rollout import Group
 from treadle.tasks.clipped import Clipped
 from treadle.tasks.reinforcement import ReinforcementTask
 from treadle.tasks.starting import find_origin
-from treadle.tasks.task import POLICY, Context
+from treadle.tasks.task import POLICY, Context, Models
 
 
 @dataclass(frozen=True)
@@ -54,18 +52,12 @@ class PpoTask(ReinforcementTask):
     def identity(self) -> dict[str, str]:
         return super().identity() | {"--ppo.critic": self._critic.identity() if self._critic else "the policy"}
 
-    def scorers(self, model: Model, scorer: Callable[..., Scorer]) -> dict[str, Scorer]:
-        options = self.options
-        scorers = {POLICY: scorer(model, dropout=False, temperature=options.rollout.temperature)}
-        if self.trains and self._critic:
-            scorers["critic"] = scorer(
-                build_model(self._critic, options.lora, seed=options.seed, scalar=True), dropout=False
-            )
-        elif self.trains:
-            scorers["critic"] = scorer(with_scalar_head(twin(model)), dropout=False)
-        if self.trains and self.ppo.kl:
-            scorers["reference"] = scorer(reference(model), temperature=options.rollout.temperature)
-        return scorers
+    def scorers(self, models: Models) -> dict[str, Scorer]:
+        scorers = super().scorers(models)
+        if self.trains:
+            critic = models.build(self._critic, scalar=True) if self._critic else with_scalar_head(models.copy())
+            scorers["critic"] = models.scorer(critic, dropout=False)
+        return scorers | (self.reference(models) if self.ppo.kl else {})
 
     def attach(self, engine: Engine) -> None:
         super().attach(engine)

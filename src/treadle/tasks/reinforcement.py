@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,17 +11,19 @@ from treadle.errors import require
 from treadle.loop.callback import Callback
 from treadle.loop.state import Source
 from treadle.model.objective import Objective
+from treadle.model.scorer import Scorer
 from treadle.model.scoring import read_scores
 from treadle.rollout.episodes import Episodes, Lesson, RolloutFiles
 from treadle.rollout.generation import Actor, Generation
+from treadle.rollout.in_process import InProcess
 from treadle.rollout.native.sampler import NativeSampler
 from treadle.rollout.replay import Replay
 from treadle.rollout.rewards import Rewards
 from treadle.rollout.rollout import Group, Rollout
-from treadle.rollout.sampler import Completion, Request, Sampling
+from treadle.rollout.sampler import Sampling
 from treadle.rollout.saved import Saved
 from treadle.rollout.stops import stop_tokens
-from treadle.tasks.task import POLICY, Context, Task
+from treadle.tasks.task import POLICY, Context, Models, Task
 
 _REPLAY_CAP = 2.0
 
@@ -37,10 +38,11 @@ class ReinforcementTask(Task):
         rollout = options.rollout
         self.trains, self.exact_length = not rollout.only, not rollout.redraws
         self.cap = rollout.correction_cap or (_REPLAY_CAP if options.replay.episodes else None)
-        self._replay = Replay(options.replay, options.seed)
+        self._replay = Replay(options.replay, options.seed, context.mesh.ranks)
         self._saved = Saved(rollout.saved) if rollout.saved else None
         judged = [source for source in corpus.sources if source.role != "train" or not self._saved]
-        if judged or corpus.valid or corpus.test:
+        self._rewards: Rewards | None = None
+        if (judged or corpus.valid or corpus.test) and context.mesh.ranks.first:
             require(options.reward, "--reward is missing. Give a built-in's name, a reward model, or FILE.py:FUNCTION.")
             self._rewards = Rewards(
                 options.reward,
@@ -62,6 +64,16 @@ class ReinforcementTask(Task):
         }
         return (super().identity() if not self._saved else {}) | modes
 
+    def scorers(self, models: Models) -> dict[str, Scorer]:
+        self._whole = models.copy() if self.context.mesh.layout.splits else None
+        return {POLICY: models.scorer(models.start, dropout=False, temperature=self.options.rollout.temperature)}
+
+    def reference(self, models: Models) -> dict[str, Scorer]:
+        if not self.trains:
+            return {}
+        frozen = models.copy().requires_grad_(False)
+        return {"reference": models.scorer(frozen, temperature=self.options.rollout.temperature)}
+
     def steps_in(self, epochs: int) -> int | None:
         steps = self._saved.steps_in(epochs) if self._saved else super().steps_in(epochs)
         return steps and steps * self.options.rollout.passes
@@ -77,7 +89,7 @@ class ReinforcementTask(Task):
             context.callbacks,
             before_training=self.offload.train,
         )
-        return episodes, {"rollouts": RolloutFiles(episodes)}
+        return episodes, {"rollouts": RolloutFiles(episodes)} if context.mesh.ranks.first else {}
 
     def evaluate(self, examples: Sequence[Example]) -> dict[str, float]:
         return self._actor.evaluate(examples)
@@ -100,33 +112,27 @@ class ReinforcementTask(Task):
             columns["proximal"] = self.read(POLICY, rollouts)
         return columns
 
-    def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
-        self.offload.use(POLICY)
-        with self.engine.autocast(), torch.compiler.set_stance("force_eager" if self.options.compile else "default"):
-            return self._sampler.sample(requests, sampling)
-
-    @cached_property
-    def _policy(self) -> Any:
-        return self.engine.models[POLICY].model
-
-    @cached_property
-    def _sampler(self) -> NativeSampler:
-        size = self.options.rollout.cache_gb
-        return NativeSampler(
-            self._policy,
-            self.context.tokenizer,
-            cache_bytes=size and int(size * 1e9),
-            check_stop=self.context.check_stop,
-        )
-
     @cached_property
     def _actor(self) -> Actor:
         context, rollout = self.context, self.options.rollout
-        stops = stop_tokens(self._policy, context.tokenizer)
+        policy = self.engine.models[POLICY].model if self._whole is None else self._whole
+        size = rollout.cache_gb and int(rollout.cache_gb * 1e9)
+        native = NativeSampler(policy, context.tokenizer, cache_bytes=size, check_stop=context.check_stop)
+        sampler = InProcess(self.engine, POLICY, native, self._whole, lambda: self.offload.use(POLICY))
+        stops = stop_tokens(policy, context.tokenizer)
         sampling = Sampling(
             rollout.max_new_tokens, rollout.temperature, rollout.top_k, rollout.top_p, stops, tuple(rollout.stop)
         )
-        return Actor(self, sampling, self._rewards, context.tokenizer, context.state, context.timers, self.options.seed)
+        return Actor(
+            sampler,
+            sampling,
+            self._rewards,
+            context.tokenizer,
+            context.state,
+            context.timers,
+            self.options.seed,
+            context.mesh.ranks,
+        )
 
 
 def per_token(values: Sequence[float], rollouts: Sequence[Rollout]) -> Tensor:

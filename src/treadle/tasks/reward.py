@@ -1,23 +1,22 @@
 """A reward model: one number for a reply, trained so that the chosen one's is higher (Bradley-Terry)."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from treadle.data.sample import Example, Sample
-from treadle.model.backbone import Model
 from treadle.model.objective import TokenBatch
 from treadle.model.scorer import Scorer
 from treadle.tasks.dpo import Preference
-from treadle.tasks.task import POLICY, Task
+from treadle.tasks.task import POLICY, Models, Task
 
 
 class RewardTask(Task):
     kind, lr, scalar, objective = "pair", 2e-5, True, Preference()
 
-    def scorers(self, model: Model, scorer: Callable[..., Scorer]) -> dict[str, Scorer]:
-        return {POLICY: scorer(model, dropout=False)}
+    def scorers(self, models: Models) -> dict[str, Scorer]:
+        return {POLICY: models.scorer(models.start, dropout=False)}
 
     def batch(self, examples: Sequence[Example]) -> TokenBatch:
         return TokenBatch.of([replace(pair, samples=tuple(map(_at_end, pair.samples))) for pair in examples])

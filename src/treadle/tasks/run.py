@@ -4,7 +4,7 @@ import logging
 import signal
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,8 @@ import yaml
 
 from treadle.engine.engine import Engine
 from treadle.engine.hardware import make_deterministic
+from treadle.engine.layout import Layout
+from treadle.engine.mesh import Mesh
 from treadle.engine.options import OptimOptions
 from treadle.engine.randomness import seed_everything
 from treadle.errors import require
@@ -65,8 +67,8 @@ class Parts:
 
 
 class Run:
-    def __init__(self, options: RunOptions, folder: RunFolder) -> None:
-        self.options, self.folder = options, folder
+    def __init__(self, options: RunOptions, folder: RunFolder, mesh: Mesh) -> None:
+        self.options, self.folder, self.mesh = options, folder, mesh
         self.state, self.timers, self.stop_request = State(), Timers(), StopRequest(folder.path)
         self.earlier = folder.checkpoint.record if folder.checkpoint else None
         self.pinned: dict[str, Any] = self.earlier["pinned"] if self.earlier else {}
@@ -115,7 +117,8 @@ class Run:
     def nothing_to_do(self, result: str | None) -> bool:
         """Whether the run has finished and left its `result`, or is already at `stop_after`. Says so."""
         path, stop_after = self.folder.path, self.options.stop_after
-        if self.state.finished and self.folder.finished and (result is None or (path / result).exists()):
+        left = self.mesh.ranks.decide(lambda: result is None or (path / result).exists())
+        if self.state.finished and self.folder.finished and left:
             logger.info("%s has already finished, at step %d. Nothing to do.", path, self.state.step)
         elif not self.state.finished and stop_after is not None and self.state.step >= stop_after:
             logger.info("%s is already at step %d. Leave out --stop_after to continue it.", path, self.state.step)
@@ -125,7 +128,7 @@ class Run:
 
     def train(self, resolved: RunOptions, parts: Parts, callbacks: Sequence[Callback], record: dict[str, Any]) -> None:
         """`resolved` is the options with every default filled in, and `record` is stored in each checkpoint."""
-        folder, engine = self.folder, parts.engine
+        folder, engine, ranks = self.folder, parts.engine, self.mesh.ranks
         settings = redact(settings_of(replace(resolved, out=folder.path)))
         record = {"identity": self._identity, "settings": settings, **record}
         same_size = self.pinned.get("batch_size", resolved.batch_size) == resolved.batch_size
@@ -133,7 +136,7 @@ class Run:
         evaluation = Evaluation(parts.valid, parts.test, resolved.eval, resolved.seed)
         everything = {
             **parts.callbacks,
-            **reporters(resolved.log, resolved.wandb, resolved.profile, settings),
+            **(reporters(resolved.log, resolved.wandb, resolved.profile, settings) if ranks.first else {}),
             **_named(callbacks),
             "recording": Recording(),
             "guard": Guard(resolved.guard),
@@ -151,21 +154,32 @@ class Run:
             return size is not None
 
         def finish() -> None:
-            with self.timers("save"):
-                parts.export(folder.path)
-            evaluation.finish(self.state)
+            # The first rank exports alone, and a large model takes longer than the others would wait for it.
+            if ranks.size > 1:
+                evaluation.finish(self.state)
+            if ranks.first:
+                with self.timers("save"):
+                    parts.export(folder.path)
+            if ranks.size == 1:
+                evaluation.finish(self.state)
             folder.mark(finished=self.state.step)
 
-        engine.shrink = shrink
-        seed_everything(derive_seed(resolved.seed, "training"))
+        if self.mesh.layout == Layout():
+            engine.shrink = shrink
+        seed_everything(derive_seed(resolved.seed, "training", self.mesh.stream, self.state.step))
         if folder.checkpoint:
             with self.timers("setup/resume"):
-                trainer.load_state_dict(folder.checkpoint.read())
+                trainer.load_state_dict(folder.checkpoint.read(room_for=trainer.room_for))
         folder.claim()
         parts.begin(folder.path)
-        write_atomically(folder.path / "config.yaml", yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
-        with run_log(folder.path, settings, resolved.log.level):
-            outcome = trainer.run(self._opening_events(settings, engine), evaluation.begin, finish)
+        with ExitStack() as logs:
+            if ranks.first:
+                text = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
+                write_atomically(folder.path / "config.yaml", text)
+                logs.enter_context(run_log(folder.path, settings, resolved.log.level))
+            outcome = trainer.run(
+                ranks.decide(lambda: self._opening_events(settings, engine)), evaluation.begin, finish
+            )
         if outcome == "stopped" and self.stop_request.signal is not None:
             # The program was asked to end, and not only this run.
             raise KeyboardInterrupt if self.stop_request.signal == signal.SIGINT else SystemExit(128 + signal.SIGTERM)
@@ -176,8 +190,10 @@ class Run:
             path, aside = folder.store.path(step), folder.store.set_aside(step)
             events.append(("damaged_checkpoint", f"{path} is damaged ({damage}), and was set aside as {aside.name}."))
         hardware = f"{engine.device} in {str(engine.dtype).removeprefix('torch.')}"
+        if self.mesh.layout != Layout():
+            hardware += f", with {self.mesh.layout}"
         if not self.earlier:
-            trained = sum(p.numel() for optimizer in engine.optimizers.values() for p in optimizer.parameters.values())
+            trained = sum(engine.parameter_count(name, trained_only=True) for name in engine.models)
             return [("start", f"Training {trained:,} parameters on {hardware}. The run's folder is {folder.path}.")]
         changed = differences(self.earlier["settings"], settings)
         if lr := changed.pop("optim.lr", None):
@@ -191,15 +207,13 @@ class Run:
 
 
 @contextmanager
-def open_run(options: RunOptions) -> Iterator[Run]:
-    with (
-        console_log(options.log.level),
-        RunFolder(Path(options.out or _new_folder(options.task)).expanduser()) as folder,
-    ):
+def open_run(options: RunOptions, mesh: Mesh) -> Iterator[Run]:
+    path = Path(options.out or mesh.ranks.decide(lambda: _new_folder(options.task))).expanduser()
+    with console_log(options.log.level if mesh.ranks.first else "error"), RunFolder(path, mesh.ranks) as folder:
         folder.open()
         if options.deterministic:
             make_deterministic()
-        yield Run(options, folder)
+        yield Run(options, folder, mesh)
 
 
 def _new_folder(task: str) -> Path:

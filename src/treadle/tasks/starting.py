@@ -101,7 +101,7 @@ def _blueprint_of(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def _origin_of(checkpoint: Checkpoint) -> Origin:
-    def load(dtype: torch.dtype) -> Model:
+    def load(dtype: torch.dtype | None) -> Model:
         model = restore(checkpoint)
         if has_lora(model):
             merge_lora(model)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 import torch
 
@@ -11,11 +11,13 @@ from treadle.data.corpus import Corpus
 from treadle.data.feed import Feed
 from treadle.data.sample import Example
 from treadle.engine.engine import Engine
+from treadle.engine.mesh import Mesh
 from treadle.engine.offload import Offload
 from treadle.loop.callback import Callback
 from treadle.loop.state import Batch, Source, State
 from treadle.model.backbone import Model
 from treadle.model.objective import Objective, TokenBatch
+from treadle.model.origin import Origin
 from treadle.model.scorer import Scorer
 from treadle.model.scoring import Job
 from treadle.timers import Timers
@@ -31,10 +33,24 @@ class Context:
     tokenizer: Any
     corpus: Corpus
     device: torch.device
+    mesh: Mesh
     state: State
     timers: Timers
     check_stop: Callable[[], None]
     callbacks: Sequence[Callback] = ()
+
+
+class Models(Protocol):
+    """Where a task gets its models."""
+
+    start: Model
+
+    def copy(self) -> Model:
+        """Another starting model. Where it can, it shares the weights that do not train."""
+
+    def build(self, origin: Origin, *, scalar: bool) -> Model: ...
+
+    def scorer(self, model: Model, **settings: Any) -> Scorer: ...
 
 
 class Task:
@@ -63,9 +79,9 @@ class Task:
     def steps_in(self, epochs: int) -> int | None:
         return self.context.corpus.feed(self.options.batch_size).steps_in(epochs)
 
-    def scorers(self, model: Model, scorer: Callable[..., Scorer]) -> dict[str, Scorer]:
-        """The named models, the trained one first. `scorer(model, **options)` wraps each."""
-        return {POLICY: scorer(model)}
+    def scorers(self, models: Models) -> dict[str, Scorer]:
+        """The named models, the trained one first."""
+        return {POLICY: models.scorer(models.start)}
 
     def attach(self, engine: Engine) -> None:
         self.engine, self.offload = engine, Offload(engine, enabled=getattr(self.options, "offload", False))
@@ -82,7 +98,7 @@ class Task:
         tokens = sum(TokenBatch.of(some).token_count for some in _batches(examples, self.options.batch_size))
         metrics: dict[str, float] = {"examples": len(examples)}
         for some in _batches(examples, self.options.batch_size):
-            self.context.check_stop()
+            self.context.mesh.ranks.each(self.context.check_stop)
             batch = replace(self.batch(some), token_count=tokens, example_count=len(examples))
             totals = self.engine.run(Job(batch, {POLICY: self.objective}, counted=False), forward_only=True)
             for name, value in {"loss": totals.loss, **totals.metrics}.items():

@@ -1,0 +1,134 @@
+"""The engine on several ranks. Each runs its share of the batch on its part of the models, and all update as one."""
+
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+
+from treadle.engine.engine import Engine, saved_buffers
+from treadle.engine.mesh import Mesh, local, whole
+from treadle.engine.output import Output, Totals
+from treadle.engine.pipeline import Pipeline
+
+
+@dataclass(frozen=True)
+class Partial:
+    """The names of the parameters whose gradient each rank has only a part of, other than through its data."""
+
+    across_tp: frozenset[str] = frozenset()  # applied to each rank's own heads
+    across_ends: frozenset[str] = frozenset()  # tied between the first stage and the last
+
+
+class MeshEngine(Engine):
+    """`place(model)` leaves this rank's part of a model on its device. Without it, each rank has the first's copy."""
+
+    def __init__(self, *args: Any, mesh: Mesh, place: Callable[[Any], Partial] | None = None, **settings: Any) -> None:
+        self.mesh, self._placer = mesh, place
+        self._partial: dict[str, Partial] = {}
+        super().__init__(*args, **settings)
+        if mesh.layout.pp > 1:
+            self._schedule = Pipeline(mesh, self.device)
+        self._began = (0.0, 0.0)  # the clock and the busy time, at the start of this run
+        # For each weight: the pipeline rank that holds it, and its type.
+        own = {(name, key): (mesh.pp, w.dtype) for name, m in self.models.items() for key, w in m.named_parameters()}
+        parts = mesh.ranks.gather({} if mesh.share or mesh.tp else own)
+        self._homes = {key: home for part in parts for key, home in part.items()}
+
+    def _place(self) -> None:
+        for name, model in self.models.items():
+            self._partial[name] = self._placer(model) if self._placer else Partial()
+            if not self._placer:
+                model.to(self.device)
+                self._copy_from_first([*model.parameters(), *saved_buffers(model).values()])
+
+    def _copy_from_first(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            dense = tensor.detach().contiguous()
+            dist.broadcast(dense, group_src=0, group=self.mesh.group("replicas"))
+            tensor.detach().copy_(dense)
+
+    def run(self, batch: Any, *, forward_only: bool = False) -> Totals:
+        self._began = (time.perf_counter(), self._busy())
+        with self.timers("wait"):
+            totals = super().run(batch, forward_only=forward_only)
+        for model in self.models.values():
+            if isinstance(model, FSDPModule):
+                model.reshard()  # a pass with no backward leaves the embeddings gathered, and they would go stale
+        if forward_only:
+            del totals.metrics["speed/idle"]
+        return totals
+
+    def _busy(self) -> float:
+        return sum(self.timers.totals.get(phase, 0.0) for phase in ("forward", "backward"))
+
+    def _total(self, outputs: Sequence[Output]) -> Totals:
+        times = (time.perf_counter() - self._began[0], self._busy() - self._began[1])
+        own = Totals.of(() if self.mesh.tp else outputs)  # tensor-parallel ranks all have the same
+        parts, elapsed, busy = zip(*self.mesh.ranks.gather((own, *times)), strict=True)
+        totals = Totals.joined(parts)
+        totals.metrics["speed/idle"] = 1 - sum(busy) / len(busy) / max(elapsed)
+        return totals
+
+    def _settle_gradients(self) -> None:
+        mesh, layout = self.mesh, self.mesh.layout
+        with self.timers("reduce"):
+            for optimizer in self.optimizers.values() if layout.replicas > 1 else ():
+                # A replica that had no samples, or took another branch, lacks gradients that the others have.
+                parameters = list(optimizer.parameters.values())
+                had = torch.tensor([p.grad is not None for p in parameters], dtype=torch.int32, device=self.device)
+                dist.all_reduce(had, group=mesh.group("replicas"))
+                for parameter, count in zip(parameters, had.tolist(), strict=True):
+                    if count and parameter.grad is None:
+                        parameter.grad = torch.zeros_like(parameter)
+            super()._settle_gradients()
+            for name, optimizer in self.optimizers.items():
+                grads, partial = optimizer.grads(), self._partial[name]
+                if layout.replicas > 1:
+                    _sum(grads.values(), mesh.group("replicas"))
+                    self._copy_from_first(saved_buffers(self.models[name]).values())
+                _sum([grad for key, grad in grads.items() if key in partial.across_tp], mesh.group("tp"))
+                _sum([grad for key, grad in grads.items() if key in partial.across_ends], mesh.ends)
+
+    def _grad_norm(self, name: str) -> float:
+        layout, optimizer = self.mesh.layout, self.optimizers[name]
+        copies = {
+            key: layout.size // layout.pp // _shards(parameter) * (1 + (key in self._partial[name].across_ends))
+            for key, parameter in optimizer.parameters.items()
+        }
+        return math.sqrt(sum(self.mesh.ranks.gather(optimizer.squared_norm(copies))))
+
+    def whole_weights(self, name: str, *, trained_only: bool = False) -> Iterator[tuple[str, Tensor]]:
+        own = dict(self.models[name].named_parameters())
+        for key, (shape, trained) in self.catalogue[name].items():
+            if trained or not trained_only:
+                stage, dtype = self._homes[name, key]
+                if stage == self.mesh.pp:
+                    weight = whole(own[key].detach()).to(self.device).contiguous()
+                else:
+                    weight = torch.empty(shape, dtype=dtype, device=self.device)
+                if self.mesh.layout.pp > 1:
+                    dist.broadcast(weight, group_src=stage, group=self.mesh.group("pp"))
+                yield key, weight
+
+
+def _sum(grads: Iterable[Tensor], group: Any) -> None:
+    shards = [(local(grad), local(grad).contiguous()) for grad in grads if local(grad).numel()]
+    works: list[Any] = [dist.all_reduce(dense, group=group, async_op=True) for _, dense in shards]
+    for work, (shard, dense) in zip(works, shards, strict=True):
+        work.wait()
+        if not shard.is_contiguous():
+            shard.copy_(dense)
+
+
+def _shards(parameter: nn.Parameter) -> int:
+    if not isinstance(parameter, DTensor):
+        return 1
+    sizes = zip(parameter.device_mesh.shape, parameter.placements, strict=True)
+    return math.prod(size for size, placement in sizes if not placement.is_replicate())

@@ -1,0 +1,66 @@
+"""Decisions that all ranks must share. Every rank makes the same calls here, in the same order."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from treadle.errors import Stopped, TreadleError
+
+T = TypeVar("T")
+
+
+class Ranks:
+    """All ranks, over a gloo group, so that no decision waits for a device. With no group, this process alone."""
+
+    def __init__(self, group: Any = None) -> None:
+        self.group = group
+        self.rank, self.size = (0, 1) if group is None else (dist.get_rank(group), dist.get_world_size(group))
+        self.first = self.rank == 0
+        self._shared_error: BaseException | None = None
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, in order."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, self.group)
+        return values
+
+    def any(self, flag: bool) -> bool:
+        if self.size == 1:
+            return flag
+        vote = torch.tensor(int(flag))
+        dist.all_reduce(vote, group=self.group)
+        return bool(vote)
+
+    def each(self, work: Callable[[], T]) -> list[T]:
+        """Every rank's result of `work`, which must not talk to other ranks. A stop or an error on one is on all."""
+        if self.size == 1:
+            return [work()]
+        outcome: Any
+        try:
+            outcome = work(), None
+        except (TreadleError, Stopped) as error:
+            outcome = None, error
+        results, errors = zip(*self.gather(outcome), strict=True)
+        self._shared_error = next(filter(None, errors), None)
+        if self._shared_error is not None:
+            raise self._shared_error
+        return list(results)
+
+    def decide(self, work: Callable[[], T]) -> T:
+        """The first rank does the work, and all get its result."""
+        results: list[Any] = self.each(work if self.first else lambda: None)
+        return results[0]
+
+    def share_of(self, items: Sequence[T]) -> list[T]:
+        """This rank's run of them."""
+        return list(items[len(items) * self.rank // self.size : len(items) * (self.rank + 1) // self.size])
+
+    def all_raised(self, error: BaseException) -> bool:
+        """Whether every rank has this error, so that they can still act together."""
+        return self.size == 1 or error is self._shared_error
+
+
+ALONE = Ranks()

@@ -1,0 +1,64 @@
+"""Tensor parallelism from the model's own plan. Embeddings, the head and stacked experts stay whole on each rank."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from torch import nn
+from torch.distributed.tensor import Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+from treadle.errors import require
+from treadle.model.backbone import Model, layers_of
+
+_STYLES: dict[str, Callable[[], Any]] = {
+    "colwise": ColwiseParallel,
+    "rowwise": RowwiseParallel,
+    "colwise_gather_output": partial(ColwiseParallel, output_layouts=Replicate()),
+    "rowwise_split_input": partial(RowwiseParallel, input_layouts=Replicate()),
+}
+_PARTIAL = "replicated_with_grad_allreduce"  # such as a norm over each head
+
+
+def _planned(model: Model, layer: nn.Module) -> Iterator[tuple[Any, str]]:
+    modules = dict(layer.named_modules())
+    for pattern, style in (model.config.get_text_config().base_model_tp_plan or {}).items():
+        name = pattern.partition("layers.*.")[2]
+        if name and "experts" not in name.split("."):
+            yield from [(modules[name], style)] if name in modules else []
+
+
+def obstacle(model: Model, ranks: int) -> str | None:
+    config = model.config.get_text_config()
+    planned = [pair for layer in layers_of(model) for pair in _planned(model, layer)]
+    if not planned:
+        return f"transformers has no tensor-parallel plan for {config.model_type}"
+    for module, style in planned:
+        if style != _PARTIAL and not (style in _STYLES and isinstance(module, nn.Linear)):
+            return f"the tensor-parallel plan of {config.model_type} has a step that treadle lacks, {style}"
+    for what, size in (
+        ("attention heads", config.num_attention_heads),
+        ("key-value heads", getattr(config, "num_key_value_heads", None) or config.num_attention_heads),
+        *(("features in a layer", m.weight.shape[s.startswith("row")]) for m, s in planned if s != _PARTIAL),
+    ):
+        if size % ranks:
+            return f"the model's {size} {what} do not divide among {ranks} ranks"
+    return None
+
+
+def split_layer(model: Model, layer: nn.Module, mesh: Any) -> list[nn.Module]:
+    """Split the layer in place. Returns the modules whose gradients must still be summed over the ranks."""
+    trained = {name: weight.requires_grad for name, weight in layer.named_parameters()}
+    for module, style in _planned(model, layer):
+        if style == _PARTIAL:
+            continue
+        linears = [module]
+        if hasattr(module, "base_layer"):
+            require(not module.lora_magnitude_vector, "A DoRA adapter cannot go with --parallel.tp.")
+            # Of an adapter's two matrices, the one on the split side is split. The other sees whole inputs.
+            linears = [module.base_layer, *(module.lora_B if style.startswith("col") else module.lora_A).values()]
+        for linear in linears:
+            parallelize_module(linear, mesh, _STYLES[style](), src_data_rank=None)
+    for name, weight in layer.named_parameters():
+        weight.requires_grad_(trained[name])
+    return [module for module, style in _planned(model, layer) if style == _PARTIAL]

@@ -1,0 +1,95 @@
+"""From a task and a starting model to the engine that trains it."""
+
+import logging
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from treadle.engine.engine import Engine
+from treadle.engine.hardware import choose_dtype, keep_freed_memory
+from treadle.engine.mesh_engine import MeshEngine
+from treadle.engine.options import OptimOptions
+from treadle.engine.patterns import freeze
+from treadle.errors import require
+from treadle.model.backbone import Model
+from treadle.model.budget import default_budget
+from treadle.model.copies import has_scalar_head, twin
+from treadle.model.experts import Balance
+from treadle.model.origin import Origin
+from treadle.model.parallel import place
+from treadle.model.prepare import build_model, checkpoint_activations, freezes_in_half
+from treadle.model.probe import why_plain
+from treadle.model.scorer import Scorer
+from treadle.model.scoring import Scoring
+from treadle.model.speed import compile_layers, slim_layers
+from treadle.tasks.task import POLICY, Task
+
+logger = logging.getLogger(__name__)
+
+
+class Loader:
+    """The task's `Models`."""
+
+    def __init__(self, task: Task, origin: Origin) -> None:
+        self._task, self._origin, self._context = task, origin, task.context
+        self.dtype = choose_dtype(task.options.precision, task.context.device)
+        self._splits = task.context.mesh.layout.splits
+        self._reasons: dict[type, str | None] = {}
+        self.start = self._build_start()
+
+    def build(self, origin: Origin, *, scalar: bool) -> Model:
+        options = self._task.options
+        return build_model(origin, options.lora, seed=options.seed, scalar=scalar, dtype=self.dtype, lazy=self._splits)
+
+    def _build_start(self) -> Model:
+        model = self.build(self._origin, scalar=self._task.scalar)
+        freeze([model], self._task.options.optim.freeze)  # before any copy, so that copies share what is frozen
+        require(any(weight.requires_grad for weight in model.parameters()), "--optim.freeze leaves nothing to train.")
+        return model.requires_grad_(False) if not self._task.trains else model
+
+    def copy(self) -> Model:
+        # Split models cannot share weights. Built again, its weights stay on the disk until they are placed.
+        return self._build_start() if self._splits else twin(self.start)
+
+    def scorer(self, model: Model, **settings: Any) -> Scorer:
+        kind, device, scalar = type(model), self._context.device, has_scalar_head(model)
+        if kind not in self._reasons:
+            self._reasons[kind] = reason = why_plain(model, device, scalar=scalar)
+            require(
+                not (reason and self._splits),
+                f"{kind.__name__} takes the plain path ({reason}), which can only be replicated. "
+                "Use --parallel.replicas, with --parallel.dp 1.",
+            )
+            if reason:
+                logger.info("%s takes the plain path, one sample at a time: %s.", kind.__name__, reason)
+        return Scorer(model, fast=self._reasons[kind] is None, scalar=scalar, device=device, **settings)
+
+
+def load(task: Task, origin: Origin, optim: OptimOptions, budget: int | None, aux_weight: float = 0.0) -> Scoring:
+    """Load the weights, and give the task its engine."""
+    options, device, mesh = task.options, task.context.device, task.context.mesh
+    if task.context.corpus.template is not None:
+        task.context.tokenizer.chat_template = task.context.corpus.template
+    loader = Loader(task, origin)
+    scorers = task.scorers(loader)
+    if aux_weight and task.trains:
+        scorers[POLICY].balance = Balance(scorers[POLICY].model, aux_weight)
+    models = [each.model for each in scorers.values()]
+    for each in models:
+        if options.activation_checkpointing:
+            checkpoint_activations(each)
+        if options.compile:
+            compile_layers(each)
+        else:
+            slim_layers(each)
+    suited = partial(default_budget, models, device, loader.dtype, mesh.layout, options.activation_checkpointing)
+    scoring = Scoring(scorers, budget or mesh.ranks.decide(suited), shift=0 if task.scalar else 1, mesh=mesh)
+    if device.type == "cpu":
+        keep_freed_memory()
+    kind: Any = Engine
+    if mesh.devices is not None:
+        half = freezes_in_half(origin, options.lora, loader.dtype)
+        kind = partial(MeshEngine, mesh=mesh, place=partial(place, mesh=mesh, dtype=loader.dtype, half_frozen=half))
+    settings = {"optim": replace(optim, freeze=[]), "device": options.device, "precision": options.precision}
+    task.attach(kind(scorers, scoring.forward, split=scoring.split, **settings))
+    return scoring
