@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from treadle.model.options import ExportOptions, LoraOptions
     from treadle.report.html import write_report
     from treadle.report.options import LogOptions, ProfileOptions, WandbOptions
-    from treadle.rollout.options import ReplayOptions, RolloutOptions
+    from treadle.rollout.options import ReplayOptions, RolloutOptions, SyncOptions
     from treadle.rollout.rollout import Rollout
     from treadle.tasks.export import export
     from treadle.tasks.fit import fit, load_weights
@@ -74,6 +74,7 @@ __all__ = [
     "Scores",
     "State",
     "StepResult",
+    "SyncOptions",
     "TokenBatch",
     "Trainer",
     "TreadleError",
@@ -103,7 +104,7 @@ _HOMES = {
     "model.options": "ExportOptions LoraOptions",
     "report.html": "write_report",
     "report.options": "LogOptions ProfileOptions WandbOptions",
-    "rollout.options": "ReplayOptions RolloutOptions",
+    "rollout.options": "ReplayOptions RolloutOptions SyncOptions",
     "rollout.rollout": "Rollout",
     "tasks.export": "export",
     "tasks.fit": "fit load_weights",

@@ -15,6 +15,12 @@ def twin(model: Model) -> Model:
     return copy.deepcopy(model, {id(weight): weight for weight in model.parameters() if not weight.requires_grad})
 
 
+def shell(model: Model) -> Model:
+    """The model with its buffers, and with empty weights for a sampler to fill."""
+    empty = {id(weight): nn.Parameter(weight.new_empty(0), weight.requires_grad) for weight in model.parameters()}
+    return copy.deepcopy(model, empty)
+
+
 def with_scalar_head(model: Model) -> Model:
     """The same body under a new head of zeros, in the class that `transformers` uses for reward models."""
     config = model.config

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from treadle.errors import require
@@ -14,6 +14,7 @@ class Request:
 
     prompt: Sequence[int]
     seed: int
+    limit: int | None = None  # the most new tokens, where that is less than `max_new_tokens`
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,8 @@ class Completion:
     tokens: list[int]
     logprobs: list[float]
     truncated: bool  # it ran into max_new_tokens or the end of the model's context
+    versions: list[int] = field(default_factory=list)  # from a `Service`: for each token, the weights that drew it
+    oldest: int | None = None  # and the oldest weights that took part, in the prompt's keys and values too
 
 
 class Sampler(Protocol):

@@ -10,7 +10,7 @@ from treadle.errors import require
 from treadle.loop.options import EvalOptions, GuardOptions, SaveOptions
 from treadle.model.options import ExportOptions, LoraOptions
 from treadle.report.options import LogOptions, ProfileOptions, WandbOptions
-from treadle.rollout.options import ReplayOptions, RolloutOptions
+from treadle.rollout.options import ReplayOptions, RolloutOptions, SyncOptions
 
 
 @dataclass(kw_only=True)
@@ -152,6 +152,14 @@ class ReinforcementOptions(LanguageOptions):
     """Move models and optimizer state to host memory during the phases that do not use them."""
     rollout: RolloutOptions = field(default_factory=RolloutOptions)
     replay: ReplayOptions = field(default_factory=ReplayOptions)
+    sync: SyncOptions = field(default_factory=SyncOptions)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(
+            self.sync.every <= self.rollout.max_staleness + 1,
+            f"--sync.every {self.sync.every} needs a --rollout.max_staleness of at least {self.sync.every - 1}.",
+        )
 
 
 @dataclass
