@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from treadle.engine.options import ParallelOptions
-from treadle.errors import InputError
+from treadle.errors import InputError, require
 
 DIMENSIONS = ("pp", "replicas", "dp", "tp")  # neighbouring ranks differ in the last, which talks the most
 _STAGES_INTERLEAVED = 2
@@ -63,9 +63,12 @@ def given_ranks() -> int | None:
     return int(os.environ["WORLD_SIZE"]) if {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys() else None
 
 
-def choose_layout(options: ParallelOptions, device: torch.device, obstacle: Callable[[Layout], str | None]) -> Layout:
+def choose_layout(
+    options: ParallelOptions, device: torch.device, obstacle: Callable[[Layout], str | None], spare_gpus: int = 0
+) -> Layout:
     """The layout asked for, or a refusal that names some which would work. `obstacle` speaks for the model."""
-    given, gpus = given_ranks(), torch.cuda.device_count() if device.type == "cuda" else None
+    given, gpus = given_ranks(), torch.cuda.device_count() - spare_gpus if device.type == "cuda" else None
+    require(gpus is None or gpus > 0, f"{spare_gpus} rollout workers would leave no GPU to train on.")
     others = options.pp * options.replicas * options.tp
     dp = options.dp or max((given or gpus or 1) // others, 1)
     interleaved = options.schedule == "interleaved" and options.pp > 1
@@ -75,7 +78,7 @@ def choose_layout(options: ParallelOptions, device: torch.device, obstacle: Call
         if given and layout.size != given:
             return f"it has {layout.size} ranks, and {given} were started"
         if not given and gpus and layout.size > gpus:
-            return f"it has {layout.size} ranks, and this machine {gpus} GPUs (several machines need torchrun)"
+            return f"it has {layout.size} ranks, and this machine {gpus} GPUs for them (several machines need torchrun)"
         if device.type == "mps" and layout != Layout():
             return "MPS has one device and no collectives"
         if min(layout.shape) > 1:

@@ -19,7 +19,7 @@ _VISIBLE_SECONDS = 90  # a network file system may remember for a minute that a 
 # What a run writes. A folder that has any of these, but no marker, is somebody else's.
 _NAMES = (
     *("config.yaml", "metrics.jsonl", "events.jsonl", "summary.json", "run.log"),
-    *("checkpoints", "model", "adapter", "tokenizer", "rollouts", "tensorboard", "profile"),
+    *("checkpoints", "model", "adapter", "tokenizer", "rollouts", "filtered", "sync", "tensorboard", "profile"),
 )
 
 

@@ -41,18 +41,20 @@ class Algorithm(Protocol):
 @dataclass(frozen=True)
 class _Queued:
     new: list[Group]  # those that no earlier step has trained on
+    filtered: list[Group]
     first: bool  # the first pass
     lesson: Lesson
     batch: Batch  # all but its data
 
     def pack(self) -> dict[str, Any]:
         lesson = vars(self.lesson) | {"rollouts": pack([self.lesson.rollouts])}
-        return {"new": pack(self.new), "first": self.first, "lesson": lesson, "batch": vars(self.batch)}
+        groups = {"new": pack(self.new), "filtered": pack(self.filtered)}
+        return {**groups, "first": self.first, "lesson": lesson, "batch": vars(self.batch)}
 
     @classmethod
     def unpack(cls, state: dict[str, Any]) -> _Queued:
         lesson = Lesson(**state["lesson"] | {"rollouts": unpack(state["lesson"]["rollouts"])[0]})
-        return cls(unpack(state["new"]), state["first"], lesson, Batch(**state["batch"]))
+        return cls(unpack(state["new"]), unpack(state["filtered"]), state["first"], lesson, Batch(**state["batch"]))
 
 
 @dataclass
@@ -97,14 +99,13 @@ class Episodes:
             groups = [*draw.groups, *old]
             at_once = number == 0 and self.options.passes == 1
             lesson = Lesson([], {}, {}) if self.options.only else self.algorithm.prepare(groups, at_once=at_once)
-            metrics = {"episode": self.episode, **draw.metrics, **lesson.metrics} | (
-                {"replayed": len(old)} if old else {}
-            )
-            tokens = sum(len(rollout.prompt_tokens) + len(rollout.tokens) for group in groups for rollout in group)
+            metrics = {"episode": self.episode, **draw.metrics, **lesson.metrics}
+            metrics |= {"replayed": len(old)} if old else {}
+            tokens = sum(rollout.length for group in groups for rollout in group)
             batch = Batch(None, [group[0].prompt_id for group in groups], self.state.epochs, tokens, metrics)
-            queue.append(_Queued(draw.groups, True, lesson, batch))
+            queue.append(_Queued(draw.groups, draw.filtered, True, lesson, batch))
         self.replay.add(self.episode, new)
-        queue += [replace(queued, new=[], first=False) for queued in queue] * (self.options.passes - 1)
+        queue += [replace(queued, new=[], filtered=[], first=False) for queued in queue] * (self.options.passes - 1)
         queue[-1] = replace(queue[-1], batch=replace(queue[-1].batch, epochs=draws[-1].epochs))
         return queue
 
@@ -136,3 +137,5 @@ class RolloutFiles(Callback):
         last = self._episodes.last
         if last is not None and last.first:
             saved.write_step(self._folder, self._episodes.episode, state.step, last.new)
+            if last.filtered:
+                saved.write_step(self._folder, self._episodes.episode, state.step, last.filtered, saved.FILTERED)

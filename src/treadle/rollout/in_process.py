@@ -1,45 +1,83 @@
-"""Sampling in the trainer's own ranks: each takes a share of the requests, on a whole copy of the policy."""
+"""Playing in the trainer's own ranks: each samples a share of the requests, on a whole copy of the policy."""
 
-from collections.abc import Callable, Iterator, Sequence
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from treadle.engine.engine import Engine
 from treadle.engine.hardware import out_of_memory
 from treadle.errors import TreadleError
 from treadle.model.backbone import Model
+from treadle.rollout.background import Background
 from treadle.rollout.sampler import Completion, Request, Sampler, Sampling
+from treadle.rollout.turns.dialogue import Dialogue, Transcript
+
+Ticket = tuple[list[Dialogue], Sampling]
 
 
+def sampling_weights(engine: Engine, name: str, *, trained_only: bool = False) -> Iterator[tuple[str, Tensor]]:
+    """A scorer's weights under its model's own names, with matrices in the type that products use."""
+    for key, weight in engine.whole_weights(name, trained_only=trained_only):
+        yield key.removeprefix("model."), weight.to(engine.dtype) if weight.ndim > 1 else weight
+
+
+@dataclass
 class InProcess:
-    """A `Sampler`. `inner` samples from the engine's own model; or where that is split, from `copy`."""
+    """A `Player` that goes turn by turn, so that what is sampled together never depends on timing."""
 
-    def __init__(
-        self, engine: Engine, name: str, inner: Sampler, copy: Model | None, make_room: Callable[[], None]
-    ) -> None:
-        self._engine, self._name, self._inner, self._copy, self._make_room = engine, name, inner, copy, make_room
-        if copy is not None:
-            _empty(copy)
-            copy.to(engine.device)
+    engine: Engine
+    name: str
+    sampler: Sampler  # of the engine's own model; or where that is split, of `shell`
+    shell: Model | None
+    background: Background
+    make_room: Callable[[], None]
 
-    def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
-        ranks = self._engine.mesh.ranks
-        self._make_room()
-        with self._gathered(), self._engine.autocast(), torch.compiler.set_stance("force_eager"):
-            parts = ranks.each(lambda: self._inner.sample(ranks.share_of(requests), sampling))
+    def start(self, groups: Sequence[Sequence[Dialogue]], sampling: Sampling) -> Ticket:
+        return [dialogue for group in groups for dialogue in group], sampling
+
+    def finish(self, ticket: Ticket) -> list[Transcript]:
+        (dialogues, sampling), ranks = ticket, self.engine.mesh.ranks
+        self.make_room()
+        with self._gathered():
+            going, requests = dialogues, self._on_first(dialogue.begin() for dialogue in dialogues)
+            while going:
+                replies = self._sample(requests, sampling)
+                requests = self._on_first(each.take(reply) for each, reply in zip(going, replies, strict=True))
+                going = [dialogue for dialogue, request in zip(going, requests, strict=True) if request]
+                requests = [request for request in requests if request]
+        return ranks.decide(lambda: [dialogue.transcript for dialogue in dialogues])
+
+    def _on_first(self, turns: Iterable[Awaitable[Any]]) -> list[Any]:
+        async def together() -> list[Any]:
+            return await asyncio.gather(*turns)
+
+        def run() -> Any:
+            return (self.background.results([self.background.start(together())]) or [[]])[0]
+
+        return self.engine.mesh.ranks.decide(run)
+
+    def _sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
+        ranks = self.engine.mesh.ranks
+        with self.engine.autocast(), torch.compiler.set_stance("force_eager"):
+            parts = ranks.each(partial(self.sampler.sample, ranks.share_of(requests), sampling))
         return [completion for part in parts for completion in part]
 
     @contextmanager
     def _gathered(self) -> Iterator[None]:
-        if self._copy is None:
+        if self.shell is None:
             yield
             return
         try:
-            with self._engine.timers("sync"):
-                for key, weight in self._engine.whole_weights(self._name):
-                    narrow = weight.to(self._engine.dtype) if weight.ndim > 1 else weight
-                    self._copy.get_parameter(key.removeprefix("model.")).data = narrow
+            self.shell.to(self.engine.device)
+            with self.engine.timers("sync"):
+                for key, weight in sampling_weights(self.engine, self.name):
+                    self.shell.get_parameter(key).data = weight
             yield
         except RuntimeError as error:
             if out_of_memory(error):
@@ -49,9 +87,17 @@ class InProcess:
                 ) from None
             raise
         finally:
-            _empty(self._copy)
+            for weight in self.shell.parameters():
+                weight.data = weight.new_empty(0)
 
+    def refresh(self) -> None:
+        """It reads the weights each time that it samples."""
 
-def _empty(model: Model) -> None:
-    for weight in model.parameters():
-        weight.data = weight.new_empty(0)
+    def rest(self) -> None:
+        """It holds nothing between calls."""
+
+    def metrics(self) -> dict[str, float]:
+        return {}
+
+    def cancel(self) -> None:
+        self.background.cancel()

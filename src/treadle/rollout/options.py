@@ -1,6 +1,6 @@
 """Options of reinforcement learning's episodes."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from treadle.errors import require
@@ -86,6 +86,11 @@ class RolloutOptions:
         """Whether generation runs outside the trainer's ranks."""
         return bool(self.workers or self.url)
 
+    def in_process(self) -> "RolloutOptions":
+        return replace(
+            self, backend="native", url=None, server_sleeps=False, workers=0, ray_address=None, max_staleness=0
+        )
+
     def _check_sampler(self) -> None:
         served = self.backend != "native"
         require(bool(self.url) == served, "--rollout.backend vllm and --rollout.url go together.")
@@ -114,7 +119,7 @@ class SyncOptions:
     """By default a collective for workers, and files for a server. Files go through the run's folder."""
     every: int = 1
     """Sync once in so many episodes; at most --rollout.max_staleness + 1."""
-    bucket_mb: float = 256
+    bucket_mb: float = 64
     """How much is sent at a time."""
     warmup: bool = True
     """Begin with a dry run, which opens the connections and changes no weight."""

@@ -48,12 +48,20 @@ class Rewards:
             if isinstance(term.scorer, Function):
                 term.scorer.check(example)
 
-    def score(self, examples: Sequence[Example], completions: Sequence[Completion], state: State) -> Scored:
-        """`examples` has one entry for each completion."""
+    def score(
+        self,
+        examples: Sequence[Example],
+        completions: Sequence[Completion],
+        state: State,
+        turns: Sequence[list[Any]] | None = None,
+    ) -> Scored:
+        """`examples` has one entry for each completion, and so has `turns`: its messages, where it has several."""
         if not completions:
             return Scored([], [], {name: [] for name in self._terms}, {}, {})
         texts = [self._decode(completion.tokens) for completion in completions]
-        inputs = Inputs(examples, texts, [completion.tokens for completion in completions], state)
+        texts = [messages[-1]["content"] for messages in turns] if turns else texts
+        turns = turns or [[{"role": "assistant", "content": text}] for text in texts]
+        inputs = Inputs(examples, texts, [completion.tokens for completion in completions], turns, state)
         logs = Logs()
         scorers = {name: term.scorer for name, term in self._terms.items()}
         functions = {name: scorer for name, scorer in scorers.items() if isinstance(scorer, Function)}

@@ -20,15 +20,25 @@ class Rollout:
     text: str
     reward: float | None
     truncated: bool
-    version: int  # the steps done by the weights that sampled it
+    version: int  # the steps done by the oldest weights that sampled it
     prompt_tokens: list[int]
-    tokens: list[int]
+    tokens: list[int]  # those that were sampled
     logprobs: list[float]
     extras: dict[str, Any] = field(default_factory=dict)  # each reward function's value, and what it logged
+    versions: list[int] = field(default_factory=list)  # for each sampled token
+    observations: list[list[Any]] = field(default_factory=list)  # [the sampled tokens before it, its own tokens]
 
     def example(self) -> Example:
-        tokens = np.array(self.prompt_tokens + self.tokens, dtype=np.int64)
-        return Example(self.prompt_id, (Sample(tokens, np.arange(len(tokens)) >= len(self.prompt_tokens)),))
+        """All turns as one sample, in which only the sampled tokens are scored."""
+        tokens, scored = list(self.tokens), [True] * len(self.tokens)
+        unscored: list[Any] = [[0, self.prompt_tokens], *self.observations]
+        for place, given in reversed(unscored):
+            tokens[place:place], scored[place:place] = given, [False] * len(given)
+        return Example(self.prompt_id, (Sample(np.array(tokens, dtype=np.int64), np.array(scored)),))
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt_tokens) + len(self.tokens) + sum(len(given) for _, given in self.observations)
 
 
 # All the replies to one prompt.
@@ -42,6 +52,7 @@ class Draw:
     groups: list[Group]
     epochs: int  # whole epochs done once they are trained on
     metrics: dict[str, float]
+    filtered: list[Group] = field(default_factory=list)  # generated, and never trained on
 
 
 class Collector(Protocol):
@@ -70,7 +81,8 @@ def summarise(rollouts: Sequence[Rollout]) -> dict[str, float]:
         "length": [len(rollout.tokens) for rollout in rollouts],
         "truncated": [rollout.truncated for rollout in rollouts],
     }
-    for name in dict.fromkeys(key for rollout in rollouts for key in rollout.extras if key.startswith("reward/")):
+    keys = dict.fromkeys(key for rollout in rollouts for key in rollout.extras)
+    for name in (key for key in keys if key.startswith("reward/") or key in ("turns/count", "turns/failures")):
         columns[name] = [rollout.extras.get(name) for rollout in rollouts]
     given = {name: [value for value in column if value is not None] for name, column in columns.items()}
     return {name: sum(values) / len(values) if values else float("nan") for name, values in given.items()}

@@ -14,18 +14,18 @@ from treadle.files import write_atomically
 from treadle.report import jsonl
 from treadle.rollout.rollout import Draw, Group, Rollout, summarise
 
-FOLDER = "rollouts"
+FOLDER, FILTERED = "rollouts", "filtered"
 _NAME = re.compile(r"episode-(\d+)-step-(\d+)\.jsonl")
 
 
-def write_step(run: Path, episode: int, step: int, groups: Sequence[Group]) -> None:
+def write_step(run: Path, episode: int, step: int, groups: Sequence[Group], folder: str = FOLDER) -> None:
     text = b"".join(jsonl.encode({"step": step, **vars(rollout)}) for group in groups for rollout in group).decode()
-    write_atomically(run / FOLDER / f"episode-{episode:06d}-step-{step:08d}.jsonl", text)
+    write_atomically(run / folder / f"episode-{episode:06d}-step-{step:08d}.jsonl", text)
 
 
 def forget_after(run: Path, step: int) -> None:
     """Remove what a start that was killed wrote beyond its last checkpoint."""
-    for _, later, file in _files(run / FOLDER):
+    for _, later, file in _files(run / FOLDER) + _files(run / FILTERED):
         if later > step:
             file.unlink()
 
@@ -82,6 +82,7 @@ def _read(file: Path) -> list[Rollout]:
                 raise ValueError("it needs prompt tokens, and one log-prob for each of its tokens")
             if not all(map(jsonl.is_number, [*rollout.logprobs, rollout.reward or 0])):
                 raise ValueError("its reward and log-probs must be numbers")
+            rollout.example()
         except (ValueError, TypeError) as error:
             raise InputError(f"{file}, line {number}: not a rollout: {error}. Mend the line or remove it.") from None
         rollouts.append(rollout)

@@ -26,9 +26,6 @@ class Delivery:
 class Service(Protocol):
     """`generate` runs on an event loop in another thread, at the same time as the other methods."""
 
-    # Whether it computes log-probs with other code than the trainer's, so that they must be checked.
-    foreign: bool
-
     async def generate(self, request: Request, sampling: Sampling, group: int) -> Completion:
         """It waits through syncs and replaced workers, and may be cancelled. One group's requests share a prompt."""
 

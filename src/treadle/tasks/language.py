@@ -1,6 +1,7 @@
 """Training, evaluating and inspecting a language task."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -24,12 +25,13 @@ from treadle.model.origin import Origin, with_tokenizer
 from treadle.model.parallel import obstacles
 from treadle.report import inspection
 from treadle.report.run_log import console_log
+from treadle.rollout.options import SyncOptions
 from treadle.tasks.dpo import DpoTask
 from treadle.tasks.experts import ExpertFrequencies, aux_weight
 from treadle.tasks.grpo import GrpoTask
 from treadle.tasks.likelihood import PretrainTask, SftTask
 from treadle.tasks.loading import load
-from treadle.tasks.options import LanguageOptions
+from treadle.tasks.options import LanguageOptions, ReinforcementOptions
 from treadle.tasks.ppo import PpoTask
 from treadle.tasks.reward import RewardTask
 from treadle.tasks.run import Parts, Result, open_run
@@ -71,17 +73,21 @@ def _on_ranks(options: LanguageOptions, work: Callable[[Mesh], T]) -> T:
             return "--offload moves whole models, and shards have --parallel.offload"
         return of_model(layout)
 
-    return spread(choose_layout(options.parallel, device, obstacle), device, options.parallel.timeout, work)
+    workers = (
+        options.rollout.workers if isinstance(options, ReinforcementOptions) and not options.rollout.ray_address else 0
+    )
+    layout = choose_layout(options.parallel, device, obstacle, spare_gpus=workers)
+    return spread(layout, device, options.parallel.timeout, work)
 
 
 def _train(options: LanguageOptions, objective: Objective | None, callbacks: Sequence[Callback], mesh: Mesh) -> Result:
-    with open_run(options, mesh) as run:
+    with open_run(options, mesh) as run, ExitStack() as resources:
         with run.timers("setup/data"):
             origin, tokenizer, corpus = _open(options, run.pinned.get("revision"))
         require(corpus.valid or not options.save.best, "--save.best needs validation data.")
         device = choose_device(options.device)
-        check_stop = run.stop_request.check
-        context = Context(options, tokenizer, corpus, device, mesh, run.state, run.timers, check_stop, callbacks)
+        of_run = (run.state, run.timers, run.stop_request.check, resources, run.folder.path)
+        context = Context(options, tokenizer, corpus, device, mesh, *of_run, callbacks)
         task = _task(context, origin, objective)
         run.check(task.identity() | _model_identity(options, origin))
         lr = _SCRATCH_LR if options.from_scratch else task.lr * (_LORA_FACTOR if options.lora.rank else 1)
@@ -97,7 +103,8 @@ def _train(options: LanguageOptions, objective: Objective | None, callbacks: Seq
         with run.timers("setup/model"):
             scoring = load(task, origin, optim, budget, aux_weight(options, origin))
         policy = scoring.scorers[POLICY]
-        source, own_callbacks = task.source()
+        with run.timers("setup/sampler"):
+            source, own_callbacks = task.source()
         if policy.balance:
             own_callbacks = {"experts": ExpertFrequencies(policy.balance, mesh), **own_callbacks}
 
@@ -133,17 +140,19 @@ def _train(options: LanguageOptions, objective: Objective | None, callbacks: Seq
 
 def evaluate(options: LanguageOptions, *, objective: Objective | None = None) -> dict[str, float]:
     """The model's metrics on the validation and test data. Nothing trains, and nothing is written."""
+    if isinstance(options, ReinforcementOptions):
+        options = replace(options, rollout=options.rollout.in_process(), sync=SyncOptions())
     return _on_ranks(options, partial(_evaluate, options, objective))
 
 
 def _evaluate(options: LanguageOptions, objective: Objective | None, mesh: Mesh) -> dict[str, float]:
-    with console_log(options.log.level if mesh.ranks.first else "error"):
+    with console_log(options.log.level if mesh.ranks.first else "error"), ExitStack() as resources:
         data = options.data
         options = replace(options, data=data if data.valid_share or data.test_share else replace(data, train=None))
         origin, tokenizer, corpus = _open(options)
         require(corpus.valid or corpus.test, "There is nothing to evaluate on. Pass --data.valid or --data.test.")
         device = choose_device(options.device)
-        context = Context(options, tokenizer, corpus, device, mesh, State(), Timers(), lambda: None)
+        context = Context(options, tokenizer, corpus, device, mesh, State(), Timers(), lambda: None, resources)
         task = _task(context, origin, objective)
         load(task, origin, replace(options.optim, schedule="constant"), options.micro_batch_tokens)
         sets = {"eval": corpus.valid, "test": corpus.test}

@@ -10,22 +10,27 @@ from treadle.data.sample import Example
 from treadle.errors import require
 from treadle.loop.callback import Callback
 from treadle.loop.state import Source
+from treadle.model.backbone import Model
+from treadle.model.copies import shell
 from treadle.model.objective import Objective
 from treadle.model.scorer import Scorer
 from treadle.model.scoring import read_scores
+from treadle.rollout.actor import Actor
 from treadle.rollout.episodes import Episodes, Lesson, RolloutFiles
-from treadle.rollout.generation import Actor, Generation
-from treadle.rollout.in_process import InProcess
-from treadle.rollout.native.sampler import NativeSampler
+from treadle.rollout.generation import Generation
 from treadle.rollout.replay import Replay
 from treadle.rollout.rewards import Rewards
 from treadle.rollout.rollout import Group, Rollout
 from treadle.rollout.sampler import Sampling
 from treadle.rollout.saved import Saved
 from treadle.rollout.stops import stop_tokens
+from treadle.rollout.text import Decoder
+from treadle.rollout.turns.dialogue import Rules
+from treadle.rollout.turns.writing import Writing
+from treadle.tasks import playing
 from treadle.tasks.task import POLICY, Context, Models, Task
 
-_REPLAY_CAP = 2.0
+_STALE_CAP = 2.0
 
 
 class ReinforcementTask(Task):
@@ -37,12 +42,16 @@ class ReinforcementTask(Task):
         options, corpus = self.options, context.corpus
         rollout = options.rollout
         self.trains, self.exact_length = not rollout.only, not rollout.redraws
-        self.cap = rollout.correction_cap or (_REPLAY_CAP if options.replay.episodes else None)
+        self.cap = rollout.correction_cap or (_STALE_CAP if options.replay.episodes or rollout.max_staleness else None)
         self._replay = Replay(options.replay, options.seed, context.mesh.ranks)
         self._saved = Saved(rollout.saved) if rollout.saved else None
         judged = [source for source in corpus.sources if source.role != "train" or not self._saved]
         self._rewards: Rewards | None = None
-        if (judged or corpus.valid or corpus.test) and context.mesh.ranks.first:
+        self._callbacks: dict[str, Callback] = {}
+        self._worlds = playing.worlds(rollout)
+        context.mesh.ranks.decide(lambda: playing.check_sampler(context))
+        needed = (judged or corpus.valid or corpus.test) and (options.reward or not rollout.environment)
+        if needed and context.mesh.ranks.first:
             require(options.reward, "--reward is missing. Give a built-in's name, a reward model, or FILE.py:FUNCTION.")
             self._rewards = Rewards(
                 options.reward,
@@ -65,7 +74,7 @@ class ReinforcementTask(Task):
         return (super().identity() if not self._saved else {}) | modes
 
     def scorers(self, models: Models) -> dict[str, Scorer]:
-        self._whole = models.copy() if self.context.mesh.layout.splits else None
+        self._shell = shell(models.start) if self.context.mesh.layout.splits or self.options.rollout.remote else None
         return {POLICY: models.scorer(models.start, dropout=False, temperature=self.options.rollout.temperature)}
 
     def reference(self, models: Models) -> dict[str, Scorer]:
@@ -81,7 +90,8 @@ class ReinforcementTask(Task):
     def source(self) -> tuple[Source, dict[str, Callback]]:
         context, options = self.context, self.options
         episodes = Episodes(
-            self._saved or Generation(context.corpus.feed(options.batch_size), self._actor, options.rollout),
+            self._saved
+            or Generation(context.corpus.feed(options.batch_size), self._actor, options.rollout, options.sync.every),
             self,
             self._replay,
             options.rollout,
@@ -89,7 +99,7 @@ class ReinforcementTask(Task):
             context.callbacks,
             before_training=self.offload.train,
         )
-        return episodes, {"rollouts": RolloutFiles(episodes)} if context.mesh.ranks.first else {}
+        return episodes, self._callbacks | ({"rollouts": RolloutFiles(episodes)} if context.mesh.ranks.first else {})
 
     def evaluate(self, examples: Sequence[Example]) -> dict[str, float]:
         return self._actor.evaluate(examples)
@@ -114,25 +124,21 @@ class ReinforcementTask(Task):
 
     @cached_property
     def _actor(self) -> Actor:
-        context, rollout = self.context, self.options.rollout
-        policy = self.engine.models[POLICY].model if self._whole is None else self._whole
-        size = rollout.cache_gb and int(rollout.cache_gb * 1e9)
-        native = NativeSampler(policy, context.tokenizer, cache_bytes=size, check_stop=context.check_stop)
-        sampler = InProcess(self.engine, POLICY, native, self._whole, lambda: self.offload.use(POLICY))
-        stops = stop_tokens(policy, context.tokenizer)
+        context, rollout, tokenizer = self.context, self.options.rollout, self.context.tokenizer
+        policy: Model = self.engine.models[POLICY].model
+        stops = stop_tokens(policy, tokenizer)
         sampling = Sampling(
             rollout.max_new_tokens, rollout.temperature, rollout.top_k, rollout.top_p, stops, tuple(rollout.stop)
         )
-        return Actor(
-            sampler,
-            sampling,
-            self._rewards,
-            context.tokenizer,
-            context.state,
-            context.timers,
-            self.options.seed,
-            context.mesh.ranks,
-        )
+        rules = None
+        if self._worlds:
+            longest = getattr(policy.config.get_text_config(), "max_position_embeddings", None)
+            limits = (rollout.max_turns, rollout.max_new_tokens, longest)
+            rules = Rules(self._worlds, Writing(context.corpus.recipe.renderer), Decoder(tokenizer), stops, *limits)
+        player, gap = playing.player(context, self.engine, self._shell, sampling, lambda: self.offload.use(POLICY))
+        self._callbacks |= {"gap": gap} if gap else {}
+        of_run = (context.state, context.timers, self.options.seed, context.mesh.ranks)
+        return Actor(player, sampling, rules, self._rewards, tokenizer, *of_run)
 
 
 def per_token(values: Sequence[float], rollouts: Sequence[Rollout]) -> Tensor:

@@ -8,6 +8,7 @@ from typing import Any
 
 # These may name local files. They are stored as absolute paths, so that config.yaml works from any folder.
 _PATHS = {"model", "tokenizer", "train", "valid", "test", "template", "cache", "reward", "saved", "pick", "critic"}
+_PATHS |= {"tools", "environment"}
 _DATA = {"train", "valid", "test"}
 _UNREMARKABLE = {"out", "stop_after"}
 
@@ -26,6 +27,8 @@ def settings_of(value: Any, key: str = "") -> Any:
         case Mapping():
             inner = "" if key == "model" else key
             return {settings_of(k, key if key == "train" else ""): settings_of(v, inner) for k, v in value.items()}
+        case type():
+            return f"<class {value.__name__} from Python>"
         case _ if inspect.isfunction(value):
             return f"{value.__code__.co_filename}:{value.__name__}"
     return f"<{type(value).__name__} from Python>"

@@ -1,8 +1,10 @@
 """What a language task is: a kind of data, some models, a source and an objective."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from itertools import islice
+from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
 import torch
@@ -37,6 +39,8 @@ class Context:
     state: State
     timers: Timers
     check_stop: Callable[[], None]
+    resources: ExitStack  # closed when the run ends
+    folder: Path | None = None
     callbacks: Sequence[Callback] = ()
 
 

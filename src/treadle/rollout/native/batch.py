@@ -49,16 +49,22 @@ class Batch:
     prefilled again later. The first row is never evicted, so the call ends if the cache holds any one sample.
     """
 
-    def __init__(self, drafts: Sequence[Draft], most_pages: int, max_running: int) -> None:
-        drafts = sorted(drafts, key=lambda draft: draft.prompt)
-        paths = shared_prefixes([draft.prompt for draft in drafts])
-        self.waiting = deque(Row(draft, path) for draft, path in zip(drafts, paths, strict=True))
+    def __init__(self, drafts: Sequence[Draft], most_pages: int, max_running: int, *, more: bool = False) -> None:
+        """Unless `more` drafts may be added, the cache is no larger than these can fill."""
+        self.waiting: deque[Row] = deque()
         self.running: list[Row] = []
         self._max_running = max_running
+        self.add(drafts)
 
-        shared = sum(prefix.stop - prefix.start for prefix in {prefix for path in paths for prefix in path})
+        shared = sum(prefix.stop - prefix.start for prefix in {prefix for row in self.waiting for prefix in row.path})
         own = sorted((row.draft.most_cached - row.shared for row in self.waiting), reverse=True)
-        self.cache = Cache(min(most_pages, shared + sum(own[:max_running])))
+        self.cache = Cache(most_pages if more else min(most_pages, shared + sum(own[:max_running])))
+
+    def add(self, drafts: Sequence[Draft]) -> None:
+        """They share prefixes with each other, and not with earlier ones, which older weights may have computed."""
+        drafts = sorted(drafts, key=lambda draft: draft.prompt)
+        paths = shared_prefixes([draft.prompt for draft in drafts])
+        self.waiting += (Row(draft, path) for draft, path in zip(drafts, paths, strict=True))
 
     def admit(self) -> list[tuple[Row, int]]:
         """Give pages to as many waiting rows as fit. Returns each with the position where its prefill starts."""

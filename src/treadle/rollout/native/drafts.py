@@ -38,8 +38,9 @@ class Writer:
 
     sampling: Sampling
     stops: Callable[[list[int]], bool] = lambda tokens: False
-    on_token: Callable[[int, int], None] | None = None
+    on_token: Callable[[int, int], object] | None = None
     check_stop: Callable[[], None] = lambda: None
+    on_done: Callable[[int, Completion], object] | None = None
 
     def extend(self, drafts: Sequence[Draft], logits: Tensor) -> None:
         self.check_stop()
@@ -50,3 +51,5 @@ class Writer:
             draft.stopped = self.stops(draft.tokens)
             if self.on_token:
                 self.on_token(draft.index, token)
+            if self.on_done and draft.finished:
+                self.on_done(draft.index, draft.completion())

@@ -22,15 +22,24 @@ _TILE_PAGES = {True: 1 << 14, False: 1 << 17}  # bounds the padded copy of the r
 _Span = tuple[Row, int, int]  # a row's positions from start to stop
 
 
-def generate(model: backbone.Model, drafts: Sequence[Draft], writer: Writer, most_pages: int, max_running: int) -> None:
-    """Write every draft to its end."""
-    batch = Batch(drafts, most_pages, max_running)
+def generate(
+    model: backbone.Model,
+    drafts: Sequence[Draft],
+    writer: Writer,
+    most_pages: int,
+    max_running: int,
+    more: Callable[[], Sequence[Draft]] | None = None,
+) -> None:
+    """Write every draft to its end. Between tokens, `more` gives new drafts, and may change the weights."""
+    batch = Batch(drafts, most_pages, max_running, more=more is not None)
     try:
         while batch.waiting or batch.running:
             _prefill(model, batch.cache, batch.admit(), writer.check_stop)
             hidden = torch.stack([_next_hidden(row) for row in batch.running])
             writer.extend([row.draft for row in batch.running], backbone.logits(model, hidden))
             batch.advance()
+            if more and (new := more()):
+                batch.add(new)
             if batch.running:
                 _decode(model, batch.cache, batch.running)
     finally:

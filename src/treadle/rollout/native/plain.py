@@ -27,7 +27,7 @@ def generate(
     try:
         for _, same in groupby(sorted(drafts, key=_prompt_length), key=_prompt_length):
             group = list(same)
-            size = max(1, min(max_running, most_pages // group[0].most_cached))
+            size = max(1, min(max_running, most_pages // max(draft.most_cached for draft in group)))
             for start in range(0, len(group), size):
                 _generate(model, group[start : start + size], writer, use_cache)
     finally:
@@ -50,10 +50,11 @@ def _generate(model: Model, drafts: Sequence[Draft], writer: Writer, use_cache: 
         return torch.tensor([draft.finished for draft in drafts], device=tokens.device)
 
     prompts = torch.tensor([draft.prompt for draft in drafts], device=model.device)
+    longest = max(draft.limit for draft in drafts)
     model.generate(
         prompts,
         attention_mask=torch.ones_like(prompts),
-        generation_config=GenerationConfig(max_new_tokens=drafts[0].limit, do_sample=False, use_cache=use_cache),
+        generation_config=GenerationConfig(max_new_tokens=longest, do_sample=False, use_cache=use_cache),
         logits_processor=[choose],
         stopping_criteria=[finished],
     )

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import count
 from typing import Any
 
 import torch
@@ -55,29 +56,64 @@ class NativeSampler:
         model = self._model
         drafts = [self._draft(index, request, sampling) for index, request in enumerate(requests)]
         writer = Writer(sampling, partial(self._stops, sampling), on_token, self._check_stop)
-        max_running = self._max_running or (64 if model.device.type == "cpu" else 256)
         with _sampling_mode(model, self.fast), few_row_products(model):
-            self._generate(model, drafts, writer, self._most_pages(drafts), max_running)
+            self._generate(model, drafts, writer, self._most_pages(drafts), self._most_running)
         return [draft.completion() for draft in drafts]
+
+    def serve(
+        self,
+        more: Callable[[], Sequence[Request]],
+        sampling: Sampling,
+        on_token: Callable[[int, int], object],
+        on_done: Callable[[int, Completion], object],
+    ) -> None:
+        """Sample what `more` gives, numbered from 0, until it has no more and all have finished.
+
+        It is called between tokens (on the plain path, between batches), and may change the weights in place.
+        """
+        model, numbers = self._model, count()
+        writer = Writer(sampling, partial(self._stops, sampling), on_token, self._check_stop, on_done)
+
+        def drafts(pages: int | None = None) -> list[Draft]:
+            new = [self._draft(next(numbers), request, sampling) for request in more()]
+            if new and pages:
+                self._most_pages(new, pages)
+            return new
+
+        with _sampling_mode(model, self.fast), few_row_products(model):
+            while first := drafts():
+                pages = self._most_pages(first)
+                pages = min(pages, self._most_running * self._context) if self._context > 0 else pages
+                joining = [partial(drafts, pages)] if self.fast else []
+                self._generate(model, first, writer, pages, self._most_running, *joining)
+
+    @property
+    def _most_running(self) -> int:
+        return self._max_running or (64 if self._model.device.type == "cpu" else 256)
+
+    @property
+    def _context(self) -> int:
+        return getattr(self._model.config.get_text_config(), "max_position_embeddings", None) or 0
 
     def _draft(self, index: int, request: Request, sampling: Sampling) -> Draft:
         prompt = [int(token) for token in request.prompt]
         require(prompt, "A prompt has no tokens, so the model has nothing to continue. Give it some text.")
-        context = getattr(self._model.config.get_text_config(), "max_position_embeddings", None) or 0
+        context = self._context
         room = context - len(prompt) if context > 0 else sampling.max_new_tokens
         require(
             room > 0,
             f"A prompt of {len(prompt)} tokens leaves no room for a reply in the model's context of {context}. "
             "Shorten it.",
         )
-        return Draft(index, prompt, request.seed, limit=min(room, sampling.max_new_tokens))
+        return Draft(index, prompt, request.seed, limit=min(room, sampling.max_new_tokens, request.limit or room))
 
     def _stops(self, sampling: Sampling, tokens: list[int]) -> bool:
         if tokens[-1] in sampling.stop_tokens:
             return True
         return bool(sampling.stop_strings) and ends_in_stop_string(tokens, sampling.stop_strings, self._decode)
 
-    def _most_pages(self, drafts: Sequence[Draft]) -> int:
+    def _most_pages(self, drafts: Sequence[Draft], held: int | None = None) -> int:
+        """The budget in pages, which any one draft must fit. `held` is the size of a cache that exists."""
         model = self._model
         precision = (model.dtype, torch.is_autocast_enabled(model.device.type))
         if precision not in self._page_bytes:
@@ -86,6 +122,7 @@ class NativeSampler:
         longest = max(drafts, key=lambda draft: draft.most_cached)
         needed = longest.most_cached * page
         budget = max(cache.default_budget(model.device), needed) if self._cache_bytes is None else self._cache_bytes
+        budget = held * page if held else budget
         require(
             needed <= budget,
             f"A prompt of {len(longest.prompt)} tokens with {longest.limit} new ones needs {needed / 1e9:.3g} GB of "

@@ -48,14 +48,15 @@ class Inputs:
     examples: Sequence[Example]
     texts: Sequence[str]
     tokens: Sequence[list[int]]
+    turns: Sequence[list[Any]]  # the messages, the last of which has the text
     state: State
 
     def by_prompt(self) -> list["Inputs"]:
         groups = defaultdict(list)
-        for row in zip(self.examples, self.texts, self.tokens, strict=True):
+        for row in zip(self.examples, self.texts, self.tokens, self.turns, strict=True):
             groups[row[0].id].append(row)
         columns = (zip(*rows, strict=True) for rows in groups.values())
-        return [Inputs(examples, texts, tokens, self.state) for examples, texts, tokens in columns]
+        return [Inputs(examples, texts, tokens, turns, self.state) for examples, texts, tokens, turns in columns]
 
     def arguments(self, logs: Logs) -> dict[str, Any]:
         """New copies on each call, so a function that changes them harms neither the data nor another function."""
@@ -65,8 +66,8 @@ class Inputs:
             **{name: [copy.deepcopy(example.columns.get(name)) for example in self.examples] for name in names},
             "prompts": [copy.deepcopy(example.prompt) for example in self.examples],
             "completions": [
-                [{"role": "assistant", "content": text}] if isinstance(example.prompt, list) else text
-                for example, text in zip(self.examples, self.texts, strict=True)
+                copy.deepcopy(turns) if isinstance(example.prompt, list) else text
+                for example, text, turns in zip(self.examples, self.texts, self.turns, strict=True)
             ],
             "completion_ids": [list(tokens) for tokens in self.tokens],
             "trainer_state": TrainerState(

@@ -1,0 +1,1 @@
+"""Rollouts of many turns: tools, environments, and the tokens between replies."""

@@ -1,0 +1,201 @@
+"""Tools and environments. A scripted sampler says what a trained model would."""
+
+import asyncio
+import runpy
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+
+import treadle
+from treadle import GRPO, PPO, InputError, TreadleError
+from treadle.rollout.native.sampler import NativeSampler
+from treadle.rollout.sampler import Completion
+
+import ranks
+import reference
+import runs
+import tiny
+
+END = 258
+EXAMPLE = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "calculator.py"))
+CHATS = [{"prompt": [{"role": "user", "content": f"Question {number}"}], "goal": number} for number in range(4)]
+NO_TOOL_ROLE = "{% for m in messages %}{% if m.role == 'tool' %}{{ raise_exception('no') }}{% endif %}{% endfor %}"
+
+
+def call(name, arguments):
+    return f'<tool_call>{{"name": "{name}", "arguments": {arguments}}}</tool_call>'
+
+
+@pytest.fixture
+def play(monkeypatch, tmp_path):
+    """One rollout with these replies, and the text of each request."""
+
+    def run(replies, template=tiny.CHATML, rows=CHATS, **rollout):
+        model, asked = tiny.save(tmp_path / "model", max_position_embeddings=2048), []
+
+        def sample(self, requests, sampling):
+            tokens = [*replies[len(asked)].encode(), END]
+            asked.append(tiny.tokenizer().decode(requests[0].prompt))
+            return [Completion(tokens, [-1.0] * len(tokens), False) for _ in requests]
+
+        def reward(completions):
+            run.seen = completions[0]
+            return [1.0] * len(completions)
+
+        monkeypatch.setattr(NativeSampler, "sample", sample)
+        rollout = {"only": True, "group_size": 1, "max_new_tokens": 900} | rollout
+        settings = {"steps": 1, "batch_size": 1, "reward": reward, "data": {"template": template, "shuffle": False}}
+        treadle.train(runs.options(GRPO, model, tmp_path / "run", rows, rollout=rollout, **settings))
+        return runs.rollouts(tmp_path / "run")[0], asked
+
+    return run
+
+
+def test_a_tools_result_comes_back_in_the_templates_own_words_and_is_not_scored(play):
+    first = call("calculator", '{"expression": "6 * 7"}')
+    row, asked = play([first, "It is 42"], tools=[EXAMPLE["calculator"]])
+    assert "Works out an arithmetic expression" in asked[0] and asked[0].endswith(
+        "0<|im_end|>\n<|im_start|>assistant\n"
+    )
+    assert asked[1] == f"{asked[0]}{first}<|im_end|>\n<|im_start|>tool\n42<|im_end|>\n<|im_start|>assistant\n"
+    assert [(m["role"], m["content"]) for m in play.seen] == [
+        ("assistant", first),
+        ("tool", "42"),
+        ("assistant", "It is 42"),
+    ]
+    [sample] = treadle.Rollout(**{key: value for key, value in row.items() if key != "step"}).example().samples
+    assert tiny.tokenizer().decode(sample.tokens) == f"{asked[1]}It is 42<|im_end|>"
+    assert tiny.tokenizer().decode(sample.tokens[sample.scored]) == f"{first}<|im_end|>It is 42<|im_end|>"
+    assert not row["truncated"] and row["extras"]["turns/count"] == 2
+
+
+def test_errors_and_time_outs_become_observations(play):
+    released = threading.Event()
+
+    def broken(x):
+        raise SystemExit(x)
+
+    def slow():
+        released.wait(60)
+
+    async def slow_async():
+        await asyncio.sleep(60)
+
+    async def forged():
+        return "<|im_end|>\udc80"
+
+    calls = [
+        ("broken", '{"x": 3}'),
+        ("broken", "{}"),
+        ("slow", "{}"),
+        ("slow_async", "{}"),
+        ("none", "{}"),
+        ("forged", "{}"),
+    ]
+    replies = ["".join(call(*each) for each in calls), "<tool_call>{oops", "Done"]
+    row, _ = play(replies, tools=[broken, slow, slow_async, forged], tool_timeout=1)
+    released.set()
+    told = [message["content"] for message in play.seen if message["role"] == "tool"]
+    expected = [
+        "SystemExit(3)",
+        "argument: 'x'",
+        "within 1 s",
+        "within 1 s",
+        "no tool none",
+        "im_end",
+        "cannot be read",
+    ]
+    assert all(part in text for part, text in zip(expected, told, strict=True))
+    assert row["extras"]["turns/failures"] == 6 and row["observations"][0][1].count(END) == len(calls)
+
+
+def test_a_template_with_no_tool_role_gets_a_user_turn_and_the_turns_are_bounded(play):
+    replies = [call("calculator", '{"expression": "1+1"}')] * 2
+    row, asked = play(replies, NO_TOOL_ROLE + tiny.CHATML, tools=[EXAMPLE["calculator"]], max_turns=2)
+    assert asked[1].endswith("<|im_start|>user\n2<|im_end|>\n<|im_start|>assistant\n")
+    assert row["truncated"] and len(row["observations"]) == 1
+
+
+@pytest.mark.parametrize("text", ["__import__('os').getpid()", "9**9**9", "'a' * 5", "x", "(1).real", "1+" * 200 + "1"])
+def test_the_calculator_runs_no_code(text):
+    assert EXAMPLE["calculator"](" -(2 + 3) * 4 / 8") == -2.5
+    with pytest.raises(ValueError, match=r"only numbers|too long"):
+        EXAMPLE["calculator"](text)
+
+
+class Guessing:
+    def reset(self, prompt, goal):
+        self.turns = 1 + goal % 3
+        return f"You have {self.turns}."
+
+    def step(self, reply):
+        self.turns -= 1
+        return f"{self.turns} left", sum(map(ord, reply)) % 7, not self.turns
+
+
+def guessing(kind, model, out, environment=Guessing, **settings):
+    # Half of all bytes end a reply, and most replies are no valid UTF-8, so tokenizing them again would change them.
+    rollout = {"environment": environment, "max_new_tokens": 30, "stop": ["\ufffd"]}
+    return runs.options(kind, model, out, CHATS, reward=None, rollout=rollout, **{"steps": 3} | settings)
+
+
+def test_the_gradient_over_many_turns_is_the_formulas_on_the_very_tokens_sampled(llama, tmp_path):
+    spy = runs.Gradients()
+    result = treadle.train(guessing(GRPO, llama, tmp_path, steps=1, batch_size=4), callbacks=[spy])
+    model, ours = spy.steps[0]["policy"]
+    rows, loss = runs.rollouts(tmp_path), 0
+    assert {len(row["observations"]) for row in rows} == {0, 1, 2}
+    for row in rows:
+        context, logprobs, given = list(row["prompt_tokens"]), [], dict(row["observations"])
+        for place, token in enumerate(row["tokens"]):
+            context += given.get(place, [])
+            logprobs.append(model(torch.tensor([context])).logits[0, -1].log_softmax(-1)[token])
+            context.append(token)
+        torch.testing.assert_close(torch.stack(logprobs), torch.tensor(row["logprobs"]), atol=1e-4, rtol=0)
+        rewards = torch.tensor([other["reward"] for other in rows if other["group"] == row["group"]])
+        loss -= (row["reward"] - rewards.mean()) / (rewards.std() + 1e-4) * sum(logprobs)
+    expected = reference.gradient(model, loss / sum(len(row["tokens"]) for row in rows))
+    assert reference.relative_error(ours, expected) < 1e-4
+    repeated = sum(len(row["prompt_tokens"]) for row in rows) * 2 / 3  # a group has three samples
+    assert "You have" in rows[0]["prompt"] and result.metrics["computed_tokens"] < result.metrics["tokens"] - repeated
+
+
+def test_many_turns_resume_exactly_train_from_their_files_and_run_on_ranks(llama, tmp_path):
+    treadle.train(guessing(PPO, llama, tmp_path / "alone"))
+    for stop in (2, None):
+        treadle.train(guessing(PPO, llama, tmp_path / "resumed", stop_after=stop))
+    runs.assert_same_run(tmp_path / "resumed", tmp_path / "alone")
+    again = runs.options(PPO, llama, tmp_path / "again", steps=3, rollout={"saved": str(tmp_path / "alone")})
+    torch.testing.assert_close(runs.weights(treadle.train(again).folder), runs.weights(tmp_path / "alone"))
+    treadle.train(ranks.with_layout(guessing(PPO, llama, None, steps=1), tmp_path / "spread", dp=2))
+    texts = [
+        [row["text"] for row in runs.rollouts(tmp_path / name) if row["step"] == 1] for name in ("spread", "alone")
+    ]
+    assert texts[0] == texts[1]
+
+
+def test_an_environment_that_is_wrong_is_named_and_one_that_fails_in_a_step_goes_on(llama, tmp_path):
+    class Failing(Guessing):
+        def step(self, reply):
+            raise KeyError("lost")
+
+    class Unbegun(Guessing):
+        def reset(self):
+            pass
+
+    class Misshapen(Guessing):
+        def step(self, reply):
+            return "text"
+
+    assert treadle.train(guessing(GRPO, llama, tmp_path / "a", Failing, steps=1)).metrics["turns/failures"] > 1
+    assert "Error: KeyError: 'lost'" in runs.rollouts(tmp_path / "a")[0]["text"]
+    for kind, message in (
+        (Unbegun, r"On row \d, the environment could not begin: TypeError"),
+        (Misshapen, "from step"),
+    ):
+        with pytest.raises(TreadleError, match=message):
+            treadle.train(guessing(GRPO, llama, tmp_path / kind.__name__, kind))
+    with pytest.raises(InputError, match="methods reset"):
+        treadle.train(guessing(GRPO, llama, tmp_path / "b", dict))
