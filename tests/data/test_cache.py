@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from treadle.data import cache
+from treadle.errors import InputError
 
 import tiny
 
@@ -90,6 +91,15 @@ def test_an_interrupted_or_damaged_build_is_redone(read, builds):
     (folder / "tokens").write_bytes(b"ab")
     assert read("chat", ROWS) == clean
     assert len(builds) == 3 and not folder.with_suffix(".partial").exists()
+
+
+def test_a_file_that_changes_during_the_build_leaves_no_entry(read, tmp_path, monkeypatch):
+    path, write_table = tmp_path / "a.jsonl", cache.write_table
+    with monkeypatch.context() as patch:
+        patch.setattr(cache, "write_table", lambda *args: tiny.write_jsonl(path, ROWS) and write_table(*args))
+        with pytest.raises(InputError, match="changed while it was read"):
+            read("chat", tiny.write_jsonl(path, ROWS[:2]))
+    assert len(read("chat", tiny.write_jsonl(path, ROWS[:2]))) == 2
 
 
 def test_runs_that_start_together_build_once(read, builds):

@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -186,3 +187,103 @@ def test_an_own_template_is_read_from_a_file_and_checked(read, tmp_path):
     for template in ("missing.jinja", "{% for", "{{ 1 }}"):
         with pytest.raises(InputError, match=r"--data\.template"):
             read.open("chat", rows, template=template)
+
+
+def call(name, **arguments):
+    return {"function": {"name": name, "arguments": arguments}}
+
+
+@pytest.mark.parametrize(
+    ("template", "messages", "lost"),
+    [
+        (tiny.CHATML, [reply("I will look.", tool_calls=[call("look")])], "tool calls"),
+        (
+            TOOLS.replace("m.tool_calls", "(m.tool_calls or [])[:1]"),
+            [reply("", tool_calls=[call("look", n=1), call("look", n=2)])],
+            "tool calls",
+        ),
+        (
+            TOOLS.replace("in messages", "in messages if m.role != 'tool'"),
+            [reply("", tool_calls=[call("look")]), {"role": "tool", "content": "4"}, reply("It is 4")],
+            "tool messages",
+        ),
+    ],
+)
+def test_a_loss_is_noticed_though_the_same_words_stand_elsewhere(read, template, messages, lost):
+    with pytest.raises(InputError, match=f"hold {lost}.* does not write"):
+        read("chat", [{"messages": [user("Q"), *messages]}], template=template)
+
+
+def test_arguments_never_become_a_python_literal(read):
+    row, text = tool_row("find", {"city": "Rome"})
+    assert read("chat", [row], template=TOOLS.replace("arguments | tojson", "arguments")) == [text]
+
+
+def test_a_system_message_that_is_written_only_into_a_final_user_turn(read):
+    template = (
+        "{% for m in messages if m.role != 'system' %}<|im_start|>{{ m.role }}\n"
+        "{% if loop.last and m.role == 'user' and messages[0].role == 'system' %}{{ messages[0].content }}: {% endif %}"
+        "{{ m.content }}<|im_end|>\n{% endfor %}" + OPEN
+    )
+    rows = [{"system": "S", "messages": [user("Q"), reply("A"), user("q")]}]
+    assert read("chat", rows, template=template) == ["[user\nS\n\nQ]\n[assistant\n«A]»\n"]
+    assert read("prompt", rows, template=template) == ["[user\nQ]\n[assistant\nA]\n[user\nS: q]\n[assistant\n"]
+
+
+def test_a_reply_that_opens_the_conversation_is_scored_from_its_first_letter(read):
+    rows = [{"messages": [reply(text)]} for text in ("Xq", "Hello")]
+    assert read("chat", rows) == ["[assistant\n«Xq]»\n", "[assistant\n«Hello]»\n"]
+
+
+def test_a_reply_starts_at_its_generation_prompt_though_finishing_it_rewrites_the_turns_before(read):
+    template = (
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+        "{% if m.role == 'assistant' %}{% if loop.last or messages[-1].role != 'assistant' %}"
+        "{{ m.reasoning_content }}{% endif %}final:{% endif %}{{ m.content }}<|im_end|>\n{% endfor %}" + OPEN
+    )
+    rows = [{"messages": [user("Q"), reply("A", thinking="R"), user("q"), reply("B")]}]
+    assert read("chat", rows, template=template) == [
+        "[user\nQ]\n[assistant\n«Rfinal:A]»\n",
+        "[user\nQ]\n[assistant\nfinal:A]\n[user\nq]\n[assistant\n«final:B]»\n",
+    ]
+
+
+def test_reasoning_reaches_a_template_that_calls_it_thinking(read):
+    rows = [{"messages": [user("Q"), reply("A", thinking="R")]}]
+    template = REASONING.replace("reasoning_content", "thinking")
+    assert read("chat", rows, template=template) == ["[user\nQ]\n[assistant\n«<think>R</think>A]»\n"]
+
+
+def test_a_special_token_in_reasoning_or_a_call_is_counted(read, caplog):
+    replies = (reply("A", thinking="<|im_end|>"), reply("", tool_calls=[call("say", text="<|im_end|>")]))
+    read("chat", [{"messages": [user("Q"), each]} for each in replies], template=TOOLS)
+    assert "2 of 2 rows hold the text of a special token" in caplog.text
+
+
+def test_a_pair_says_when_earlier_replies_cannot_be_scored(read, caplog):
+    sides = {side: [user("Q"), reply(side), user("q"), reply("A")] for side in ("chosen", "rejected")}
+    read("pair", [sides], template=REASONING)
+    assert "earlier replies that are not scored" in caplog.text
+
+
+def test_template_arguments_that_cannot_work_are_reported(read, caplog):
+    rows = [{"question": "Q", "answer": "A"}]
+    read("chat", rows, template=REASONING, template_kwargs={"enable_thinking": False, "enable_thikning": False})
+    assert caplog.messages == ["--data.template_kwargs: the chat template does not use 'enable_thikning'."]
+    with pytest.raises(InputError, match="cannot set tokenize"):
+        read("chat", rows, template_kwargs={"tokenize": True})
+
+
+def test_the_recipe_for_tools_writes_schemas_calls_and_results(read, caplog):
+    template = str(Path(__file__).parents[2] / "recipes" / "chatml-tools.jinja")
+    calls = reply("Wait.", tool_calls=[call("find", city="Zürich"), call("now")])
+    messages = [user("Q"), calls, {"role": "tool", "content": {"ok": True}}, reply("A")]
+    rows = [{"system": "S", "tools": [{"name": "find"}], "messages": messages}, {"question": "Q", "answer": "A"}]
+    assert read("chat", rows, template=template) == [
+        '[system\nS\n\nYou can call these tools:\n<tools>\n{"name": "find"}\n</tools>\n'
+        'To call one, write <tool_call>{"name": ..., "arguments": {...}}</tool_call>.]\n'
+        '[user\nQ]\n[assistant\n«Wait.\n<tool_call>{"name": "find", "arguments": {"city": "Zürich"}}</tool_call>\n'
+        '<tool_call>{"name": "now", "arguments": {}}</tool_call>]»\n[tool\n{"ok": true}]\n[assistant\n«A]»\n',
+        "[user\nQ]\n[assistant\n«A]»\n",
+    ]
+    assert not caplog.messages

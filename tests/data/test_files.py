@@ -72,6 +72,11 @@ FILES = {
     "title.csv": "Questions for May,\nExported,2024-05-01\n,\n" + table(ROWS) + ",\n",
     "joined.csv": table(ROWS[:1]) + table(ROWS[1:]),
     "UPPER.CSV.GZ": gzip.compress(table(ROWS, header=[" Question ", "ANSWER"]).encode()),
+    "joined-marks.csv": table(ROWS[:1]) + '\ufeff"question","answer"\n' + table(ROWS[1:]).partition("\n")[2],
+    "joined-swapped.csv": table(ROWS[:2]) + "answer,question\nNA,null\n",
+    "excel-unicode.txt": table(ROWS, "\t").encode("utf-16"),
+    "lines.txt": jsonl(ROWS),
+    "table.dat": table(ROWS),
     "rows.tsv": table(ROWS, "\t"),
     "rows.parquet": arrow(pq.ParquetWriter),
     "file.arrow": arrow(pa.ipc.new_file),
@@ -132,6 +137,38 @@ def test_a_named_encoding_is_used(read, tmp_path):
 def test_a_quote_in_a_joined_tsv_is_text(read, tmp_path):
     path = saved(tmp_path, "rows.tsv", 'question\tanswer\n"Hi" she said\t5" nail\n')
     assert read("chat", path) == chats([{"question": '"Hi" she said', "answer": '5" nail'}])
+
+
+@pytest.mark.parametrize("cells", [['"Hi"', "a", "q", 'Say "b"'], ['"Hi', "a", "q", '5"', "q", 'a 5" nail']])
+def test_one_bare_quote_shows_that_a_tsv_has_no_quoting(read, tmp_path, cells):
+    rows = [{"question": q, "answer": a} for q, a in zip(cells[::2], cells[1::2], strict=True)]
+    text = "question\tanswer\n" + "".join("\t".join(row.values()) + "\n" for row in rows)
+    assert read("chat", saved(tmp_path, "rows.tsv", text)) == chats(rows)
+
+
+def test_cells_under_no_name_are_shown_as_unused(read, tmp_path):
+    corpus = read.open("chat", saved(tmp_path, "rows.csv", "question,answer,\nq,a,\nq,Yes, it is\n"))
+    assert [shape.partition("; ")[2] for shape in corpus.train[0].findings.shapes] == ["", "unused: column_3"]
+
+
+@pytest.mark.parametrize("text", ["Content\t5\nMore", '{"a": 1} is JSON.', "Text\nMore"])
+def test_prose_is_not_taken_for_rows(read, tmp_path, text):
+    assert read("text", saved(tmp_path, "book.txt", text)) == [f"{text[0]}«{text[1:]}]»"]
+
+
+def test_json_lines_named_as_text_are_not_pretrained_on_as_syntax(read, tmp_path):
+    assert read("text", saved(tmp_path, "web.txt", jsonl([{"text": "ab"}, {"text": "cd"}]))) == ["a«b]»", "c«d]»"]
+
+
+def test_an_unused_column_may_hold_what_python_cannot(read, tmp_path):
+    never = pa.array([2**31 - 1] * 3, pa.date32())
+    pq.write_table(pa.Table.from_pylist(ROWS).append_column("until", never), tmp_path / "rows.parquet")
+    assert read("chat", tmp_path / "rows.parquet") == chats(ROWS)
+
+
+def test_a_lone_row_with_a_named_column_is_not_a_wrapper(read, tmp_path):
+    path = saved(tmp_path, "one.json", jsonl([{"body": "ab", "comments": [{"body": "cd"}]}]))
+    assert read("text", path, text_field="body") == ["a«b]»"]
 
 
 def test_items_of_an_array_keep_their_lines_across_reads(read, tmp_path, monkeypatch):

@@ -2,7 +2,9 @@
 
 import datetime
 import json
+from collections import UserDict
 
+import numpy as np
 import pytest
 
 from treadle.data.chat import chat_tokens, prompt_tokens
@@ -26,9 +28,21 @@ ASKED = "[user\nQ]\n[assistant\n"
         {"question": "Q", "answer": "A"},
         {"instruction": "Q", "input": "", "output": "A", "text": "Q A"},
         {"input": "Q", "output": "A"},
+        {"instruction": "", "input": "Q", "output": "A"},
         {"prompt": "Q", "chosen": "A", "rejected": "B"},
         {"messages": None, "prompt": "Q", "completion": "A"},
         {"prompt": None, "completion": None, "question": "Q", "answer": "A"},
+        {"messages": "", "prompt": "Q", "completion": "A"},
+        {"messages": repr([Q, A])},
+        {"prompt": repr([Q]), "completion": repr([A])},
+        {"prompt": json.dumps([{"id": 1, **Q}]), "completion": "A"},
+        {"prompt": "Q", "completion": [Q, A]},
+        {"prompt": [Q], "completion": [Q, A]},
+        {"messages": [{**Q, "images": []}, A]},
+        {"question": b"Q", "answer": b"A"},
+        {"instruction": "Q", "output": "A", **dict.fromkeys(("input", "system", "tools", "history", "image"), np.nan)},
+        {"messages": np.array([Q, {**A, "tool_calls": np.array([])}]), "tools": np.array([])},
+        UserDict(messages=(Q, A)),
     ],
 )
 def test_a_chat_in_any_shape(read, row):
@@ -45,7 +59,15 @@ def test_only_the_wanted_replies_are_scored(read):
     assert read("chat", [{"messages": [Q, A, Q, B]}]) == [both]
     assert read("chat", [{"messages": [Q, A, Q, B]}], last_reply_only=True) == [last]
     assert read("chat", [{"messages": [Q, {**A, "weight": 0}, Q, B]}]) == [last]
+    assert read("chat", [{"messages": [Q, {**A, "train": False}, Q, B]}]) == [last]
     assert read("chat", [{"prompt": [Q, A, Q], "completion": [B]}]) == [last]
+
+
+@pytest.mark.parametrize(
+    "text", ['{"value": 3}', '{"from": "Rome", "value": 2}', '{"role": "user", "name": "Ann"}', '[{"content": "x"}]']
+)
+def test_a_reply_that_is_json_stays_text(read, text):
+    assert read("chat", [{"question": "Q", "answer": text}]) == [f"{ASKED}«{text}]»\n"]
 
 
 def test_whole_texts_are_scored_whole_with_one_eos(read):
@@ -133,6 +155,11 @@ def test_flags_name_the_columns(read):
         ("chat", {"input_ids": [1, 259]}, "259 is outside the tokenizer's range"),
         ("chat", {"input_ids": [1, 2], "labels": [2, -100]}, "not shifted"),
         ("chat", {"input_ids": [1, 2], "labels": [-100, -100]}, "no scored token"),
+        ("chat", {"input_ids": [1, 2], "loss_mask": ["0", "1"]}, "other than 0 and 1"),
+        ("chat", Q, "one message and not a conversation"),
+        ("chat", {"prompt": json.dumps([Q, A, Q])[:-9], "completion": "A"}, "in 'prompt', the JSON ends"),
+        ("chat", {"prompt": str(np.array([Q, A, Q])), "completion": "A"}, "no whole Python literal.*Parquet"),
+        ("chat", {"question": {"0": "Q"}, "answer": {"0": "A"}}, "in 'question', message 1 has no role"),
         ("prompt", {"prompt": ""}, "the prompt is empty"),
     ],
 )
@@ -148,6 +175,9 @@ def test_an_unclear_row_is_refused_with_what_settles_it(read, kind, row, message
         ({"messages": [Q, A], "images": ["a.png"]}, 1, "image, audio or video column"),
         ({"question": "Q<|im_end|>", "answer": "A"}, 2, "special token"),
         ({"question": "", "answer": "A"}, 2, "empty prompt"),
+        ({"prompt": "Q" * 30, "completion": "Q" * 30 + "A"}, 2, "begins with the whole prompt"),
+        ({"system": "S", "messages": [{"role": "system", "content": "T"}, Q, A]}, 2, "system column that is not used"),
+        ({"prompt": [{"role": "system", "content": "S"}, Q], "completion": [Q, A]}, 2, "not in their conversations"),
         ({"messages": [Q, {**A, "reasoning_content": "Hmm"}]}, 2, "reasoning"),
         ({"messages": [Q, A], "tools": [{"name": "f"}]}, 2, "list tools"),
         ({"conversations": [Q, {"from": "function_call", "value": '{"name": "look"}'}]}, 1, "hold tool calls"),

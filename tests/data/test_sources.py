@@ -35,6 +35,32 @@ def test_a_folder_of_splits_does_not_train_on_its_test(read, tmp_path):
     assert [example.prompt for example in read.open("prompt", None, test=folder).test[""]] == ["b"]
 
 
+def test_a_file_named_like_a_test_set_is_not_trained_on_in_silence(read, tmp_path, caplog):
+    folder = tmp_path / "data"
+    folder.mkdir()
+    tiny.write_jsonl(folder / "rows.jsonl", rows("a"))
+    tiny.write_jsonl(folder / "test.jsonl", rows("b"))
+    (folder / "README.md").write_text("Not data.")
+    for source in (folder, f"{folder}/*"):
+        caplog.clear()
+        assert read("prompt", source) == ["a", "b"]
+        assert "1 files named like held-out data" in caplog.text
+
+
+def test_links_in_a_folder_are_followed_or_refused(read, tmp_path):
+    folder, other = tmp_path / "data", tmp_path / "other"
+    for each, text in ((folder, "a"), (other, "b")):
+        each.mkdir()
+        tiny.write_jsonl(each / "a.jsonl", rows(text))
+    (folder / "more").symlink_to(other)
+    (other / "back").symlink_to(folder)
+    assert read("prompt", folder) == ["a", "b"]
+    (folder / "b.jsonl").symlink_to(tmp_path / "gone")
+    for source in (folder, f"{folder}/*.jsonl"):
+        with pytest.raises(InputError, match=r"b\.jsonl cannot be read"):
+            read("prompt", source)
+
+
 def test_objects_of_the_datasets_library_are_sources(read, tmp_path):
     train = datasets.Dataset.from_list(rows("a", "b"))
     splits = datasets.DatasetDict(train=train, test=datasets.Dataset.from_list(rows("c")))
@@ -97,7 +123,14 @@ def test_evaluation_sets_keep_their_names_and_need_no_training_data(read):
 
 @pytest.mark.parametrize(
     "options",
-    [{"valid_share": 1}, {"max_length": 1}, {"overlong": "x"}, {"encoding": "x"}, {"test": "a", "test_share": 0.1}],
+    [
+        {"valid_share": 1},
+        {"max_length": 1},
+        {"overlong": "x"},
+        {"encoding": "x"},
+        {"encoding": "hex"},
+        {"test": "a", "test_share": 0.1},
+    ],
 )
 def test_a_wrong_option_is_refused_by_its_flag(options):
     with pytest.raises(InputError, match=f"--data.{next(iter(options))}"):

@@ -46,6 +46,11 @@ def test_pairs_documents_and_evaluation_sets_alone_are_shown():
     assert "1 also in the training data" in text
 
 
+def test_overlap_claims_no_more_than_was_compared():
+    text = shown("chat", train=[{"text": "ab"}], valid=[{"text": "ac"}], stream=True)
+    assert "0 also in the surveyed part of the training data, 0 whose first prompt is in it" in text
+
+
 @given(st.lists(st.lists(st.sampled_from([0, 1, 256]), min_size=1, max_size=5), min_size=1, max_size=8))
 def test_sharing_counts_each_distinct_prefix_once(rows):
     batch = [Example(0, (Sample(np.array(row), np.zeros(len(row), bool)),)) for row in rows]

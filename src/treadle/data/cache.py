@@ -23,11 +23,11 @@ from treadle.data.files import DataFile, container_of
 from treadle.data.findings import Findings
 from treadle.data.sources import Part, describe
 from treadle.data.table import COLUMNS, Table, write_table
-from treadle.errors import InputError
+from treadle.errors import InputError, require
 
 logger = logging.getLogger(__name__)
 
-_VERSION = 1  # raise it with any change to what a row becomes, or to how it is stored
+_VERSION = 2  # raise it with any change to what a row becomes, or to how it is stored
 _REMEMBER_FROM = 1 << 22  # bytes; smaller files are hashed at every start
 _SETTLED_SECONDS = 2  # the coarsest clock of a common file system
 
@@ -129,6 +129,9 @@ def _build(folder: Path, parts: list[Part], recipe: Recipe) -> Table:
                 file.flush()
                 os.fsync(file.fileno())
             sizes = {column: file.tell() for column, file in files.items()}
+        # The key is of the old content, so these tokens must not be kept under it.
+        for part in (part for part in parts if isinstance(part, DataFile)):
+            require(not part.changed(), f"{part.name} changed while it was read. Start again once it is complete.")
         about = {"digest": digest, "longest": longest, "sizes": sizes, "findings": asdict(drafter.findings)}
         (partial / "about.json").write_text(json.dumps({**about, "names": [part.name for part in parts]}))
         partial.rename(folder)
@@ -143,7 +146,7 @@ def _drafts(parts: list[Part], drafter: Drafter, bar: Progress) -> Iterator[Draf
     task = bar.add_task("Tokenizing", total=sum(part.size or 0 for part in parts))
     done, shown = 0, 0.0
     for part in parts:
-        for row in part.rows():
+        for row in part.rows(documents=drafter.kind == "text"):
             for draft in drafter.drafts(row, drafter.findings.rows):
                 yield draft
                 if time.monotonic() - shown > 0.1:

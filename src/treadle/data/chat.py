@@ -8,6 +8,7 @@ import json
 import logging
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -25,6 +26,8 @@ Tools = list[dict[str, Any]] | None
 _MARK = "Xq7MARKz"
 _USER = {"role": "user", "content": "Hello"}
 _REPLY = {"role": "assistant", "content": _MARK}
+_CALL = {"id": "call00001", "type": "function", "function": {"name": "look", "arguments": {"mark": _MARK}}}
+_CALLING: list[Message] = [_USER, {"role": "assistant", "content": "", "tool_calls": [_CALL]}]
 _CONCATENATION = (
     "{% for m in messages %}{{ m.content }}{% if m.role == 'system' %}{{ '\\n\\n' }}"
     "{% elif m.role == 'assistant' and eos_token and not m.content.endswith(eos_token) %}{{ eos_token }}"
@@ -68,23 +71,29 @@ class Renderer:
             raise InputError("The chat template does not write the assistant's replies. See --data.template.")
         if not special_text(self.tokenizer).search(text.rpartition(_MARK)[2]):
             logger.warning("No special token ends a reply in this chat template, so training teaches no such stop.")
+        for key in self.kwargs:
+            if not any(key in template for template in self.templates.values()):
+                logger.warning("--data.template_kwargs: the chat template does not use %r.", key)
 
     def render(self, messages: Sequence[Message], tools: Tools = None, prompt: bool = False) -> str:
         template = self.templates.get("tool_use" if tools else "default") or self.templates.get("default")
         kwargs = {**self.kwargs, **({"tools": tools} if tools else {}), "add_generation_prompt": prompt}
         write = partial(self.tokenizer.apply_chat_template, chat_template=template, tokenize=False, **kwargs)
+        messages = [_with_thinking(message) for message in messages]
         try:
-            try:
-                return write(list(messages))
-            except TypeError:  # some templates want a call's arguments as JSON text
-                return write([_with_text_arguments(message) for message in messages])
+            # A template that wants a call's arguments as JSON text either fails on an object, or prints it as Python.
+            with suppress(TypeError):
+                text = write(messages)
+                if not _prints_python(messages, text) or not _prints_python(_CALLING, write(_CALLING)):
+                    return text
+            return write([_with_text_arguments(message) for message in messages])
         except Exception as error:  # a template is a program, and fails in any way that Python can
             remedy = "Mend the row, use another template with --data.template, or pass --data.skip_bad_rows true."
             raise BadRow(f"the chat template fails: {' '.join(str(error).split())[:200].rstrip('.')}", remedy) from None
 
     def fit(self, messages: list[Message]) -> list[Message]:
         """The messages, with a system message moved into the first user turn if the template has no such role."""
-        if messages[0]["role"] != "system" or self._has_system_role:
+        if messages[0]["role"] != "system" or self._writes_system[messages[-1]["role"] == "assistant"]:
             return messages
         system, *rest = messages
         if not rest or rest[0]["role"] != "user":
@@ -112,23 +121,41 @@ class Renderer:
     def losses(self, messages: list[Message], tools: Tools, passages: list[Passage]) -> list[str]:
         """What the template left out that a row can do without. Raises `Unrenderable` for what it cannot."""
         text, notes = "".join(passage.text for passage in passages), {}
+        doubtful = False
         for index, message in enumerate(messages):
             role, content = message["role"], message["content"].strip()
-            if any(call["function"]["name"] not in text for call in message.get("tool_calls", ())):
-                raise Unrenderable(f"hold tool calls, which the chat template does not write ({_OTHER_TEMPLATE})")
-            if role != "assistant" and content not in text:
-                # Perhaps it was only escaped.
-                marked = [*messages[:index], {**message, "content": _MARK}, *messages[index + 1 :]]
-                if _MARK not in self.render(marked, tools):
-                    raise Unrenderable(f"hold {role} messages that the template does not write ({_OTHER_TEMPLATE})")
+            # Finding a tool's name or its short answer in the text proves nothing, and lost text may be only escaped.
+            unusual = role == "tool" or "tool_calls" in message or (role == "system" and index > 0)
+            doubtful = doubtful or unusual or (role != "assistant" and content not in text)
             if role == "assistant" and message.get("weight", 1):
                 thought, _, answer = content.rpartition("</think>")
                 parts = (message.get("reasoning_content", ""), thought.replace("<think>", ""), answer)
                 if any(part.strip() not in text for part in parts):
                     notes["have reasoning or other text in a reply that the chat template leaves out"] = True
+        if doubtful:
+            self._check_written(messages, tools)
         if tools and not self._writes_tools:
             notes["list tools, which the chat template leaves out"] = True
         return list(notes)
+
+    def _check_written(self, messages: list[Message], tools: Tools) -> None:
+        """Put a mark of its own in each call and each message that is not a reply, and look for them all."""
+        marked, missing = deepcopy(messages), dict[str, str]()
+        for message in marked:
+            for call in message.get("tool_calls", ()):
+                missing[mark := f"{_MARK}{len(missing)}z"] = "tool calls, which the chat template does not write"
+                call["function"]["arguments"] = {"mark": mark}
+            if (role := message["role"]) != "assistant" and message["content"].strip():
+                missing[mark := f"{_MARK}{len(missing)}z"] = f"{role} messages that the template does not write"
+                message["content"] = mark
+        # A template that rewrites earlier turns may write a message only until the next question.
+        scored = [i + 1 for i, m in enumerate(marked[:-1]) if m["role"] == "assistant" and m.get("weight", 1)]
+        for end in (len(marked), *scored):
+            text = self.render(marked[:end], tools)
+            missing = {mark: what for mark, what in missing.items() if mark not in text}
+            if not missing:
+                return
+        raise Unrenderable(f"hold {next(iter(missing.values()))} ({_OTHER_TEMPLATE})")
 
     def _reply_start(self, text: str, before: list[Message], tools: Tools) -> int:
         if before:
@@ -141,7 +168,16 @@ class Renderer:
                 # Not in the middle of a tag that merely begins like the prompt's.
                 opened = text.rfind("<", 0, shared)
                 return opened if opened > max(text.rfind(end, 0, shared) for end in "> \n") else shared
-        return shared_length(text, self.render([*before, _REPLY], tools))
+        # Two replies, since the real one may begin like either.
+        marked, other = (self.render([*before, {**_REPLY, "content": each}], tools) for each in (_MARK, "Hello"))
+        lead = marked.rpartition(_MARK)[0].removesuffix(self._before_reply)
+        return min(shared_length(text, lead or marked), shared_length(text, other))
+
+    @cached_property
+    def _before_reply(self) -> str:
+        """What the model itself writes between the generation prompt and a reply's content, such as a channel."""
+        prompt, opened = self.render([_USER], prompt=True), self.render([_USER, _REPLY]).rpartition(_MARK)[0]
+        return opened.removeprefix(prompt) if opened.startswith(prompt) else ""
 
     def reply_end(self, text: str) -> int:
         if text.endswith(self._after_turn):
@@ -166,11 +202,16 @@ class Renderer:
         return last[len(last.rstrip()) :] if last.strip() else ""
 
     @cached_property
-    def _has_system_role(self) -> bool:
-        try:
-            return _MARK in self.render([{"role": "system", "content": _MARK}, _USER], prompt=True)
-        except BadRow:
-            return False
+    def _writes_system(self) -> tuple[bool, bool]:
+        """In a prompt, and in a finished conversation: some templates write it only into a final user turn."""
+
+        def writes(*replies: Message) -> bool:
+            try:
+                return _MARK in self.render([{"role": "system", "content": _MARK}, _USER, *replies], prompt=not replies)
+            except BadRow:
+                return False
+
+        return writes(), writes({**_REPLY, "content": "Hello"})
 
     @cached_property
     def _writes_tools(self) -> bool:
@@ -181,9 +222,19 @@ class Renderer:
             return True  # it read them, and found this one too bare
 
 
+def _with_thinking(message: Message) -> Message:
+    """Templates know a reply's reasoning by either name."""
+    return {"thinking": message["reasoning_content"], **message} if "reasoning_content" in message else message
+
+
+def _prints_python(messages: Sequence[Message], text: str) -> bool:
+    arguments = (call["function"]["arguments"] for message in messages for call in message.get("tool_calls") or ())
+    return any(isinstance(each, dict) and each and repr(each) in text for each in arguments)
+
+
 def _with_text_arguments(message: Message) -> Message:
     message = deepcopy(message)
-    for call in message.get("tool_calls", ()):
+    for call in message.get("tool_calls") or ():
         call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
     return message
 

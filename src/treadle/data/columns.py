@@ -87,6 +87,9 @@ class _Columns:
             return self.dialogue("conversations", whole=conversation, response=next(iter(replies), None))
         prompt = conversation if conversation and self.response else self.find_prompt(prefer=kind == "prompt")
         if not prompt:
+            if not self.response and "role" in self.names and self.among(TEXT):
+                remedy = 'Put each conversation in one row, as {"messages": [...]}, or pass --data.text_field.'
+                raise UnknownShape(f"{self.listing()}, so the row is one message and not a conversation", remedy)
             if not self.response and (text := self.one(TEXT, "text", "text_field")):
                 return Shape("text", whole=text)
             flags = "--data.prompt_field" + (" and --data.response_field" if kind == "chat" else "")

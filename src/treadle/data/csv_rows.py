@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Collection, Iterable, Iterator
 from itertools import islice, zip_longest
 from typing import Any, TextIO
@@ -9,6 +10,8 @@ from typing import Any, TextIO
 from treadle.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, Row, plain_name
 from treadle.errors import InputError, require
 
+_AROUND_NAME = ' \t"\ufeff'
+_AS_SPREADSHEETS_QUOTE = re.compile(r'(?:(?: *"(?:[^"]++|"")*+(?:"|\Z)|[^"\t\n]*+)(?:[\t\n]|\Z))*+')
 _HEADER_WITHIN = 30  # records; what is above the header is a title
 
 
@@ -19,13 +22,13 @@ def csv_rows(text: TextIO, head: str, name: str, separator: str, known: Collecti
     if found is None:
         return
     separator, header_line, header = found
-    names = [plain_name(cell) for cell in header]
+    names = [_name(cell) for cell in header]
     for column in known:
         require(names.count(column) < 2, f"{name}, line {header_line}: two columns are named {column!r}. Rename one.")
 
     dialect: dict[str, Any] = {"delimiter": separator, "strict": True}
     dialect["skipinitialspace"] = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
-    if separator == "\t" and not _is_quoted(head):
+    if separator == "\t" and not _is_quoted(head.split("\n", header_line)[-1], len(header)):
         dialect["quoting"] = csv.QUOTE_NONE
     reader = csv.reader(islice(_lines(text, name), header_line, None), **dialect)
     while True:
@@ -37,26 +40,32 @@ def csv_rows(text: TextIO, head: str, name: str, separator: str, known: Collecti
         except csv.Error as error:
             yield Row(where, BadRow(_cause(error)))
             continue
-        if not any(cell.strip(" \t\x1a") for cell in cells) or _is_header(cells, names):
+        if not any(cell.strip(" \t\x1a") for cell in cells):
             continue
-        if any(cell.strip() for cell in cells[len(header) :]):
+        if _is_header(cells, names):
+            header = cells
+        elif any(cell.strip() for cell in cells[len(header) :]):
             cause = (
                 f"the row has {len(cells)} cells and the header {len(header)}; a cell with {separator!r} needs quotes"
             )
             yield Row(where, BadRow(cause))
         else:
-            yield Row(
-                where, {key.strip(' "'): cell for key, cell in zip_longest(header, cells[: len(header)]) if key.strip()}
-            )
+            keys = (key.strip(_AROUND_NAME) or f"column {number}" for number, key in enumerate(header, 1))
+            row = zip_longest(keys, cells[: len(header)], header)
+            yield Row(where, {key: cell for key, cell, named in row if cell or named.strip()})
+
+
+def _name(cell: str) -> str:
+    return plain_name(cell.strip(_AROUND_NAME))
 
 
 def _is_header(cells: list[str], names: list[str]) -> bool:
-    """Files joined end to end repeat it. With one column there is no telling it from a row."""
+    """Files joined end to end repeat it, in any order. With one column there is no telling it from a row."""
     return (
         len(names) > 1
         and len(cells[0]) < 100
-        and plain_name(cells[0]) == names[0]
-        and ([plain_name(cell) for cell in cells] == names)
+        and _name(cells[0]) in names
+        and sorted(map(_name, cells)) == sorted(names)
     )
 
 
@@ -67,7 +76,7 @@ def _find_header(head: str, suggested: str, known: Collection[str]) -> tuple[str
         reader = csv.reader(io.StringIO(head), delimiter=separator)
         records = [(cells, reader.line_num) for cells in islice(reader, _HEADER_WITHIN)]
         for index, (cells, line) in enumerate(records):
-            names = {plain_name(cell.strip(' "')) for cell in cells if len(cell) < 100} - {""}
+            names = {_name(cell) for cell in cells if len(cell) < 100} - {""}
             recognised = len(names.intersection(known))
             # A row whose "type" is "text" is not the header of the full rows above it.
             if recognised < 2 and any(1 < len(above) == len(cells) and all(above) for above, _ in records[:index]):
@@ -78,8 +87,11 @@ def _find_header(head: str, suggested: str, known: Collection[str]) -> tuple[str
     return best
 
 
-def _is_quoted(head: str) -> bool:
+def _is_quoted(head: str, width: int) -> bool:
     """Spreadsheets quote TSV cells as in CSV; scripts often just join them, and then a quote is text."""
+    row_a_line = all(line.count("\t") == width - 1 for line in head.split("\n")[:-1] if line)
+    if width > 1 and row_a_line and not _AS_SPREADSHEETS_QUOTE.fullmatch(head):
+        return False
     try:
         for _ in csv.reader(io.StringIO(head), delimiter="\t", strict=True):
             pass

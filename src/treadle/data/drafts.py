@@ -158,7 +158,7 @@ class Drafter:
             draft.extra_digest = hashlib.sha256(text.encode()).digest()
         for note in dict.fromkeys(notes):
             self.findings.note(note, draft.where)
-        self._note_special("\n".join(contents), draft.where)
+        self._note_special("\n".join([*contents, *_beside_contents(items)]), draft.where)
         return draft
 
     def _check_ids(self, ids: list[int]) -> None:
@@ -186,8 +186,9 @@ class Drafter:
 
     def _chat(self, chat: Chat, first: int, notes: list[str]) -> list[Passage]:
         renderer = self.recipe.renderer
-        messages = renderer.fit(chat.messages)
-        if messages is not chat.messages:
+        given = chat.messages if self.kind == "prompt" else _up_to_last_reply(chat.messages)
+        messages = renderer.fit(given)
+        if messages is not given:
             notes.append("had their system message moved into a user turn, as the chat template has no such role")
         if not renderer.templated and len(messages) > 2:
             notes.append("are conversations joined as plain text, for want of a chat template (see --data.template)")
@@ -195,7 +196,7 @@ class Drafter:
             passages = [Passage(renderer.render(messages, chat.tools, prompt=True), templated=renderer.templated)]
             return self._checked(passages, messages, chat, [], notes)
 
-        first -= len(chat.messages) - len(messages)
+        first -= len(given) - len(messages)
         replies = [i for i, m in enumerate(messages) if i >= first and m["role"] == "assistant" and m.get("weight", 1)]
         replies = replies[-1:] if self.options.last_reply_only else replies
         if not replies:
@@ -208,6 +209,8 @@ class Drafter:
         messages = messages[: replies[-1] + 1]
         passages = renderer.passages(messages, chat.tools, replies)
         if self.kind == "pair":
+            if len(passages) > 1:
+                notes.append("have earlier replies that are not scored, because the chat template rewrites them")
             replies = replies[-len(passages[-1].spans) :]
             passages = passages[-1:]
             passages[0].text = passages[0].text[: passages[0].spans[-1][1]]
@@ -221,6 +224,20 @@ class Drafter:
         weighted = [{**message, "weight": int(index in replies)} for index, message in enumerate(messages)]
         notes += self.recipe.renderer.losses(weighted, chat.tools, passages)
         return passages
+
+
+def _beside_contents(items: list[Text | Tokens | Chat]) -> Iterator[str]:
+    for item in items:
+        if isinstance(item, Chat):
+            others = (message.get(key) for message in item.messages for key in ("reasoning_content", "tool_calls"))
+            yield from (str(value) for value in (item.tools, *others) if value)
+
+
+def _up_to_last_reply(messages: list[Message]) -> list[Message]:
+    last = max((index for index, message in enumerate(messages) if message["role"] == "assistant"), default=None)
+    if last is None:
+        raise Unrenderable("have no assistant reply to score")
+    return messages[: last + 1]
 
 
 def _without_reply(messages: list[Message]) -> list[Message]:

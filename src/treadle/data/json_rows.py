@@ -2,10 +2,9 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, TextIO
 
-from treadle.data.columns import CONVERSATION, KNOWN
 from treadle.data.rows import MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, BadRow, Row, plain_name
 from treadle.errors import InputError
 
@@ -70,7 +69,7 @@ def json_lines(text: TextIO, name: str) -> Iterator[Row]:
             yield Row(where, value)
 
 
-def json_values(text: TextIO, name: str) -> Iterator[Row]:
+def json_values(text: TextIO, name: str, known: Collection[str]) -> Iterator[Row]:
     """The items of an array, or objects that follow one another, or the array in a wrapper such as {"data": [...]}."""
     scanner = _Scanner(text, name)
     while character := scanner.peek():
@@ -78,17 +77,17 @@ def json_values(text: TextIO, name: str) -> Iterator[Row]:
             yield from scanner.items()
             continue
         row = scanner.row()
-        if (key := _wrapped(row.value)) is None:
+        if (key := _wrapped(row.value, known)) is None:
             yield row
         else:
             yield from (Row(f"{name}, item {n} of {key!r}", item) for n, item in enumerate(row.value[key], 1))
 
 
-def _wrapped(value: Any) -> str | None:
-    if not isinstance(value, dict) or any(plain_name(key) in (*CONVERSATION, "chosen", "prompt") for key in value):
+def _wrapped(value: Any, known: Collection[str]) -> str | None:
+    if not isinstance(value, dict) or any(plain_name(key) in known for key in value):
         return None
     lists = [key for key, item in value.items() if isinstance(item, list) and item and isinstance(item[0], dict)]
-    if len(lists) > 1 or any(plain_name(key) in KNOWN for key in value):
+    if len(lists) > 1:
         return None
     return next((key for key in lists if not {"role", "from"}.intersection(map(plain_name, value[key][0]))), None)
 

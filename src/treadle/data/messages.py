@@ -1,9 +1,13 @@
 """Messages and tools, however they were written, in the form that chat templates read."""
 
+import ast
+import json
+import re
+from collections.abc import Mapping
 from typing import Any
 
 from treadle.data.json_rows import parse_json
-from treadle.data.rows import MAX_MESSAGES, BadRow, check_nesting, plain_name
+from treadle.data.rows import MAX_MESSAGES, MAX_NESTING, TOO_DEEP, BadRow, check_nesting, plain_name
 
 Message = dict[str, Any]
 
@@ -14,7 +18,13 @@ _ROLES = {
     **dict.fromkeys(("tool", "function", "observation", "function_response", "tool_response", "ipython"), "tool"),
     **dict.fromkeys(("function_call", "tool_call"), "call"),
 }
+MEDIA = ("image", "images", "audio", "audios", "video", "videos")
 _REASONING = ("reasoning_content", "thinking", "reasoning")
+_WEIGHT = ("weight", "train", "training", "loss")
+_OPENS_OBJECT = re.compile(r"""\s*\[?\s*\{\s*["']""")
+_KNOWN_ROLE = re.compile(rf"""(?<!\\)["'](role|from)["']\s*:\s*["']\s*({"|".join(_ROLES)})\s*["']""", re.IGNORECASE)
+_MESSAGE_KEY = re.compile(r"""["'](content|value|text|tool_calls)["']\s*:""", re.IGNORECASE)
+_LONGEST_LITERAL = 4_000_000  # characters; Python's parser needs a hundred times a text's size
 
 
 class Unrenderable(Exception):
@@ -23,28 +33,61 @@ class Unrenderable(Exception):
 
 def as_string(value: Any, what: str) -> str:
     """Text, or a number that stands for its digits."""
+    if isinstance(value, bytes):  # Parquet's strings, from writers that do not mark them as such
+        return value.decode(errors="surrogateescape")
     if isinstance(value, bool) or not isinstance(value, str | int | float) or value != value:
         raise BadRow(f"{what} is {'missing' if value is None or value != value else repr(value)[:60] + ', not text'}")
     return str(value)
 
 
 def structured(value: Any, what: str) -> Any:
-    """A list or object, which a table can only hold as JSON text."""
+    """A list or object, which a table can only hold as text: JSON, or a Python literal as pandas writes it."""
     if not isinstance(value, str):
         return value
     try:
         value = parse_json(value)
     except BadRow as error:
-        raise BadRow(f"in {what}, {error}") from None
+        if len(value) > _LONGEST_LITERAL or "'" not in value or not value.lstrip().startswith(("[", "{")):
+            raise BadRow(f"in {what}, {error}") from None
+        try:
+            value = plain_value(ast.literal_eval(value.strip()))
+        except (SyntaxError, ValueError, TypeError, MemoryError, RecursionError):
+            remedy = "Save the data as JSON Lines or Parquet, or pass --data.skip_bad_rows true."
+            raise BadRow(f"{what} is no whole Python literal, and {error}", remedy) from None
     check_nesting([value])
     return value
 
 
-def without_nulls(value: Any) -> Any:
-    """The value without the keys that Arrow added to its objects."""
-    if isinstance(value, dict):
-        return {key: without_nulls(item) for key, item in value.items() if item is not None}
-    return [without_nulls(item) for item in value] if isinstance(value, list) else value
+def spells_messages(text: str) -> bool:
+    """Whether a cell's text is messages, and not other JSON that a model is to read or write."""
+    if not (_OPENS_OBJECT.match(text) and _KNOWN_ROLE.search(text) and _MESSAGE_KEY.search(text)):
+        return False
+    try:
+        value = structured(text, "the cell")
+    except BadRow:
+        return text.lstrip().startswith("[")  # as when a spreadsheet cuts a long cell
+    first = value[0] if isinstance(value, list) else value
+    return isinstance(first, dict) and any(plain_name(key) in ("role", "from") for key in first)
+
+
+def plain_value(value: Any, columnar: bool = False, depth: int = 1) -> Any:
+    """The value as JSON would hold it: arrays and tuples as lists, and pandas' NaN for a missing cell as None.
+
+    A `columnar` value loses the keys that Arrow added to its objects.
+    """
+    if isinstance(value, str):
+        return value
+    if depth > MAX_NESTING:
+        raise BadRow(TOO_DEEP)
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        kept = ((key, item) for key, item in value.items() if not (columnar and item is None))
+        return {key: plain_value(item, columnar, depth + 1) for key, item in kept}
+    if isinstance(value, list | tuple):
+        ids = value and type(value[0]) is int and type(value[-1]) is int
+        return list(value) if ids else [plain_value(item, columnar, depth + 1) for item in value]
+    return None if isinstance(value, float) and value != value else value
 
 
 def read_messages(value: Any) -> list[Message]:
@@ -86,8 +129,10 @@ def _message(item: Any, what: str) -> Message:
     if role == "call":
         role, calls, content = "assistant", content, ""
     reasoning = next((given[key] for key in _REASONING if given.get(key)), None)
-    if given.keys() & {"images", "image", "audio"}:
+    if any(given.get(key) for key in MEDIA):
         raise Unrenderable("hold images, audio or files, which a text model cannot read")
+    if role == "tool" and isinstance(content, dict | list | bool) and not _is_parts(content):
+        content = json.dumps(content, ensure_ascii=False, default=str)
 
     message: Message = {"role": role, "content": "" if content is None and calls else _content(content, what)}
     if calls:
@@ -96,10 +141,15 @@ def _message(item: Any, what: str) -> Message:
     if reasoning:
         message["reasoning_content"] = as_string(reasoning, f"the reasoning of {what}")
     message |= {key: given[key] for key in ("name", "tool_call_id") if key in given}
-    weight = given.get("weight", 1)
+    weight = next((given[key] for key in _WEIGHT if key in given), 1)
     if weight not in (0, 1, "0", "1"):
         raise BadRow(f"{what} has the weight {repr(weight)[:40]}; it must be 0 or 1")
     return message if int(weight) else {**message, "weight": 0}
+
+
+def _is_parts(content: Any) -> bool:
+    first = content[0] if isinstance(content, list) and content else None
+    return isinstance(first, dict) and any(word in str(first.get("type")) for word in ("text", *MEDIA))
 
 
 def _content(content: Any, what: str) -> str:

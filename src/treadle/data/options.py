@@ -1,6 +1,5 @@
 """The `--data.*` options."""
 
-import codecs
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -71,12 +70,14 @@ class DataOptions:
             self.overlong in ("drop", "cut", "refuse"),
             f"--data.overlong must be drop, cut or refuse, not {self.overlong!r}.",
         )
+        for key in ("conversation", "chat_template", "tokenize", "add_generation_prompt", "continue_final_message"):
+            require(key not in self.template_kwargs, f"--data.template_kwargs cannot set {key}. Remove it.")
         require(self.ramp_steps >= 0, f"--data.ramp_steps must be at least 0, not {self.ramp_steps}.")
         require(
             not (self.text_field and (self.prompt_field or self.response_field)),
             "--data.text_field names the whole text, so it does not go with --data.prompt_field or .response_field.",
         )
         try:
-            codecs.lookup(self.encoding or "utf-8")
-        except LookupError:
+            "a".encode(self.encoding or "utf-8")
+        except (LookupError, ValueError):
             raise InputError(f"--data.encoding: {self.encoding!r} is not an encoding. Try utf-8 or cp1252.") from None

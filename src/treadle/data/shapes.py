@@ -1,6 +1,6 @@
 """From a row of any recognised shape to a record: its text, token ids or conversations."""
 
-import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
@@ -9,20 +9,21 @@ from treadle.data.chat import shared_length
 from treadle.data.columns import CONVERSATION, KNOWN, TOKENS, Shape, UnknownShape, recognise
 from treadle.data.findings import Findings
 from treadle.data.messages import (
+    MEDIA,
     Message,
     Unrenderable,
     as_string,
+    plain_value,
     read_messages,
     read_tools,
+    spells_messages,
     structured,
-    without_nulls,
 )
 from treadle.data.options import DataOptions
 from treadle.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, Row, check_nesting, plain_name
 
-_MESSAGES_AS_TEXT = re.compile(r'\s*\[?\s*\{\s*"(role|from|content|value)"\s*:', re.IGNORECASE)
 _Layout = tuple[Shape, dict[str, Any], str]  # with each plain name's key in the row, and words for it
-_MEDIA = ("image", "images", "audio", "audios", "video", "videos")
+_ECHO = 20  # characters; a shorter prompt may well open its reply
 
 
 @dataclass
@@ -70,18 +71,19 @@ class RowReader:
         elif isinstance(value, list):
             value = {"input_ids" if _is_ids(value) else "messages": value}
         elif not isinstance(value, dict):
-            raise BadRow(f"the row is {repr(value)[:60]}, not an object")
+            if not isinstance(value, Mapping):
+                raise BadRow(f"the row is {repr(value)[:60]}, not an object")
+            value = dict(value)
         check_nesting(value)
         if any(isinstance(cell, str) and len(cell) > MAX_ROW_CHARACTERS for cell in value.values()):
             raise BadRow(TOO_LARGE)
         shape, keys, label = self._shape_of(value)
         self.findings.shapes[label] = self.findings.shapes.get(label, 0) + 1
         chosen = self.options.prompt_field or self.options.text_field
-        if self.kind != "text" and not chosen and any(not _is_empty(value[keys[n]]) for n in _MEDIA if n in keys):
+        if self.kind != "text" and not chosen and any(not _is_empty(value[keys[n]]) for n in MEDIA if n in keys):
             raise Unrenderable("have an image, audio or video column (name the text's columns to train without it)")
         self._notes = []
-        cells = {name: value[keys[name]] for name in shape.columns()}
-        items = self._items(shape, without_nulls(cells) if row.columnar else cells)
+        items = self._items(shape, {name: plain_value(value[keys[name]], row.columnar) for name in shape.columns()})
         for note in dict.fromkeys(self._notes):
             self.findings.note(note, row.where)
         if self.kind != "prompt":
@@ -98,7 +100,10 @@ class RowReader:
         given = tuple(value)
         try:
             layout = shape, keys, _ = self._layout(given, ())
-            if shape.rejected or value[keys[shape.whole or shape.prompt or ""]] is not None:
+            if shape.rejected or not _is_empty(first := value[keys[shape.whole or shape.prompt or ""]]):
+                return layout
+            # An empty prompt beside its reply is still that shape, whatever else the row has.
+            if shape.prompt and shape.response and first == "" and not _is_empty(value[keys[shape.response]]):
                 return layout
         except UnknownShape:
             pass
@@ -130,7 +135,9 @@ class RowReader:
             if isinstance(whole, str):
                 return [self._prompt(whole, shape, cells) if self.kind == "prompt" else Text(whole)]
             if _is_ids(whole):
-                return [_masked(whole, {name: structured(cells.get(name), name) for name in shape.masks})]
+                return [
+                    _masked(whole, {name: structured(cells[name], name) for name in shape.masks if cells[name] != ""})
+                ]
             if self.kind == "text":
                 raise BadRow(f"{shape.whole!r} is a list, not text")
             if shape.response and whole[-1]["role"] != "assistant":
@@ -140,7 +147,8 @@ class RowReader:
         prompt = cell(shape.prompt)
         if isinstance(prompt, str) and shape.context and cells.get(shape.context) is not None:
             context = as_string(cells[shape.context], repr(shape.context))
-            prompt += f"\n\n{context}" if context.strip() else ""
+            if context.strip():
+                prompt = f"{prompt}\n\n{context}" if prompt.strip() else context
         if isinstance(prompt, str) and not prompt.strip() and self.kind != "prompt":
             self._notes.append("have an empty prompt")
         replies = [cell(name) for name in (shape.response, shape.rejected) if name]
@@ -157,9 +165,11 @@ class RowReader:
                 raise BadRow("chosen and rejected do not begin with the same prompt", remedy)
             return self._sides([Text(text[:start] if self.kind == "prompt" else text, start) for text in replies])
 
+        if isinstance(prompt, str) and len(prompt) > _ECHO and all(str(each).startswith(prompt) for each in replies):
+            self._notes.append("have a reply that begins with the whole prompt, which the model then sees twice")
         chats = []
         for reply in (_as_messages(reply, "assistant") for reply in replies):
-            whole = shape.rejected and self._holds_prompt(reply, prompt)
+            whole = self._holds_prompt(reply, prompt)
             if prompt is None and not whole:
                 raise BadRow("the pair has no prompt")
             lead = [] if whole else _history(cells.get(shape.history or "")) + _as_messages(prompt, "user")
@@ -170,12 +180,14 @@ class RowReader:
         return self._sides(list(chats))
 
     def _holds_prompt(self, side: list[Message], prompt: Any) -> bool:
-        """Whether a pair's side is a whole conversation, as it often is even beside a prompt column."""
-        if isinstance(prompt, list):
-            return side[: len(prompt)] == prompt or (side[0]["role"] == "system" and len(side) > 1)
-        if side[0]["role"] == "assistant":
+        """Whether a reply is a whole conversation, as it often is even beside a prompt column."""
+        lead = _as_messages(prompt or "", "user")
+        if side[: len(lead)] == lead:
+            return True
+        opener = side[0]["role"]
+        if opener in ("assistant", "tool") or (opener == "user" and lead[-1]["role"] == "assistant"):
             return False
-        if prompt and not any(prompt.strip() in message["content"] for message in side):
+        if not all(any(asked["content"].strip() in message["content"] for message in side) for asked in lead):
             self._notes.append("have a prompt that is not in their conversations, and is not used")
         return True
 
@@ -193,13 +205,18 @@ class RowReader:
         return Chat(self._with_system(messages, shape, cells), read_tools(cells.get(shape.tools or "")))
 
     def _with_system(self, messages: list[Message], shape: Shape, cells: dict[str, Any]) -> list[Message]:
-        system = cells.get(shape.system or "") or self.options.system
+        own = cells.get(shape.system or "")
+        system = own or self.options.system
         if not system or messages[0]["role"] == "system":
+            if own and str(own).strip() not in messages[0]["content"]:
+                self._notes.append("have a system column that is not used, as their conversation has another message")
             return messages
         return [{"role": "system", "content": as_string(system, "the system message")}, *messages]
 
 
 def _is_empty(value: Any) -> bool:
+    if isinstance(value, float):
+        return value != value
     return value is None or (isinstance(value, str | list | dict) and not value)
 
 
@@ -208,21 +225,20 @@ def _is_ids(value: Any) -> bool:
 
 
 def _cell(name: str, value: Any, kind: str) -> str | list[int] | list[Message]:
-    if hasattr(value, "tolist"):  # an array or a tensor from the API
-        value = value.tolist()
     if isinstance(value, str):
         listed = name in CONVERSATION + TOKENS or name.endswith("_ids")
-        if listed or (kind != "text" and _MESSAGES_AS_TEXT.match(value)):
-            try:
-                value = structured(value, repr(name))
-            except BadRow:
-                if listed:
-                    raise
+        if listed or (kind != "text" and spells_messages(value)):
+            value = structured(value, repr(name)) if value.strip() else []
     if _is_ids(value):
         return list(value)
     if value == []:
         raise BadRow(f"{name!r} is empty")
-    return read_messages(value) if isinstance(value, list | dict) else as_string(value, repr(name))
+    if not isinstance(value, list | dict):
+        return as_string(value, repr(name))
+    try:
+        return read_messages(value)
+    except BadRow as error:
+        raise BadRow(f"in {name!r}, {error}") from None
 
 
 def _as_messages(value: Any, role: str) -> list[Message]:
@@ -256,13 +272,14 @@ def _masked(ids: list[int], masks: dict[str, Any]) -> Tokens:
     for name, mask in masks.items():
         if mask is None:
             continue
-        mask = mask.tolist() if hasattr(mask, "tolist") else mask
         if not isinstance(mask, list) or len(mask) != len(ids):
             raise BadRow(f"{name!r} is not a list as long as the token ids")
         if name == "labels":
             if any(label not in (-100, token) for label, token in zip(mask, ids, strict=True)):
                 raise BadRow("each label must be its own token's id or -100; labels are not shifted")
             mask = [label != -100 for label in mask]
+        elif any(flag not in (0, 1) for flag in mask):
+            raise BadRow(f"{name!r} holds something other than 0 and 1")
         if name == "attention_mask":
             real = mask
         scored = [bool(so_far and flag) for so_far, flag in zip(scored, mask, strict=True)]

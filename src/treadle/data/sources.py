@@ -35,13 +35,13 @@ class Records:
         """How much of `size` has been read."""
         return self._done
 
-    def rows(self) -> Iterator[Row]:
+    def rows(self, documents: bool = False) -> Iterator[Row]:
         columnar = _is_dataset(self._records)
         try:
             for number, value in enumerate(self._records.with_format(None) if columnar else self._records, 1):
                 self._done = number
                 yield Row(f"{self.name}, row {number}", value, columnar)
-        except OSError as error:
+        except (OSError, ImportError) as error:  # decoding an image or audio column needs a library of its own
             raise InputError(f"{self.name} cannot be read: {error}") from None
 
     def digest(self) -> str:
@@ -128,26 +128,36 @@ def _named_parts(name: str, role: str, options: DataOptions) -> list[Part]:
             require(path.is_file(), f"--data.{role}: {name} can be read only once. Save it as a file first.")
             return [DataFile(path, options)]
     except OSError as error:
-        raise InputError(f"--data.{role}: {name[:200]} cannot be read: {error.strerror}.") from None
+        raise InputError(
+            f"--data.{role}: {str(error.filename or name)[:200]} cannot be read: {error.strerror}."
+        ) from None
     hub = _HUB.fullmatch(name)
     if hub:
         place = Path(hub["name"])
         if not container_of(place) and not (len(place.parts) > 1 and place.parent.is_dir()):
             return [_hub_part(hub, role, options.stream and role == "train")]
     matches = sorted(glob.glob(str(path), recursive=True))  # noqa: PTH207 (pathlib refuses absolute patterns)
-    files: list[Part] = [DataFile(Path(match), options) for match in matches if Path(match).is_file()]
-    require(files, f"--data.{role}: " + (f"no file matches {name}." if "*" in name else f"{name} does not exist."))
-    return files
+    paths = [path for path in map(Path, matches) if not path.is_dir() and not _NOT_DATA.fullmatch(path.name.lower())]
+    require(paths, f"--data.{role}: " + (f"no file matches {name}." if "*" in name else f"{name} does not exist."))
+    _warn_of_other_splits({path: _split_of([path.name]) for path in paths}, role)
+    return [DataFile(path, options) for path in paths]
+
+
+def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """Unlike `rglob`, this follows links to folders, and passes over no broken link or unreadable folder."""
+    if (real := folder.resolve()) in above:
+        return
+    for path in folder.iterdir():
+        if path.name.startswith("."):
+            continue
+        if path.is_dir():
+            yield from _walk(path, (*above, real))
+        elif path.is_file() or not path.exists():
+            yield path
 
 
 def _folder_files(folder: Path, role: str) -> list[Path]:
-    found = sorted(
-        path
-        for path in folder.rglob("*")
-        if path.is_file()
-        and not _NOT_DATA.fullmatch(path.name.lower())
-        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
-    )
+    found = sorted(path for path in _walk(folder) if not _NOT_DATA.fullmatch(path.name.lower()))
     files = [path for path in found if container_of(path)]
     require(files, f"--data.{role}: {folder} holds no JSON, CSV, TSV, Parquet, Arrow or text file. Try a glob.")
     if others := [path for path in found if not container_of(path)]:
@@ -156,11 +166,17 @@ def _folder_files(folder: Path, role: str) -> list[Path]:
     # A downloaded data set keeps its splits side by side, and reading them all would train on the test.
     splits = {path: _split_of(path.relative_to(folder).parts) for path in files}
     if len(set(splits.values()) - {None}) < 2:
+        _warn_of_other_splits(splits, role)
         return files
     own = [path for path in files if splits[path] == role]
     require(own, f"--data.{role}: {folder} holds several splits, and none is named {role}. Name the files.")
     logger.warning("%s holds several splits: reading %d of its %d files as %s.", folder, len(own), len(files), role)
     return own
+
+
+def _warn_of_other_splits(splits: dict[Path, str | None], role: str) -> None:
+    if role == "train" and (others := [path for path, split in splits.items() if split not in (None, role)]):
+        logger.warning("--data.train includes %d files named like held-out data, such as %s.", len(others), others[0])
 
 
 def _split_of(parts: Iterable[str]) -> str | None:

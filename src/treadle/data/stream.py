@@ -102,7 +102,7 @@ def _blocks(parts: list[Part], drafter: Drafter, start: dict[str, int]) -> Itera
     def drafts() -> Iterator[Draft]:
         rows, pieces, index = start["row"], start["piece"], start["id"]
         for part in range(start["part"], len(parts)):
-            for number, row in islice(enumerate(parts[part].rows()), rows, None):
+            for number, row in islice(enumerate(parts[part].rows(documents=drafter.kind == "text")), rows, None):
                 for piece, draft in islice(enumerate(drafter.drafts(row, index)), pieces, None):
                     if not places:
                         places.append({"part": part, "row": number, "piece": piece, "id": index})

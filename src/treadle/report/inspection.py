@@ -53,6 +53,8 @@ def show(corpus: Corpus, tokenizer: Any, *, batch_size: int, samples: int = 3, c
 
     unit = "documents" if corpus.kind == "text" else "examples"
     surveys = {name: _survey(parts, corpus.kind) for name, parts in sets.items()}
+    if any(source.streamed for source in corpus.train):
+        surveys["train"].partial = True
     name, survey = next(iter(surveys.items()))
     _heading(out, f"Lengths in tokens: {name} {unit}")
     out.print(_histogram(survey.lengths))
@@ -152,7 +154,9 @@ def _survey(parts: list[Any], kind: str) -> _Survey:
                 samples = examples[index].samples
                 rows = [sample.tokens for sample in samples]
                 survey.scored += sum(int(sample.scored.sum()) for sample in samples)
-                survey.prompts.append(_digest([rows[0][: int(np.argmax(samples[0].scored))]]))
+                # A row that is scored whole has no prompt, only a first token.
+                if (start := int(np.argmax(samples[0].scored))) > 1:
+                    survey.prompts.append(_digest([rows[0][:start]]))
             survey.lengths.append(max(map(len, rows)))
             survey.tokens += sum(map(len, rows))
             survey.digests.append(_digest(rows))
@@ -174,8 +178,9 @@ def _totals(survey: _Survey, unit: str, train: _Survey | None, kind: str) -> str
         parts.append(f"{survey.scored:,} scored ({survey.scored / survey.tokens:.0%})")
     parts.append(f"{count - len(set(survey.digests)):,} duplicates")
     if train:
-        seen, asked = set(train.digests), set(train.prompts) - {_digest([np.empty(0)])}
-        parts.append(f"{sum(digest in seen for digest in survey.digests):,} also in the training data")
+        seen, asked = set(train.digests), set(train.prompts)
+        data = "the surveyed part of the training data" if train.partial else "the training data"
+        parts.append(f"{sum(digest in seen for digest in survey.digests):,} also in {data}")
         if kind in ("chat", "pair"):
             parts.append(f"{sum(digest in asked for digest in survey.prompts):,} whose first prompt is in it")
     return ", ".join(parts) + "."
