@@ -1,8 +1,8 @@
 """Whether each preference and RL task learns on a real model, measured on held-out data.
 
-    python benchmarks/learning.py grpo ppo dpo reward
+    python benchmarks/learning.py grpo stale ppo dpo reward
 
-The task is the demo's: name the last of five words. A pair's rejected reply is another word of the list.
+`stale` is GRPO with a Ray worker at staleness 2. The task is the demo's: name the last of five words. A pair's rejected reply is another word of the list.
 """
 
 import argparse
@@ -52,6 +52,7 @@ def preference(kind, steps, lr):
 
 RUNS = {
     "grpo": reinforcement(treadle.GRPO, 20),
+    "stale": reinforcement(treadle.GRPO, 30, {"workers": 1, "max_staleness": 2}),
     "ppo": reinforcement(treadle.PPO, 20),
     "dpo": preference(treadle.DPO, 10, 1e-5),
     "reward": preference(treadle.RewardModel, 30, 1e-4),

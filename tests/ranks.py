@@ -1,7 +1,10 @@
 """Many runs to one launch of some ranks."""
 
+import shutil
+import subprocess
 from dataclasses import replace
 
+import pytest
 import torch
 
 import treadle
@@ -12,6 +15,16 @@ import runs
 
 def together(size, work):
     return launch(size, "cpu", 120, work)
+
+
+def isolated(*command):
+    """Runs in a network namespace with nothing but loopback."""
+    prefix = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    if not shutil.which("unshare") or subprocess.run([*prefix, "true"], capture_output=True).returncode:
+        pytest.skip("it needs network namespaces, with unshare and ip")
+    done = subprocess.run([*prefix, *map(str, command)], capture_output=True, text=True, timeout=840)
+    assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-4000:]
+    return done
 
 
 def train_all(size, options):

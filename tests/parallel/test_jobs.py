@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import psutil
 import pytest
@@ -200,10 +201,25 @@ def test_the_launcher_passes_on_ctrl_c_and_leaves_no_rank_when_it_is_killed(llam
         assert len(runs.saved_steps(tmp_path / "run")) == 1
 
 
-def test_torchrun_restarts_a_job_whose_rank_died_and_it_ends_with_the_same_bits(llama, tmp_path):
-    (tmp_path / "alone").mkdir()
-    flags = ["--save.every_steps", "5", "--save.background", "false"]
-    assert main([*command(llama, tmp_path / "alone", 60), *flags, "--parallel.dp", "2"]) == 0
+SAVING = ["--save.every_steps", "5", "--save.background", "false"]
+
+
+@pytest.fixture(scope="module")
+def left_alone(llama, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("alone")
+    assert main([*command(llama, folder, 30), *SAVING, "--parallel.dp", "2"]) == 0
+    return folder / "run"
+
+
+def test_a_cut_link_between_two_machines_ends_the_job_and_the_same_command_finishes_it(llama, tmp_path, left_alone):
+    script = Path(__file__).with_name("two_machines.py")
+    done = ranks.isolated(sys.executable, script, tmp_path, *command(llama, tmp_path, 30), *SAVING)
+    print(done.stdout)
+    assert "lost contact with another rank" in done.stderr
+    runs.assert_same_run(tmp_path / "run", left_alone)
+
+
+def test_torchrun_restarts_a_job_whose_rank_died_and_it_ends_with_the_same_bits(llama, tmp_path, left_alone):
     torchrun = "--nproc-per-node 2 --max-restarts 1 --master-addr 127.0.0.1 --local-addr 127.0.0.1 --master-port"
     arguments = [
         sys.executable,
@@ -215,7 +231,7 @@ def test_torchrun_restarts_a_job_whose_rank_died_and_it_ends_with_the_same_bits(
         "treadle",
     ]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    with subprocess.Popen([*arguments, *command(llama, tmp_path, 60), *flags], env=environment) as agent:
+    with subprocess.Popen([*arguments, *command(llama, tmp_path, 30), *SAVING], env=environment) as agent:
         try:
             wait_for(lambda: lines(tmp_path / "run" / "metrics.jsonl") > 6)
             psutil.Process(agent.pid).children()[-1].kill()
@@ -223,4 +239,4 @@ def test_torchrun_restarts_a_job_whose_rank_died_and_it_ends_with_the_same_bits(
         finally:
             agent.terminate()
     assert len(runs.events(tmp_path / "run", "resume")) == 1
-    runs.assert_same_run(tmp_path / "run", tmp_path / "alone" / "run")
+    runs.assert_same_run(tmp_path / "run", left_alone)

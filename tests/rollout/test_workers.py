@@ -1,5 +1,3 @@
-import shutil
-import subprocess
 import sys
 from pathlib import Path
 
@@ -7,18 +5,14 @@ import pytest
 
 from treadle import GRPO, InputError
 
+import ranks
 import runs
-
-ISOLATED = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 
 
 def test_on_ray():
-    """Ray runs in a network namespace with nothing but loopback, so that no default of its own can reach out."""
-    if not shutil.which("unshare") or subprocess.run([*ISOLATED, "true"], capture_output=True).returncode:
-        pytest.skip("it needs unshare and ip, to keep Ray on loopback")
-    tests = [sys.executable, "-m", "pytest", "--quiet", "--tb=short", str(Path(__file__).with_name("on_ray.py"))]
-    done = subprocess.run([*ISOLATED, *tests], capture_output=True, text=True, timeout=840)
-    assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-2000:]
+    """With nothing but loopback, no default of Ray's can reach out."""
+    done = ranks.isolated(sys.executable, "-m", "pytest", "-q", "--tb=short", Path(__file__).with_name("on_ray.py"))
+    assert " passed" in done.stdout
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,107 @@
+"""Asynchronous RL beside synchronous, in one run, with one thread for the trainer and one for a worker.
+
+    python benchmarks/asynchronous.py plain
+    python benchmarks/asynchronous.py tools
+
+`plain` has replies of a length at which generating and training take about equally long. In `tools`, an environment
+answers once between two replies, after a log-normal delay that is the same for the same prompt in both runs.
+The steps at the start, while the queue fills, and at the end, when nothing is left to generate, are left out.
+"""
+
+import argparse
+import os
+import random
+import statistics
+import tempfile
+import time
+from collections import Counter
+
+os.environ["OMP_NUM_THREADS"] = "1"
+
+import treadle
+from treadle.tasks.demo import questions
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WARM_UP = 2
+
+
+class Slow:
+    """Half of its answers take less than `median` seconds, and one in twenty more than 12 times that."""
+
+    median, asked = 1.0, Counter()
+
+    def reset(self, prompt, words):
+        self.key, self.answered = " ".join(words), False
+
+    def step(self, reply):
+        if self.answered:
+            return "", 0.0, True
+        self.answered = True
+        Slow.asked[self.key] += 1
+        time.sleep(self.median * min(random.Random(f"{self.key} {Slow.asked[self.key]}").lognormvariate(0, 1.5), 30))
+        return "Check that, and answer again.", 0.0, False
+
+
+def varying(completion_ids, **columns):
+    return [sum(ids) % 1009 / 1009 for ids in completion_ids]
+
+
+class Clock(treadle.Callback):
+    def __init__(self):
+        self.rows = []
+
+    def after_step(self, state, result):
+        self.rows.append(result.metrics | {"end": time.perf_counter()})
+
+
+def run(options, staleness, steps):
+    stories = [{"prompt": f"A story about {', '.join(row['words'])}.\n\n"} for row in questions(500, 0)]
+    rollout = {"group_size": 8, "max_new_tokens": options.new_tokens}
+    if options.workload == "tools":
+        Slow.asked.clear()
+        rollout = {"group_size": 4, "max_new_tokens": 32, "environment": Slow}
+    clock = Clock()
+    with tempfile.TemporaryDirectory() as out:
+        settings = treadle.GRPO(
+            model=MODEL,
+            out=out,
+            steps=WARM_UP + steps + staleness,
+            stop_after=WARM_UP + steps,
+            batch_size=2,
+            precision="float32",
+            reward=varying,
+            data=treadle.DataOptions(train=questions(500, 0) if options.workload == "tools" else stories),
+            optim=treadle.OptimOptions(lr=1e-7, schedule="constant"),
+            rollout=treadle.RolloutOptions(workers=1, max_staleness=staleness, **rollout),
+            sync=treadle.SyncOptions(every=min(options.sync_every, staleness + 1), verify=1),
+            log=treadle.LogOptions(level="warning"),
+        )
+        treadle.train(settings, callbacks=[clock])
+    seconds = (clock.rows[-1]["end"] - clock.rows[WARM_UP - 1]["end"]) / steps
+    mean = {
+        key: statistics.fmean(row[key] for row in clock.rows[WARM_UP:])
+        for key in ("time/generate", "time/sync", "tokens")
+    }
+    print(
+        f"staleness {staleness}: {seconds:.2f} s a step, of which {mean['time/generate']:.2f} waiting for rollouts and "
+        f"{mean['time/sync']:.2f} syncing; {mean['tokens']:.0f} tokens a step",
+        flush=True,
+    )
+    return seconds
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("workload", choices=["plain", "tools"])
+    parser.add_argument("--steps", type=int, default=6, help="timed steps")
+    parser.add_argument("--staleness", type=int, help="by default 2, and 6 with tools")
+    parser.add_argument("--sync_every", type=int, default=1)
+    parser.add_argument("--new_tokens", type=int, default=16)
+    options = parser.parse_args()
+    staleness = options.staleness or (6 if options.workload == "tools" else 2)
+    synchronous, asynchronous = (run(options, each, options.steps) for each in (0, staleness))
+    print(f"asynchronous is {synchronous / asynchronous:.2f} times as fast")
+
+
+if __name__ == "__main__":
+    main()
