@@ -3,14 +3,22 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 # A GSM8K file: JSON lines with `question` and `answer`.
 GSM8K ?= ../shared/data/gsm8k/train.jsonl
+PAIRS ?= ../shared/data/formats/dpo_en_demo.json
+PLAYS ?= ../shared/data/tinyshakespeare/input.txt
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-gpu lint bench
 
 demo: .venv/.base
 	$(BIN)/treadle demo
 
 test: .venv/.dev
 	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal
+
+# The agreement tests, then the benchmarks, which take a GPU where there is one.
+test-gpu: .venv/.dev
+	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no CUDA device.")'
+	$(BIN)/pytest --quiet tests/gpu
+	$(MAKE) bench
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -20,9 +28,19 @@ lint: .venv/.dev
 
 bench: .venv/.bench
 	@test -f "$(GSM8K)" || { echo "Pass GSM8K=FILE: train.jsonl from github.com/openai/grade-school-math"; exit 2; }
+	@test -f "$(PAIRS)" || { echo "Pass PAIRS=FILE: data/dpo_en_demo.json from github.com/hiyouga/LLaMA-Factory"; exit 2; }
+	@test -f "$(PLAYS)" || { echo "Pass PLAYS=FILE: data/tinyshakespeare/input.txt from github.com/karpathy/char-rnn"; exit 2; }
 	$(BIN)/python benchmarks/beside_trl.py sft --data "$(GSM8K)"
 	$(BIN)/python benchmarks/beside_trl.py grpo --data "$(GSM8K)"
+	$(BIN)/python benchmarks/beside_trl.py grpo-long --data "$(GSM8K)"
+	$(BIN)/python benchmarks/beside_trl.py dpo --data "$(PAIRS)"
 	$(BIN)/python benchmarks/sampling.py --data "$(GSM8K)"
+	$(BIN)/treadle pretrain --config recipes/shakespeare.yaml --data.train "$(PLAYS)"
+	$(BIN)/python benchmarks/long_samples.py small
+	$(BIN)/python benchmarks/long_samples.py smollm2
+	$(BIN)/python benchmarks/ranks.py --data "$(GSM8K)"
+	$(BIN)/python benchmarks/asynchronous.py plain
+	$(BIN)/python benchmarks/asynchronous.py tools
 	$(BIN)/python benchmarks/saving.py
 	$(BIN)/python benchmarks/token_cache.py
 

@@ -2,7 +2,8 @@
 
     python benchmarks/learning.py grpo stale ppo dpo reward
 
-`stale` is GRPO with a Ray worker at staleness 2. The task is the demo's: name the last of five words. A pair's rejected reply is another word of the list.
+`stale` is GRPO with a Ray worker at staleness 2. The task is the demo's: name the last of five words.
+A pair's rejected reply is another word of the list.
 """
 
 import argparse

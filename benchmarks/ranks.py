@@ -1,4 +1,4 @@
-"""Two one-thread ranks beside one, in one run: speed, memory for weights and optimizer state, and the pipeline's bubble.
+"""Two one-thread ranks beside one, in one run: speed, memory for weights and moments, and the pipeline's bubble.
 
     python benchmarks/ranks.py --data gsm8k/train.jsonl
 

@@ -62,7 +62,9 @@ def test_chunks_run_ahead_in_order_and_backward_in_reverse(batch, budget):
         order = [(piece.number, piece.ahead) for piece in pieces if piece.forest is forest]
         assert order == [(n, True) for n in range(count - 1)] + [(n, False) for n in reversed(range(count))]
     forward_only = plan(units, budget, gradients=False)
-    assert [piece.number for piece in forward_only] == [p.number for p in pieces if p.ahead or p.last]
+    assert [piece.number for piece in forward_only] == [
+        p.number for p in plan(units, budget, mix=False) if p.ahead or p.last
+    ]
 
 
 def computed(batch, budget):
@@ -72,6 +74,13 @@ def computed(batch, budget):
 def test_micro_batches_break_between_groups_and_come_out_even():
     batch = [sample([group] * 100, [reply] * 11) for reply in range(10, 14) for group in range(4)]
     assert computed(batch, 450) == [280, 280]
+
+
+def test_short_samples_fill_up_a_long_ones_first_chunk_and_do_not_run_ahead():
+    batch = [sample([0], [0] * 230), *(sample([number], [number] * 35) for number in range(1, 5))]
+    pieces = plan([[path] for path in paths_of(batch)], 100)
+    assert [piece.stop - piece.start for piece in pieces if not piece.ahead] == [100, 100, 100, 70]
+    assert sum(piece.stop - piece.start for piece in pieces if piece.ahead) == 130
 
 
 def test_a_long_shared_prompt_is_carried_rather_than_repeated():

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 
+from treadle.data.sample import Example
 from treadle.engine.engine import Engine
 from treadle.model import forest_attention, head
 from treadle.model.lora import add_lora
@@ -164,3 +165,16 @@ def test_only_norms_and_blocks_that_compute_the_same_are_slimmed():
     assert slimmed(tiny.model()) == {"LlamaRMSNorm", "LlamaMLP"}
     assert slimmed(tiny.model(hidden_act="gelu")) == {"LlamaRMSNorm"}
     assert slimmed(tiny.model("gemma2")) == set()
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+@pytest.mark.parametrize("objective", [CrossEntropy(), Coupled()], ids=["token", "sample"])
+def test_short_samples_in_a_long_ones_chunk_leave_the_gradient_as_it_is(kind, objective):
+    samples = [reference.sample([9], list(range(100, 169))), *(reference.sample([n], [n + 1] * 9) for n in range(3))]
+    examples = [Example(number, (one,)) for number, one in enumerate(samples)]
+    model, job = tiny.model(kind), Job(TokenBatch.of(examples), {"policy": objective})
+    expected = engine_for(model, 1000).run(job).loss, reference.gradient(model)
+    engine = engine_for(model, 30)
+    assert max(each.work.piece.guests for each in engine._split(job)) == 18
+    assert engine.run(job).loss == pytest.approx(expected[0], rel=1e-5)
+    assert reference.relative_error(reference.gradient(model), expected[1]) < 1e-4

@@ -88,6 +88,8 @@ def test_a_step_moves_the_weights_as_it_does_in_one_process(alone, tmp_path, siz
             same = {key: value for key, value in expected.items() if not key.endswith(("_tokens", "flops"))}
             assert {key: row[key] for key in same} == pytest.approx(same, rel=1e-4, abs=1e-5), case
         assert [row["tokens"] for row in runs.rollouts(ours)] == [row["tokens"] for row in runs.rollouts(theirs)]
+    if "pp" in layout:
+        assert "Under a pipeline, a sample is never cut" in (tmp_path / "tied" / "run.log").read_text()
     if layout == {"dp": 3}:
         assert runs.column(tmp_path / "fewer samples than ranks", "filler_tokens")[0] >= 2
 

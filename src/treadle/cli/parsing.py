@@ -4,13 +4,17 @@ import difflib
 import re
 from collections.abc import Sequence
 from dataclasses import fields, is_dataclass
+from itertools import pairwise
 from typing import Any, NoReturn, TypeVar
 
 from jsonargparse import ArgumentParser, DefaultHelpFormatter, Namespace, set_parsing_settings
 
-from treadle.errors import InputError
+from treadle.errors import InputError, require
 
 Options = TypeVar("Options")
+
+# As YAML, a folder called 2025 would be a number, and a pattern with a colon a mapping.
+_TEXT_OR_YAML = {"--data.train", "--data.valid", "--data.test", "--reward"}
 
 set_parsing_settings(docstring_parse_attribute_docstrings=True)
 
@@ -30,7 +34,7 @@ class Parser(ArgumentParser):
             name = ".".join(filter(None, key.groups()))
             message = f"{name} is not a setting of {self.prog}. {self._advice(f'--{name}').replace('mean --', 'mean ')}"
         elif wrong := re.search(r'Parser key "([\w.]+)": (.*?)(?:Given|Got) value: (.*)', message):
-            message = f"--{wrong[1]} takes {_expected(wrong[2])}, not {wrong[3]!r}."
+            message = f"--{wrong[1]} takes {_expected(wrong[2])}, not {wrong[3].partition(' - ')[0]!r}."
         raise InputError(re.sub(r'Parser key "([\w.]+)":', r"--\1:", message))
 
     def _advice(self, name: str) -> str:
@@ -74,7 +78,14 @@ def parse_options(kind: type[Options], parser: Parser, arguments: Sequence[str])
             files += [argument] if "=" in argument else [argument, next(rest, "")]
         else:
             flags.append(argument)
-    parsed = parser.parse_args([*files, *flags])
+    try:
+        parsed = parser.parse_args([*files, *flags])
+    except UnicodeDecodeError:
+        raise InputError("The --config file is not UTF-8 text. Save it again as that.") from None
+    words = [word for flag in flags for word in (flag.split("=", 1) if flag.startswith("--") else [flag])]
+    for flag, value in pairwise(words):
+        if flag in _TEXT_OR_YAML and not value.startswith(("[", "{")) and value != "null":
+            parsed[flag[2:]] = value
     given = {flag.partition("=")[0] for flag in flags}
     for flag, other in (("steps", "epochs"), ("epochs", "steps")):
         if f"--{flag}" in given and f"--{other}" not in given:
@@ -82,7 +93,12 @@ def parse_options(kind: type[Options], parser: Parser, arguments: Sequence[str])
     return _build(kind, parsed), parsed
 
 
-def _build(kind: Any, parsed: Namespace) -> Any:
+def _build(kind: Any, parsed: Namespace, name: str = "") -> Any:
+    require(isinstance(parsed, Namespace), f"In the --config file, {name} takes indented keys, or can be left out.")
     values = {field.name: parsed[field.name] for field in fields(kind)}
-    nested = {field.name: _build(field.type, values[field.name]) for field in fields(kind) if is_dataclass(field.type)}
+    nested = {
+        field.name: _build(field.type, values[field.name], field.name)
+        for field in fields(kind)
+        if is_dataclass(field.type)
+    }
     return kind(**values | nested)

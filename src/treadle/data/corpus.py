@@ -115,6 +115,10 @@ class Corpus:
         rows = [len(source.examples) if self.kind == "text" else source.findings.rows for source in train]
         return Feed(cursors, [source.weight for source in train], rows, batch_size, options.ramp_steps)
 
+    @property
+    def valid_identity(self) -> str:
+        return _digest([list(self.valid), [source.table.digest for source in self.sources if source.role == "valid"]])
+
 
 def open_corpus(kind: str, options: DataOptions, tokenizer: Any, *, context: int | None, seed: int) -> Corpus:
     """Read the data as windows of "text", or as "chat", "pair" or "prompt" rows, for a model of that context."""

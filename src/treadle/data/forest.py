@@ -57,6 +57,11 @@ class Forest:
         return slice(*np.searchsorted(self.reads, [start, stop]).tolist())
 
 
+def side_by_side(left: Forest, right: Forest) -> Forest:
+    shifted = {**vars(right), "until": right.until + len(left), "reads": right.reads + len(left)}
+    return Forest(**{name: np.concatenate([array, shifted[name]]) for name, array in vars(left).items()})
+
+
 def sort_key(path: Path) -> bytes:
     """Sorting by this puts every set of paths with a common prefix side by side."""
     return path.tokens.tobytes()

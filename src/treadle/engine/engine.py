@@ -15,6 +15,7 @@ from treadle.engine.hardware import choose_device, choose_dtype, out_of_memory
 from treadle.engine.learning_rate import learning_rate
 from treadle.engine.loss_scale import LossScale
 from treadle.engine.mesh import Mesh
+from treadle.engine.module_state import Before, buffer_names, extra_state, load_buffers, load_extra_state, saved_buffers
 from treadle.engine.optimizer import Optimizer
 from treadle.engine.options import Device, OptimOptions, Precision
 from treadle.engine.output import Output, Totals
@@ -78,7 +79,7 @@ class Engine:
         self.shrink: Callable[[], bool] | None = None
         self._given, self._forward_step, self._split, self._schedule = models, forward_step, split, schedule
         self._finite = True
-        self._buffers: list[tuple[Tensor, Tensor]] | None = None  # as they were before this update's first pass
+        self._before: list[Before] | None = None  # this update's first pass
 
         freeze(self.models.values(), optim.freeze)
         no_decay = names_matching(self.models, optim.no_decay, "--optim.no_decay")
@@ -130,9 +131,8 @@ class Engine:
 
     def run(self, batch: Any, *, forward_only: bool = False) -> Totals:
         """Run the schedule over a batch, adding to the gradients unless `forward_only`."""
-        if not forward_only and self._buffers is None:
-            buffers = (buffer for name in self.optimizers for buffer in saved_buffers(self.models[name]).values())
-            self._buffers = [(buffer, buffer.clone()) for buffer in buffers]
+        if not forward_only and self._before is None:
+            self._before = [Before(self.models[name]) for name in self.optimizers]
         start = RandomState(self.device) if self.shrink else None
         while True:
             try:
@@ -153,6 +153,9 @@ class Engine:
             start.restore()
             if not forward_only:
                 self._undo()
+        if self.device.type == "cuda":
+            with self.timers("device"):  # the passes only queued their work, and their results on the way back
+                torch.cuda.synchronize(self.device)
         totals = self._total(outputs)
         self._finite &= forward_only or math.isfinite(totals.loss + (totals.aux_loss or 0))
         return totals
@@ -176,6 +179,9 @@ class Engine:
         """Clip the gradients and update the weights, or skip if anything is not finite. Then clear the gradients."""
         lr = learning_rate(self.optim, self.updates)
         with self.timers("update"):
+            for parameter in (each for optimizer in self.optimizers.values() for each in optimizer.parameters.values()):
+                if parameter.grad is not None and parameter.grad.is_sparse:
+                    parameter.grad = parameter.grad.to_dense()
             self._settle_gradients()
             for optimizer in self.optimizers.values():
                 optimizer.multiply_gradients(1 / self._loss_scale.factor)
@@ -185,7 +191,7 @@ class Engine:
                 for name, optimizer in self.optimizers.items():
                     optimizer.step(lr, norms[name])
                 self.updates += 1
-                self._buffers = None
+                self._before = None
             self._loss_scale.update(skipped=skipped)
             self.zero_grad()
         return Update(lr, norms, skipped)
@@ -202,18 +208,19 @@ class Engine:
     def zero_grad(self) -> None:
         """Forget the passes since the last update: their gradients, and what they did to running statistics."""
         self._undo()
-        self._finite, self._buffers = True, None
+        self._finite, self._before = True, None
 
     def _undo(self) -> None:
         for model in self.models.values():
             model.zero_grad()
-        for buffer, before in self._buffers or ():
-            buffer.copy_(before)
+        for before in self._before or ():
+            before.restore()
 
     def state_dict(self) -> dict[str, Any]:
         """All that training changes. Frozen weights are left out."""
         return {
-            "weights": {name: self._weights(name) for name in self.optimizers},
+            "weights": {name: self._trained(name) | saved_buffers(self.models[name]) for name in self.optimizers},
+            "extra": {name: extra_state(self.models[name]) for name in self.optimizers},
             "optimizers": {name: optimizer.state_dict() for name, optimizer in self.optimizers.items()},
             "updates": self.updates,
             "loss_scale": self._loss_scale.state_dict(),
@@ -221,17 +228,25 @@ class Engine:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for name, optimizer in self.optimizers.items():
-            for key, weight in self._weights(name).items():
+            for key, weight in self._trained(name).items():
                 weight.copy_(state["weights"][name][key])
+            load_buffers(self.models[name], state["weights"][name], self.device)
+            load_extra_state(self.models[name], state["extra"][name])
             optimizer.load_state_dict(state["optimizers"][name])
         self.updates = state["updates"]
         self._loss_scale.load_state_dict(state["loss_scale"])
 
     def room_for(self, outline: Mapping[str, Any]) -> dict[str, Any]:
         """The outline of a saved state, cut down to this rank's part, with the tensors to read that into."""
+        weights = {}
+        for name in self.optimizers:
+            saved = outline["weights"][name]
+            weights[name] = self._trained(name) | {
+                key: saved[key] for key in buffer_names(self.models[name]) & set(saved)
+            }
         return {
             **outline,
-            "weights": {name: self._weights(name) for name in self.optimizers},
+            "weights": weights,
             "optimizers": {name: each.room_for(outline["optimizers"][name]) for name, each in self.optimizers.items()},
         }
 
@@ -244,9 +259,8 @@ class Engine:
     def parameter_count(self, name: str, *, trained_only: bool = False) -> int:
         return sum(shape.numel() for shape, trained in self.catalogue[name].values() if trained or not trained_only)
 
-    def _weights(self, name: str) -> dict[str, Tensor]:
-        tensors = self.optimizers[name].parameters | saved_buffers(self.models[name])
-        return {key: tensor.detach() for key, tensor in tensors.items()}
+    def _trained(self, name: str) -> dict[str, Tensor]:
+        return {key: weight.detach() for key, weight in self.optimizers[name].parameters.items()}
 
     def to_json(self) -> str:
         """The engine's state for a person to read. `print(engine)` shows the same."""
@@ -270,13 +284,3 @@ class Engine:
         return json.dumps(summary, indent=2)
 
     __str__ = to_json
-
-
-def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
-    """The buffers that belong in a checkpoint, such as batch-norm statistics."""
-    return {
-        f"{prefix}.{name}".lstrip("."): buffer
-        for prefix, module in model.named_modules()
-        for name, buffer in module.named_buffers(recurse=False)
-        if name not in module._non_persistent_buffers_set
-    }

@@ -4,7 +4,9 @@ import ctypes
 import os
 import platform
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from treadle.engine.options import Device, Precision
 from treadle.errors import require
@@ -27,6 +29,16 @@ def choose_dtype(precision: Precision, device: torch.device) -> torch.dtype:
     else:
         fast = device.type == "cpu" and torch.cpu._is_amx_tile_supported() and torch.cpu._init_amx()
     return torch.bfloat16 if fast else torch.float32
+
+
+def upload(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
+    """To the device without waiting for it: a copy from pinned memory queues behind the work that is under way."""
+    tensor = torch.from_numpy(values) if isinstance(values, np.ndarray) else values
+    return (
+        tensor.pin_memory().to(device, non_blocking=True)
+        if device.type == "cuda" and tensor.is_cpu
+        else tensor.to(device)
+    )
 
 
 def make_deterministic() -> None:

@@ -82,11 +82,11 @@ def _watch(processes: dict[Any, Any]) -> dict[str, _Ending]:
     endings: dict[str, _Ending] = {}
     running, deadline = list(processes), None
     while running and (ready := wait(running, deadline and max(deadline - time.monotonic(), 0))):
-        for pipe in ready:
+        for pipe in (pipe for pipe in processes if pipe in ready):
             process = processes[pipe]
             running.remove(pipe)
             try:
-                ending = pipe.recv()  # type: ignore[union-attr]
+                ending = pipe.recv()
             except (EOFError, OSError):
                 process.join(_GRACE_SECONDS)
                 code = process.exitcode or 0

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
-from treadle.engine.engine import Engine, saved_buffers
+from treadle.engine.engine import Engine
 from treadle.engine.mesh import Mesh, local, whole
+from treadle.engine.module_state import saved_buffers
 from treadle.engine.output import Output, Totals
 from treadle.engine.pipeline import Pipeline
 
@@ -66,7 +67,7 @@ class MeshEngine(Engine):
         return totals
 
     def _busy(self) -> float:
-        return sum(self.timers.totals.get(phase, 0.0) for phase in ("forward", "backward"))
+        return sum(self.timers.totals.get(phase, 0.0) for phase in ("forward", "backward", "device"))
 
     def _total(self, outputs: Sequence[Output]) -> Totals:
         times = (time.perf_counter() - self._began[0], self._busy() - self._began[1])

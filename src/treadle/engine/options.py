@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Literal
 
+from treadle.choices import check_choices
 from treadle.errors import require
 
 Device = Literal["auto", "cpu", "cuda", "mps"]
@@ -46,6 +47,7 @@ class OptimOptions:
     """A factor on the rate for each pattern; the first that matches counts."""
 
     def __post_init__(self) -> None:
+        check_choices(self, "optim.")
         for name in ("lr", "weight_decay", "clip_norm", "eps", "warmup_steps"):
             require(0 <= (getattr(self, name) or 0) < math.inf, f"--optim.{name} must be a finite number, 0 or more.")
         require(all(0 <= beta < 1 for beta in self.betas), "--optim.betas must be at least 0 and below 1.")

@@ -19,7 +19,7 @@ _VISIBLE_SECONDS = 90  # a network file system may remember for a minute that a 
 # What a run writes. A folder that has any of these, but no marker, is somebody else's.
 _NAMES = (
     *("config.yaml", "metrics.jsonl", "events.jsonl", "summary.json", "run.log"),
-    *("checkpoints", "model", "adapter", "tokenizer", "rollouts", "filtered", "sync", "tensorboard", "profile"),
+    *("checkpoints", "model", "adapter", "base", "tokenizer", "rollouts", "filtered", "sync", "tensorboard", "profile"),
 )
 
 
@@ -107,6 +107,11 @@ class RunFolder(ExitStack):
                 f"Another run is using {self.path}. Wait for it, stop it, or name another --out."
             ) from None
         self._locked = True
+
+
+def best_step(path: Path) -> int | None:
+    """It can be newer than the last checkpoint's own, where an evaluation came after that."""
+    return json.loads((path / MARKER).read_text()).get("best")
 
 
 def is_run(path: Path) -> bool:

@@ -20,12 +20,18 @@ if TYPE_CHECKING:
 
 
 class Saving(Callback):
-    """Saves on a cadence and at each new best evaluation. `record` gives what to store about the run itself."""
+    """Saves on a cadence and at each new best evaluation. `record` gives what to store about the run itself.
 
-    def __init__(self, folder: RunFolder, options: SaveOptions, record: Callable[[], dict[str, Any]]) -> None:
+    `basis` stands for the validation data. Where it has changed, the best so far is forgotten.
+    """
+
+    def __init__(
+        self, folder: RunFolder, options: SaveOptions, record: Callable[[], dict[str, Any]], basis: str
+    ) -> None:
         self._folder, self._store, self._options, self._record = folder, folder.store, options, record
         self._cadence = Cadence(options)
-        self._best: dict[str, Any] = {"metric": options.best, "step": None, "value": None}
+        self._best: dict[str, Any] = {"contest": [options.best, options.best_mode, basis], "step": None, "value": None}
+        self._forgotten = False
         self._evaluated: dict[str, Any] = {}
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._writing: Future[int] | None = None
@@ -33,6 +39,9 @@ class Saving(Callback):
     def on_start(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self._cadence.mark(trainer.state)
+        self._folder.mark(best=self._best["step"])
+        if self._forgotten:
+            trainer.event("warning", "--save.best or its data has changed, so the best checkpoint is chosen anew.")
 
     def on_row(self, row: dict[str, Any]) -> None:
         if row["step"]:
@@ -56,7 +65,8 @@ class Saving(Callback):
         value, best = float(evaluated[metric]), self._best["value"]
         if not math.isfinite(value) or (best is not None and (value >= best if lower else value <= best)):
             return False
-        self._best = {"metric": metric, "step": state.step, "value": value}
+        self._best = {**self._best, "step": state.step, "value": value}
+        self._folder.mark(best=state.step)
         return True
 
     def save(self, *, background: bool = False) -> None:
@@ -98,5 +108,7 @@ class Saving(Callback):
         return {"best": self._best}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state["best"]["metric"] == self._options.best:
+        if state["best"]["contest"] == self._best["contest"]:
             self._best = state["best"]
+        else:
+            self._forgotten = bool(self._options.best) and state["best"]["step"] is not None

@@ -1,21 +1,23 @@
 """The one loop."""
 
 import logging
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from treadle.engine.engine import Engine
-from treadle.engine.randomness import Generators
+from treadle.engine.randomness import Generators, seeded
 from treadle.errors import Stopped
 from treadle.loop.callback import Callback, Event, Outcome, StepResult
 from treadle.loop.encoding import encode
 from treadle.loop.saving import Saving
 from treadle.loop.state import Source, State
 from treadle.loop.stop import StopRequest
+from treadle.seeds import derive_seed
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +54,8 @@ class Trainer:
         self.rank, self.devices = self.ranks.rank, self.ranks.size
         self._source, self._saving, self._stop_request, self._stop_after = source, saving, stop_request, stop_after
         self._callbacks = {**callbacks, "saving": saving}
-        self._started: list[Callback] = []
+        self._started: dict[str, Callback] = {}
+        self._thread = threading.current_thread()
         self._generators = Generators(engine.device)
         self._consistent = False  # whether a checkpoint taken now would be a true one
         # The callbacks that have yet to see the last step. A checkpoint keeps them, so that none misses it.
@@ -64,10 +67,11 @@ class Trainer:
         outcome: Outcome = "failed"
         with self._stop_request.listening(), ExitStack() as ending:
             try:
-                for callback in self._callbacks.values():
+                for name, callback in self._callbacks.items():
                     ending.callback(lambda callback=callback: callback.on_end(self.state, outcome))  # type: ignore[misc]
-                    self._started.append(callback)
-                    callback.on_start(self)
+                    self._started[name] = callback
+                    with self._own_randomness(name):
+                        callback.on_start(self)
                 for kind, message in opening:
                     self.event(kind, message)
                 encode(self.state_dict(), {})  # state that cannot be saved is better refused now than hours on
@@ -159,7 +163,8 @@ class Trainer:
         """Publish a row of metrics. It must have a `step`."""
         # Users' callbacks first: if one fails, the row is not yet in any file, and is published after the resume.
         for name in sorted(self._callbacks, key=lambda name: not name.startswith(USER)):
-            self._callbacks[name].on_row(row)
+            with self._own_randomness(name):
+                self._callbacks[name].on_row(row)
 
     def event(self, kind: str, message: str, step: int | None = None) -> None:
         """Log a message, and keep it among the run's events."""
@@ -167,8 +172,15 @@ class Trainer:
             logger.error("Rank %d: %s", self.rank, message)
         elif kind != "error":  # the exception itself is on its way to the user
             logger.log(logging.WARNING if kind in _WARNINGS else logging.INFO, "%s", message)
-        for callback in self._started:
-            callback.on_event(Event(kind, self.state.step if step is None else step, message))
+        for name, callback in self._started.items():
+            with self._own_randomness(name):
+                callback.on_event(Event(kind, self.state.step if step is None else step, message))
+
+    def _own_randomness(self, name: str) -> AbstractContextManager[None]:
+        """For the hooks that a resume or the clock calls more or less often than in a run left alone."""
+        if name.startswith(USER) and threading.current_thread() is self._thread:
+            return seeded(derive_seed(name, self.state.step), self.engine.device)
+        return nullcontext()
 
     def state_dict(self) -> dict[str, Any]:
         """The first rank has all but the other ranks' shards and random streams."""

@@ -23,10 +23,10 @@ def default_budget(
     layer = 4 * 4 * width + dtype.itemsize * (5 * width + 4 * inner)  # norms keep float32 whatever the precision
     depth = getattr(config, "num_hidden_layers", 32)
     token = 2 * layer + 4 * width * depth if checkpointing else layer * depth
-    room = _CPU_BYTES
+    weights = {weight for each in (model, *others) for weight in each.parameters()}
+    state = sum(weight.numel() * (18 if weight.requires_grad else 4) for weight in weights)
+    room = _CPU_BYTES + state * (1 - 1 / layout.dp)  # shards are gathered for each micro-batch, so fewer are better
     if device.type != "cpu":
         total = torch.mps.recommended_max_memory() if device.type == "mps" else torch.cuda.mem_get_info(device)[1]
-        weights = {weight for each in (model, *others) for weight in each.parameters()}
-        state = sum(weight.numel() * (18 if weight.requires_grad else 4) for weight in weights)
         room = 0.6 * (total - (0 if layout.offload else state / (layout.size // layout.replicas)))
     return int(min(max(room / token, _FEWEST), _MOST)) // 64 * 64

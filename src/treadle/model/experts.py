@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from treadle.engine.hardware import upload
 from treadle.model.backbone import Model
 
 
@@ -71,6 +72,6 @@ class Balance:
             self.counts[router].index_add_(0, chosen.flatten(), users.repeat_interleave(self._chosen))
             if self.frequencies is None:
                 self.frequencies = torch.full((len(self._routers), experts), self._chosen / experts)
-            self.frequencies = self.frequencies.to(users.device)
+            self.frequencies = upload(self.frequencies, users.device)
             total = total + experts * (probabilities * self.frequencies[router] * users[:, None]).sum()
         return total * (self._weight / len(self._routers) / self._tokens)

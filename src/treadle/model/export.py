@@ -3,7 +3,7 @@
 import copy
 import json
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +21,8 @@ from treadle.model.options import Dtype
 _INDEX = "model.safetensors.index.json"
 
 
-def export_model(model: Model, tokenizer: Any, folder: Path, dtype: Dtype) -> None:
-    """With any LoRA merged. `model` itself is left as it is."""
+def export_model(model: Model, tokenizer: Any, folder: Path, dtype: Dtype, stops: Sequence[int] = ()) -> None:
+    """With any LoRA merged, and with `stops` as the tokens that end `generate`. `model` itself is left as it is."""
     on_cpu = {id(weight): nn.Parameter(weight.detach().cpu()) for weight in model.parameters()}
     model = copy.deepcopy(model, on_cpu)
     if has_lora(model):
@@ -33,14 +33,23 @@ def export_model(model: Model, tokenizer: Any, folder: Path, dtype: Dtype) -> No
         pad = tokenizer.pad_token_id
         model.config.pad_token_id = None if pad == tokenizer.eos_token_id else pad
 
+    generation = None
+    if model.can_generate():
+        # Written apart, because transformers refuses to save settings that it loads without complaint.
+        generation, model.generation_config = model.generation_config, type(model.generation_config)()
+        if len(stops) > 1 or (stops and generation.eos_token_id is None):
+            generation.eos_token_id = list(stops) if len(stops) > 1 else stops[0]
+
     def write(scratch: Path) -> None:
         model.save_pretrained(scratch)
+        if generation is not None:
+            generation.to_json_file(scratch / "generation_config.json")
         tokenizer.save_pretrained(scratch)
 
     publish(folder, write)
 
 
-def export_adapter(model: Model, tokenizer: Any, folder: Path, dtype: Dtype, base: str) -> None:
+def export_adapter(model: Model, tokenizer: Any, folder: Path, dtype: Dtype, base: Sequence[Any]) -> None:
     def write(scratch: Path) -> None:
         save_adapter(model, scratch, base, getattr(torch, dtype))
         tokenizer.save_pretrained(scratch)

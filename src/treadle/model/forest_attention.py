@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from treadle.data.planner import Piece
+from treadle.model import flex as flex_kernel
 from treadle.model.attention import AttentionCall
 
 # For each layer, one chunk's keys and values: [1, kv_heads, tokens, head_dim].
@@ -31,25 +32,33 @@ class _Span:
 class ForestAttention:
     """The `Attend` function of one micro-batch. `carried` holds the keys and values of the earlier chunks."""
 
-    def __init__(self, piece: Piece, carried: Sequence[KeysValues] = ()) -> None:
+    def __init__(self, piece: Piece, carried: Sequence[KeysValues] = (), *, flex: bool = False) -> None:
         self.made: KeysValues = {}  # kept only where a later chunk needs them
-        self._keep = not piece.last
+        self._piece, self._flex = piece, flex
+        self._masks: dict[int | None, Any] = {}  # by window
         self._carried = carried[: piece.number]
         self._depth = int(piece.forest.positions[piece.start : piece.stop].max()) + 1
         self._spans, chunk = [], 0
         for segment in piece.forest.segments(piece.cuts):
             chunk += segment.start == piece.cuts[chunk + 1]
             if segment.start < piece.stop and segment.until > piece.start:
-                keys = slice(segment.start - piece.cuts[chunk], segment.stop - piece.cuts[chunk])
+                keys = slice(segment.start - piece.start_of(chunk), segment.stop - piece.start_of(chunk))
                 below = slice(max(segment.stop - piece.start, 0), min(segment.until, piece.stop) - piece.start)
                 self._spans.append(_Span(chunk, keys, int(piece.forest.positions[segment.start]), below))
 
-    @torch.compiler.disable
     def __call__(self, call: AttentionCall) -> Tensor:
-        if self._keep:
-            self.made[call.layer] = (call.key, call.value)
+        if not self._piece.last:
+            guests = max(self._piece.guests - self._piece.start, 0)
+            self.made[call.layer] = (call.key[:, :, guests:], call.value[:, :, guests:])
         chunks = [*(layers[call.layer] for layers in self._carried), (call.key, call.value)]
         window = call.window if call.window and call.window < self._depth else None
+        if self._flex and not call.dropout and call.key.shape == call.value.shape:
+            if window not in self._masks:
+                self._masks[window] = flex_kernel.block_mask(self._piece, window, call.query.device)
+            key, value = (torch.cat(side, dim=2) if len(side) > 1 else side[0] for side in zip(*chunks, strict=True))
+            return flex_kernel.attend(call.query, key, value, self._masks[window], call.scale, call.softcap).transpose(
+                1, 2
+            )
         simple = not (window or call.softcap or call.dropout) and call.key.shape == call.value.shape
         if simple and call.query.device.type == "cpu":
             flat = [tensor for pair in chunks for tensor in pair]

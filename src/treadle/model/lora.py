@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -108,14 +109,14 @@ def merge_lora(model: Model) -> None:
         model.config.tie_word_embeddings = False
 
 
-def save_adapter(model: Model, folder: Path, base: str, dtype: torch.dtype) -> None:
-    """In the layout that `peft.PeftModel.from_pretrained` reads."""
+def save_adapter(model: Model, folder: Path, base: Sequence[Any], dtype: torch.dtype) -> None:
+    """In the layout that `peft.PeftModel.from_pretrained` reads. `base` is a name and a revision."""
     from peft import get_peft_model_state_dict
 
     weights = get_peft_model_state_dict(model, save_embedding_layers=False)
     whole = {name: weight for name, weight in model.named_parameters() if weight.requires_grad and "lora_" not in name}
     config = copy.deepcopy(model.peft_config["default"])
-    config.base_model_name_or_path, config.inference_mode = base, True
+    (config.base_model_name_or_path, config.revision), config.inference_mode = base, True
     config.modules_to_save = sorted({name.rpartition(".")[0] for name in whole}) or None
     config.save_pretrained(folder)
     tensors = {

@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
-import torch
+import numpy as np
 from torch import Tensor
 
 from treadle.data.sample import Example, Sample
+from treadle.engine.hardware import upload
 
 Unit = Literal["token", "sample", "example"]
 
@@ -41,10 +42,12 @@ class Scores:
     index: Tensor  # [tokens]; each one's place among the batch's scored tokens, for `columns`
     sample: Tensor  # [tokens]; each one's sample in the batch
     entropy: Tensor | None = None  # [tokens]; in RL only, and without a gradient
+    _host_sample: np.ndarray | None = field(default=None, repr=False)  # so that nothing waits for the device
 
     def by_sample(self, values: Tensor) -> tuple[Tensor, Tensor]:
         """The samples present, in the batch's order, and the sum of per-token `values` over each."""
-        samples, slots = torch.unique(self.sample, return_inverse=True)
+        known = self.sample.cpu().numpy() if self._host_sample is None else self._host_sample
+        samples, slots = (upload(each, values.device) for each in np.unique(known, return_inverse=True))
         return samples, values.new_zeros(len(samples)).index_add(0, slots, values)
 
 

@@ -41,7 +41,8 @@ class Origin:
     identity: Callable[[], str]  # the same for the same weights, wherever they are kept
     tokenizer: Callable[[], Any]
     adapter_rank: int | None = None  # where it is a LoRA adapter on another model
-    base: str | None = None  # that other model
+    base: tuple[str, str | None] | None = None  # that other model's name and revision
+    checkpoint: bool = False  # whether it is one of treadle's
 
     @property
     def context(self) -> int | None:
@@ -238,7 +239,15 @@ def _adapter(name: str, revision: str | None, settings: dict[str, Any], identity
         return f"{identity()} on {base.identity()}"
 
     return Origin(
-        name, revision, base.config, base.config_identity, load, both, tokenizer, settings.get("r"), base.name
+        name,
+        revision,
+        base.config,
+        base.config_identity,
+        load,
+        both,
+        tokenizer,
+        settings.get("r"),
+        (base.name, base.revision),
     )
 
 

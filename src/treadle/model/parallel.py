@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 
+from treadle.engine.host_collectives import AllGather, ReduceScatter
 from treadle.engine.layout import Layout
 from treadle.engine.mesh import Mesh
 from treadle.engine.mesh_engine import Partial
@@ -63,9 +64,12 @@ def place(scorer: Scorer, mesh: Mesh, dtype: torch.dtype, *, half_frozen: bool) 
     def shard(module: nn.Module, **settings: Any) -> None:
         if layout.offload:
             settings["offload_policy"] = CPUOffloadPolicy(pin_memory=device.type == "cuda")
-        sharded = fully_shard(module, mesh=mesh.devices["dp"], **settings)
+        sharded: Any = fully_shard(module, mesh=mesh.devices["dp"], **settings)
         sharded.set_gradient_divide_factor(1.0)  # a loss is already divided by the global batch's count
         sharded.set_force_sum_reduction_for_comms(True)
+        if device.type == "cpu" and layout.dp > 1:
+            sharded.set_custom_all_gather(AllGather())
+            sharded.set_custom_reduce_scatter(ReduceScatter())
 
     layers, summed = layers_of(model), []
     load(set(model.parameters()) - set(layers.parameters()))

@@ -4,7 +4,7 @@ import inspect
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from treadle.data.planner import Piece
+from treadle.engine.hardware import upload
 from treadle.engine.inject import inject
 from treadle.engine.output import Output
 from treadle.model.backbone import Model, hidden_states, logit_cap
@@ -52,13 +53,14 @@ class Scorer(nn.Module):
         scalar: bool = False,
         temperature: float | None = None,
         dropout: bool = True,
+        flex: bool = False,
         device: torch.device | None = None,
     ) -> None:
         """`temperature` is that of RL's sampling; with one, entropies are measured too."""
         super().__init__()
         self.model, self.fast, self.scalar = model, fast, scalar
         self.temperature, self.dropout = temperature, dropout
-        self.device = device or model.device
+        self.device, self.flex = device or model.device, flex
         self.balance: Balance | None = None
         self.stages: Stages | None = None
         self.sharded = False
@@ -81,7 +83,7 @@ class Scorer(nn.Module):
     def _with_gradients(self, work: Work) -> Output:
         piece, carry, objective = work.piece, work.carry, work.objective
         assert objective is not None
-        attention = ForestAttention(piece, carry.keys_values)
+        attention = self._attention(work)
         if not self.has_head(work.stage):
             return Output(outputs=self._row(work, attention))
         output = Output()
@@ -94,7 +96,12 @@ class Scorer(nn.Module):
             if objective.unit == "token" or piece.last:
                 output = self._loss(work, values, entropy)
             else:
-                owed.append((values, carry.values.pop()))
+                guests = piece.forest.reads_between(piece.start, max(piece.guests, piece.start))
+                count = guests.stop - guests.start
+                if count:
+                    scores = self._scores(piece, guests, values[:count], None if entropy is None else entropy[:count])
+                    output = Output(*objective.loss(scores, work.batch))
+                owed.append((values[count:], carry.values.pop()))
         if not piece.last:
             for layer, leaves in carry.keys_values.pop().items():
                 owed += zip(attention.made.pop(layer), leaves, strict=True)
@@ -102,6 +109,16 @@ class Scorer(nn.Module):
         if owed:
             output.loss = inject(output.loss, [tensor for tensor, _ in owed], [leaf.grad for _, leaf in owed])
         return output
+
+    def _attention(self, work: Work) -> ForestAttention:
+        return ForestAttention(work.piece, work.carry.keys_values, flex=self.flex)
+
+    def draws_noise(self) -> bool:
+        """Whether a pass may draw random numbers, so that only one of the same shape can repeat it."""
+        settings = self.model.config.get_text_config().to_dict()
+        rates = [rate for name, rate in settings.items() if "drop" in name or "jitter" in name]
+        rates += [module.p for module in self.modules() if isinstance(module, nn.Dropout)]
+        return self.dropout and any(isinstance(rate, float) and rate > 0 for rate in rates)
 
     def has_head(self, stage: int) -> bool:
         return self.stages is None or stage == self.stages.count - 1
@@ -112,7 +129,7 @@ class Scorer(nn.Module):
             return self._run_ahead(work, coupled=objective is not None and objective.unit != "token")
         if not piece.last:
             return self._run_ahead(work, coupled=True)
-        attention = ForestAttention(piece, carry.keys_values)
+        attention = self._attention(work)
         if not self.has_head(work.stage):
             return Output(outputs=self._row(work, attention))
         values, entropy = self._values(work, attention)
@@ -121,7 +138,7 @@ class Scorer(nn.Module):
 
     def _run_ahead(self, work: Work, *, coupled: bool) -> Output:
         carry = work.carry
-        attention = ForestAttention(work.piece, carry.keys_values)
+        attention = self._attention(work)
         if coupled:
             values, entropy = self._values(work, attention)
             carry.values.append(values.requires_grad_())
@@ -134,14 +151,18 @@ class Scorer(nn.Module):
     def _loss(self, work: Work, values: Tensor, entropy: Tensor | None) -> Output:
         """The loss on this chunk's values, and on those that the earlier chunks left."""
         piece, carry = work.piece, work.carry
-        reads = piece.forest.reads_between(0 if carry.values else piece.start, piece.stop)
+        reads = piece.forest.reads_between(piece.guests if carry.values else piece.start, piece.stop)
         if reads.start == reads.stop:
             return Output(loss=values.sum())
         if entropy is not None:
             entropy = torch.cat([*carry.entropies, entropy])  # type: ignore[list-item]
         scores = self._scores(piece, reads, torch.cat([*carry.values, values]), entropy)
         if work.objective is None:
-            return Output(outputs=Scores(**{key: t if t is None else t.cpu() for key, t in vars(scores).items()}))
+            queued = self.device.type == "cuda"  # the engine waits for the device after the last micro-batch
+            tensors: dict[str, Any] = {
+                key: t.to("cpu", non_blocking=queued) for key, t in vars(scores).items() if isinstance(t, Tensor)
+            }
+            return Output(outputs=replace(scores, **tensors))
         return Output(*work.objective.loss(scores, work.batch))
 
     def _fused_loss(self, work: Work, hidden: Tensor, objective: Objective) -> Output:
@@ -217,10 +238,10 @@ class Scorer(nn.Module):
     def _scores(self, piece: Piece, reads: slice, values: Tensor, entropy: Tensor | None) -> Scores:
         forest = piece.forest
         targets, index, samples = (self._tensor(a[reads]) for a in (forest.targets, forest.index, forest.samples))
-        return Scores(values, targets, index, samples, entropy)
+        return Scores(values, targets, index, samples, entropy, forest.samples[reads])
 
     def _tensor(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(self.device, non_blocking=self.device.type == "cuda")
+        return upload(array, self.device)
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from treadle.data.forest import Path
 from treadle.data.planner import Piece, paths_of, plan
 from treadle.data.sample import Example
 from treadle.engine.engine import Engine
+from treadle.engine.hardware import upload
 from treadle.engine.mesh import Mesh
 from treadle.engine.output import Output
 from treadle.engine.randomness import RandomState
@@ -67,6 +68,7 @@ class Scoring:
         """With `shift` 0, a scored token is read at its own position, as a reward model's last token is."""
         self.scorers, self.budget, self.shift, self._mesh = scorers, budget, shift, mesh or Mesh()
         self._vocabulary = min(scorer.model.get_input_embeddings().weight.shape[0] for scorer in scorers.values())
+        self._mixes = {name: not scorer.draws_noise() for name, scorer in scorers.items()}
         self._costs = {name: _cost(scorer) for name, scorer in scorers.items()}
 
     def split(self, job: Job) -> list[_MicroBatch]:
@@ -80,7 +82,7 @@ class Scoring:
         micro_batches = []
         for name, objective in job.objectives.items():
             scorer = self.scorers[name]
-            columns = {key: column.to(scorer.device) for key, column in job.batch.columns.items()}
+            columns = {key: upload(column, scorer.device) for key, column in job.batch.columns.items()}
             batch = replace(job.batch, columns=columns)
             if scorer.balance and torch.is_grad_enabled():
                 scorer.balance.begin(sum(len(path.tokens) for path in paths))
@@ -105,7 +107,9 @@ class Scoring:
         mesh, layout, fast = self._mesh, self._mesh.layout, self.scorers[name].fast
         own = shares(units, mesh.shares, self._costs[name])[mesh.share]
         cut = fast and layout.pp == 1
-        planned = partial(plan, own, self.budget, gradients=torch.is_grad_enabled(), share=fast, cut=cut)
+        planned = partial(
+            plan, own, self.budget, gradients=torch.is_grad_enabled(), share=fast, cut=cut, mix=self._mixes[name]
+        )
         tokens = sum(len(path.tokens) for unit in own for path in unit)
         pieces = planned(spread=min(_PIPELINE_FILL * layout.pp, tokens // _WORTH_A_PASS) if layout.pp > 1 else 1)
         if layout.dp == 1:

@@ -1,13 +1,23 @@
 """Cheaper ways to run a model's norms and feed-forward blocks. Its classes and weights stay as they are."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from treadle.model.backbone import Model
+
+
+@cache
+def can_compile(device: torch.device) -> bool:
+    """It takes a C++ compiler on a CPU, and Triton on a GPU."""
+    try:
+        torch.compile(lambda x: x.sin() + 1)(torch.ones(2, device=device))
+    except Exception:  # each missing tool has an error of its own
+        return False
+    return True
 
 
 def compile_layers(model: Model) -> None:

@@ -96,8 +96,8 @@ def stage_bounds(model: Model, count: int) -> list[int]:
 
 def runs_in_stages(model: Model) -> bool:
     """Whether a small model of its kind gives the same in two stages, as it does if only hidden states cross layers."""
-    tokens = torch.arange(1, 9)
-    piece = Piece(grow([Path(tokens.numpy(), *np.zeros((2, 1), np.int64), 0, 0)]), (0, len(tokens)))
+    tokens, zero = torch.arange(1, 9), np.zeros(1, np.int64)
+    piece = Piece(grow([Path(tokens.numpy(), zero, zero, 0, 0)]), (0, len(tokens)))
     try:
         small, hidden = shrunken(model), None
         for stage in (0, 1):

@@ -74,7 +74,7 @@ def _render(named: dict[str, Run]) -> str:
         groups=_chart_groups(runs),
         phases=[name for name, total in seconds.most_common() if total],
         settings=settings,
-        differing={flag: values for flag, values in settings.items() if len(set(values)) > 1},
+        differing={flag: values for flag, values in settings.items() if len(set(values) - {None}) > 1},
         events_shown=EVENTS_SHOWN,
         data=[
             {

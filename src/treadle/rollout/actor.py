@@ -91,6 +91,7 @@ class Actor:
                 ),
                 versions=sampled.versions or [self.state.step] * len(sampled.tokens),
                 observations=[[end, tokens] for end, tokens in zip(ends, transcript.observations, strict=False)],
+                temperature=self.sampling.temperature,
             )
             rollouts.append(rollout)
         return [rollouts[start : start + play.size] for start in range(0, len(rollouts), play.size)], scored.metrics

@@ -92,7 +92,7 @@ class Generation:
         rest = iter(kept)
         steps = [groups for size in drawn.sizes if (groups := list(islice(rest, size)))] or [[]]
         epochs = self._drawn[0].epoch if self._drawn else self._feed.epochs
-        draws = []
+        draws: list[Draw] = []
         for groups in steps:
             # The reward of the kept groups alone would not show how well the policy does.
             measured = summarise([rollout for group in (played if filtering else groups) for rollout in group])

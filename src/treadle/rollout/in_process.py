@@ -74,7 +74,6 @@ class InProcess:
             yield
             return
         try:
-            self.shell.to(self.engine.device)
             with self.engine.timers("sync"):
                 for key, weight in sampling_weights(self.engine, self.name):
                     self.shell.get_parameter(key).data = weight

@@ -1,5 +1,6 @@
 """Options of reinforcement learning's episodes."""
 
+import math
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -69,7 +70,8 @@ class RolloutOptions:
         for name in ("group_size", "max_new_tokens", "steps_per_episode", "passes", "max_turns"):
             require(getattr(self, name) >= 1, f"--rollout.{name} must be at least 1.")
         for name in ("temperature", "cache_gb", "reward_timeout", "server_timeout", "max_gap", "tool_timeout"):
-            require(getattr(self, name) is None or getattr(self, name) > 0, f"--rollout.{name} must be positive.")
+            value = getattr(self, name)
+            require(value is None or 0 < value < math.inf, f"--rollout.{name} must be a positive, finite number.")
         require(self.top_k >= 0 and self.redraws >= 0, "--rollout.top_k and --rollout.redraws must be 0 or more.")
         require(0 < self.top_p <= 1, "--rollout.top_p must be above 0 and at most 1.")
         require(all(self.stop), "--rollout.stop has an empty string, which would end every reply at once.")

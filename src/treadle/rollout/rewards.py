@@ -17,6 +17,15 @@ from treadle.rollout.text import Decoder
 
 log = logging.getLogger(__name__)
 
+# The trainer's own columns of metrics.jsonl.
+_TAKEN = {
+    *("step", "loss", "aux_loss", "grad_norm", "lr", "epoch", "samples", "skipped", "step_seconds", "flops"),
+    *("tokens", "computed_tokens", "recomputed_tokens", "shared_tokens", "filler_tokens"),
+    *("episode", "reward", "length", "truncated", "entropy", "kl", "clipped", "logprob_gap"),
+    *("equal_groups", "filtered", "replayed", "age", "age_max"),
+}
+_TAKEN_GROUPS = ("eval/", "test/", "time/", "speed/", "memory/", "critic/", "turns/")
+
 
 @dataclass(frozen=True)
 class Scored:
@@ -34,10 +43,18 @@ class Rewards:
     {name: one of those, weight: a number}. Each function has `timeout` seconds for one call."""
 
     def __init__(
-        self, spec: Any, tokenizer: Any, *, timeout: float, device: Any, check_stop: Callable[[], None] = lambda: None
+        self,
+        spec: Any,
+        tokenizer: Any,
+        *,
+        timeout: float,
+        device: Any,
+        check_stop: Callable[[], None] = lambda: None,
+        offload: bool = False,
     ) -> None:
         require(timeout > 0, f"--rollout.reward_timeout is {timeout}. It must be a positive number of seconds.")
         self._terms = parse(spec, device, check_stop)
+        self._offload = offload
         self._decode = Decoder(tokenizer)
         self._caller = Caller(timeout, check_stop)
         self._warned: set[str] = set()
@@ -67,7 +84,7 @@ class Rewards:
         functions = {name: scorer for name, scorer in scorers.items() if isinstance(scorer, Function)}
         values = self._caller.call_all(functions, inputs, logs)
         by_function = {
-            name: values[name] if isinstance(scorer, Function) else scorer.score(examples, texts)
+            name: values[name] if isinstance(scorer, Function) else scorer.score(examples, texts, offload=self._offload)
             for name, scorer in scorers.items()
         }
 
@@ -78,13 +95,17 @@ class Rewards:
         extras = {name: column for name, column in logs.extras.items() if len(column) == len(texts)}
         for name in logs.extras.keys() - extras.keys():
             self._warn_once(f"log_extra({name!r}, ...) is left out: it needs one value for each completion.")
-        metrics = {name: statistics.fmean(logged) for name, logged in logs.metrics.items()}
+        metrics = {_free_name(name): statistics.fmean(logged) for name, logged in logs.metrics.items()}
         return Scored(rewards, texts, by_function, metrics, extras)
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warned:
             self._warned.add(message)
             log.warning(message)
+
+
+def _free_name(name: str) -> str:
+    return f"logged/{name}" if name in _TAKEN or name.startswith(_TAKEN_GROUPS) else name
 
 
 def _weighted_sum(values: Sequence[float | None], weights: Sequence[float]) -> float | None:

@@ -27,6 +27,7 @@ class Rollout:
     extras: dict[str, Any] = field(default_factory=dict)  # each reward function's value, and what it logged
     versions: list[int] = field(default_factory=list)  # for each sampled token
     observations: list[list[Any]] = field(default_factory=list)  # [the sampled tokens before it, its own tokens]
+    temperature: float = 1.0
 
     def example(self) -> Example:
         """All turns as one sample, in which only the sampled tokens are scored."""

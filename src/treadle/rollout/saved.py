@@ -38,7 +38,7 @@ def _files(folder: Path) -> list[tuple[int, int, Path]]:
 class Saved:
     """A `Collector` that goes through a run's rollouts, in the episodes and steps that they had there."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, temperature: float) -> None:
         folder = Path(path).expanduser()
         files = _files(folder / FOLDER) or _files(folder)
         require(files, f"--rollout.saved {path} has no rollouts. Name a run's folder, or the rollouts/ in it.")
@@ -46,7 +46,11 @@ class Saved:
         self._done = 0
         digest = hashlib.sha256()
         for *_, file in files:
-            _read(file)  # a bad row is refused before training starts
+            for rollout in _read(file):  # a bad row is refused before training starts
+                require(
+                    rollout.temperature == temperature,
+                    f"{file} was sampled at temperature {rollout.temperature}. Pass that as --rollout.temperature.",
+                )
             digest.update(file.read_bytes())
         self.identity = digest.hexdigest()[:16]
 

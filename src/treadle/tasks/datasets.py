@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from treadle.data.order import permuted
 from treadle.engine.randomness import RandomState, seeded
@@ -49,17 +49,17 @@ class Data:
         return self._factory() if self._factory and isinstance(self.items, Iterator) else iter(self.items)
 
     def identity(self) -> str:
-        """Its size and a digest of some examples, unless they vary from one reading to the next."""
+        """Its size and a digest: of all that is in memory, or of some examples unless they vary between readings."""
+        held = self.items.tensors if isinstance(self.items, TensorDataset) else self.items
+        if isinstance(held, list | tuple | Tensor | np.ndarray):
+            parts = "".join(_digest(held[start : start + _PROBED]) for start in range(0, len(held), _PROBED))
+            return f"{self.size} examples ({digest_of({}, parts)})"
 
         def digest() -> str:
             with seeded(0, _CPU):
                 places = range(0, self.size, -(-self.size // _PROBED)) if self.size else None
                 some = [self.items[index] for index in places] if places else list(islice(self, _PROBED))
-            tensors: dict[str, Tensor] = {}
-            try:
-                return digest_of(tensors, json.dumps(encode(some, tensors)))
-            except InputError:  # objects of the user's own classes
-                return "opaque"
+            return _digest(some)
 
         first = digest()
         return f"{self.size or 'streamed'} examples ({first if first == digest() else 'varying'})"
@@ -116,6 +116,14 @@ class Batches:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._epochs, self._place = state["epochs"], state["place"]
         self._stream, self._ahead = None, []
+
+
+def _digest(examples: Any) -> str:
+    tensors: dict[str, Tensor] = {}
+    try:
+        return digest_of(tensors, json.dumps(encode(examples, tensors)))
+    except InputError:  # objects of the user's own classes
+        return "opaque"
 
 
 def digest_of(tensors: Mapping[str, Tensor], text: str = "") -> str:

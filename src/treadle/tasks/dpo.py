@@ -7,11 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from treadle.data.sample import Example
+from treadle.errors import require
 from treadle.model.objective import Scores, TokenBatch, Unit
 from treadle.model.scorer import Scorer
 from treadle.model.scoring import read_scores
+from treadle.tasks.starting import find_origin
 from treadle.tasks.task import POLICY, Context, Models, Task
 
+MEASURES = ("loss", "accuracy", "margin", "chosen", "rejected")
 _TIE = 1e-4  # a smaller margin is rounding, whose sign would depend on the layout
 
 
@@ -38,15 +41,25 @@ class Preference:
 
 
 class DpoTask(Task):
-    kind, lr = "pair", 2e-6
+    kind, lr, measures = "pair", 2e-6, MEASURES
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self.objective = Preference(self.options.dpo.beta)
+        other = self.options.dpo.reference
+        self._reference = find_origin(other) if other else None
+        require(
+            self._reference is None or self._reference.tokenizer().get_vocab() == context.tokenizer.get_vocab(),
+            f"--dpo.reference {other} has another tokenizer than the policy.",
+        )
+
+    def identity(self) -> dict[str, str]:
+        return super().identity() | {"--dpo.reference": self._reference.identity() if self._reference else "the start"}
 
     def scorers(self, models: Models) -> dict[str, Scorer]:
         # Dropout would make the policy differ from its own reference.
-        reference = models.copy().requires_grad_(False)
+        reference = models.build(self._reference, scalar=False) if self._reference else models.copy()
+        reference.requires_grad_(False)
         return {POLICY: models.scorer(models.start, dropout=False), "reference": models.scorer(reference)}
 
     def batch(self, examples: Sequence[Example]) -> TokenBatch:

@@ -1,17 +1,21 @@
 """Any checkpoint as a Hugging Face folder."""
 
+import logging
 from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
 
 from treadle.errors import require
-from treadle.loop.folder import is_run
+from treadle.loop.folder import best_step, is_run
 from treadle.loop.store import Store
 from treadle.model.export import export_adapter, export_model, publish
 from treadle.model.lora import has_lora
 from treadle.model.options import Dtype
-from treadle.tasks.starting import find_checkpoint, restore, tokenizer_of
+from treadle.rollout.stops import stop_tokens
+from treadle.tasks.starting import base_of, find_checkpoint, restore, tokenizer_of
+
+logger = logging.getLogger(__name__)
 
 
 def export(
@@ -37,11 +41,14 @@ def export(
     require(
         not to.exists() or (to.is_dir() and not any(to.iterdir())), f"--to {to} is taken. Name a new or empty folder."
     )
+    require(next(each for each in to.absolute().parents if each.exists()).is_dir(), f"--to {to} lies inside a file.")
     require(step is None or not best, "Pass --step or --best, not both.")
     if step is not None or best:
         require(is_run(path), f"--step and --best need a run's folder, and {path} is none.")
         if best:
-            step = find_checkpoint(path).read("callbacks", "saving", "best")["step"]
+            step = best_step(path)
+            if step not in Store(path).steps():
+                step = find_checkpoint(path).read("callbacks", "saving", "best")["step"]
             require(step is not None, f"{path} has no best checkpoint: it ran without --save.best.")
         steps = Store(path).steps()
         require(
@@ -51,6 +58,8 @@ def export(
     checkpoint = find_checkpoint(path)
     if checkpoint.record["identity"]["task"] == "fit":
         require(not adapter, f"{run} has no adapter.")
+        if checkpoint.record["frozen"]:
+            logger.warning("%s holds only what trained. Put that in your module with treadle.load_weights.", run)
         weights = checkpoint.read("engine", "weights", "model")
         weights = {name: t.to(getattr(torch, dtype)) if t.is_floating_point() else t for name, t in weights.items()}
         publish(to, lambda folder: save_file(weights, folder / "model.safetensors"))
@@ -58,7 +67,7 @@ def export(
     model, tokenizer = restore(checkpoint), tokenizer_of(checkpoint)
     if adapter:
         require(has_lora(model), f"{run} trained without LoRA, so it has no adapter.")
-        export_adapter(model, tokenizer, to, dtype, checkpoint.record["blueprint"]["base"])
+        export_adapter(model, tokenizer, to, dtype, base_of(checkpoint))
     else:
-        export_model(model, tokenizer, to, dtype)
+        export_model(model, tokenizer, to, dtype, stop_tokens(model, tokenizer))
     return to

@@ -1,5 +1,6 @@
 """The same loop for any `nn.Module`, data set and loss."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -7,15 +8,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_model
+from safetensors.torch import save_file
 from torch import nn
 from torch.utils.data import default_collate
 
 from treadle.engine.engine import DEFAULT_LR, Engine
-from treadle.engine.hardware import choose_device
+from treadle.engine.hardware import choose_device, choose_dtype
 from treadle.engine.layout import Layout, choose_layout, given_ranks
 from treadle.engine.mesh import Mesh
 from treadle.engine.mesh_engine import MeshEngine
+from treadle.engine.module_state import buffer_names, extra_state, load_buffers, load_extra_state, saved_buffers
 from treadle.engine.patterns import freeze
 from treadle.engine.randomness import seeded
 from treadle.engine.schedule import Schedule, accumulate
@@ -23,12 +25,15 @@ from treadle.engine.spread import spread
 from treadle.errors import require
 from treadle.loop.callback import Callback
 from treadle.model.export import publish
+from treadle.model.speed import can_compile
 from treadle.seeds import derive_seed
 from treadle.tasks.datasets import Batches, Data, digest_of
 from treadle.tasks.options import Fit
 from treadle.tasks.run import Parts, Result, open_run
 from treadle.tasks.starting import find_checkpoint
-from treadle.tasks.steps import ForwardStep, Steps
+from treadle.tasks.steps import ForwardStep, Steps, named_sets
+
+logger = logging.getLogger(__name__)
 
 
 def fit(
@@ -67,7 +72,12 @@ def fit(
         with seeded(derive_seed(options.seed, "weights"), torch.device("cpu")):
             module = model if isinstance(model, nn.Module) else model()
         require(isinstance(module, nn.Module), f"The model is a {type(module).__name__}, and not an nn.Module.")
+        require(
+            not any(map(nn.parameter.is_lazy, module.parameters())),
+            "The model has lazy parameters. Run it once on an example, so that they get their shapes.",
+        )
         freeze([module], options.optim.freeze)
+        _widen(module, everything=choose_dtype(options.precision, device) == torch.float32)
         return module
 
     def loaded(module: nn.Module) -> None:
@@ -91,7 +101,7 @@ def fit(
             steps = Steps(forward_step, eval_step, reduce_metrics, collate, count, size, run.stop_request.check)
             steps.engine = engine = (partial(MeshEngine, mesh=mesh) if layout.size > 1 else Engine)(
                 module,
-                torch.compile(steps.forward) if options.compile else steps.forward,
+                torch.compile(steps.forward) if options.compile and can_compile(device) else steps.forward,
                 split=steps.split,
                 optim=optim,
                 schedule=schedule,
@@ -108,12 +118,17 @@ def fit(
                     source,
                     valid=steps.evaluators(valid, options),
                     test=steps.evaluators(test, options),
-                    export=lambda run: publish(run / "model", lambda to: save_model(module, f"{to}/model.safetensors")),
+                    export=lambda run: publish(run / "model", partial(_save, module)),
                     shrink=steps.shrink,
                     pinned=lambda: {"micro_batch_size": [asked, steps.size]},
                     begin=lambda folder: loaded(module),
                 )
-                run.train(replace(options, optim=optim), parts, callbacks, {})
+                if options.save.best:
+                    parts.valid_identity = str(
+                        {name: Data(each, options.seed).identity() for name, each in named_sets(valid).items()}
+                    )
+                frozen = any(not weight.requires_grad for weight in module.parameters())
+                run.train(replace(options, optim=optim), parts, callbacks, {"frozen": frozen})
             return replace(run.result(), model=None if launched else module)
 
     result = spread(layout, device, options.parallel.timeout, train)
@@ -125,16 +140,40 @@ def fit(
     return result
 
 
+def _save(module: nn.Module, folder: Path) -> None:
+    """A tied weight is written under each of its names. Extra state that is no tensor stays in the checkpoints."""
+    tensors = {key: t for key, t in module.state_dict().items() if isinstance(t, torch.Tensor)}
+    save_file({key: t.cpu().contiguous().clone() for key, t in tensors.items()}, folder / "model.safetensors")
+
+
+def _widen(module: nn.Module, *, everything: bool) -> None:
+    """An update to a 16-bit weight would mostly be rounded away. Without autocast, the rest must then follow."""
+    narrow = [
+        each for each in (*module.parameters(), *module.buffers()) if each.dtype in (torch.float16, torch.bfloat16)
+    ]
+    if any(each.requires_grad for each in narrow):
+        for tensor in narrow:
+            if tensor.requires_grad or everything:
+                tensor.data = tensor.data.float()
+
+
 def _obstacle(layout: Layout) -> str | None:
     return "a model of your own can only be replicated" if layout.replicated().splits else None
 
 
 def load_weights(model: nn.Module, source: str | Path) -> None:
     """Copy the trained weights of a `fit` run's newest checkpoint, or of one checkpoint, into a module."""
-    weights = find_checkpoint(Path(source)).read("engine", "weights")
+    checkpoint = find_checkpoint(Path(source))
+    weights = checkpoint.read("engine", "weights")
     require("model" in weights, f"{source} is a language task's. Use treadle.export, or pass it as a task's model.")
-    unknown = model.load_state_dict(weights["model"], strict=False).unexpected_keys
+    saved, parameters = weights["model"], dict(model.named_parameters())
+    unknown = sorted(saved.keys() - parameters.keys() - buffer_names(model))
     require(not unknown, f"{source} does not fit this model, which has no {', '.join(unknown[:3])}.")
+    model.load_state_dict({key: saved[key] for key in saved.keys() & parameters.keys()}, strict=False)
+    load_buffers(model, saved_buffers(model) | saved, next(model.parameters()).device)
+    load_extra_state(model, extra_state(model) | checkpoint.read("engine", "extra", "model"))
+    if missing := [key for key, weight in parameters.items() if weight.requires_grad and key not in saved]:
+        logger.warning("%s has no %s, and %d weights stay as they were.", source, missing[0], len(missing))
 
 
 def _identity(module: nn.Module) -> dict[str, str]:

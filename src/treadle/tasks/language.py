@@ -1,5 +1,6 @@
 """Training, evaluating and inspecting a language task."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -17,15 +18,19 @@ from treadle.errors import require
 from treadle.loop.callback import Callback
 from treadle.loop.checkpoint import Checkpoint
 from treadle.loop.evaluation import Evaluators, measure
+from treadle.loop.folder import is_run
 from treadle.loop.state import State
+from treadle.model.backbone import Model
 from treadle.model.export import export_adapter, export_model, publish
 from treadle.model.lora import has_lora
 from treadle.model.objective import Objective
-from treadle.model.origin import Origin, with_tokenizer
+from treadle.model.origin import Origin, find_model, with_tokenizer
 from treadle.model.parallel import obstacles
 from treadle.report import inspection
 from treadle.report.run_log import console_log
 from treadle.rollout.options import SyncOptions
+from treadle.rollout.stops import stop_tokens
+from treadle.tasks import ancestry
 from treadle.tasks.dpo import DpoTask
 from treadle.tasks.experts import ExpertFrequencies, aux_weight
 from treadle.tasks.grpo import GrpoTask
@@ -34,9 +39,9 @@ from treadle.tasks.loading import load
 from treadle.tasks.options import LanguageOptions, ReinforcementOptions
 from treadle.tasks.ppo import PpoTask
 from treadle.tasks.reward import RewardTask
-from treadle.tasks.run import Parts, Result, open_run
+from treadle.tasks.run import Parts, Result, Run, open_run
 from treadle.tasks.settings import settings_of
-from treadle.tasks.starting import TOKENIZER, blueprint, find_origin, restore
+from treadle.tasks.starting import BASE, TOKENIZER, base_of, blueprint, restore
 from treadle.tasks.task import POLICY, Context, Task
 from treadle.timers import Timers
 
@@ -66,7 +71,7 @@ def train(
 
 def _on_ranks(options: LanguageOptions, work: Callable[[Mesh], T]) -> T:
     device = choose_device(options.device)
-    of_model = obstacles(lambda: _origin(options).skeleton())
+    of_model = obstacles(lambda: _skeleton(options))
 
     def obstacle(layout: Layout) -> str | None:
         if layout.splits and getattr(options, "offload", False):
@@ -83,12 +88,18 @@ def _on_ranks(options: LanguageOptions, work: Callable[[Mesh], T]) -> T:
 def _train(options: LanguageOptions, objective: Objective | None, callbacks: Sequence[Callback], mesh: Mesh) -> Result:
     with open_run(options, mesh) as run, ExitStack() as resources:
         with run.timers("setup/data"):
-            origin, tokenizer, corpus = _open(options, run.pinned.get("revision"))
+            origin, tokenizer, corpus = _open(options, run)
         require(corpus.valid or not options.save.best, "--save.best needs validation data.")
         device = choose_device(options.device)
         of_run = (run.state, run.timers, run.stop_request.check, resources, run.folder.path)
         context = Context(options, tokenizer, corpus, device, mesh, *of_run, callbacks)
         task = _task(context, origin, objective)
+        if options.save.best and objective is None:
+            known = ["/".join(filter(None, ("eval", name, key))) for name in corpus.valid for key in task.measures]
+            require(
+                any(f"{options.save.best}/".startswith(f"{key}/") for key in known),
+                f"--save.best: no evaluation gives {options.save.best}. There are: {', '.join(known)}.",
+            )
         run.check(task.identity() | _model_identity(options, origin))
         lr = _SCRATCH_LR if options.from_scratch else task.lr * (_LORA_FACTOR if options.lora.rank else 1)
         optim = run.schedule(task.steps_in, lr, exact=task.exact_length)
@@ -108,23 +119,29 @@ def _train(options: LanguageOptions, objective: Objective | None, callbacks: Seq
         if policy.balance:
             own_callbacks = {"experts": ExpertFrequencies(policy.balance, mesh), **own_callbacks}
 
+        start, own_base = ancestry.pin(options, origin, run), ancestry.needs_base(options, origin)
+
         def export(folder: Path) -> None:
             if task.trains:
                 last = Checkpoint(run.folder.store.path(run.state.step))
                 model = restore(last) if mesh.layout.splits else policy.model
                 if has_lora(model):
-                    export_adapter(
-                        model, tokenizer, folder / "adapter", options.export.dtype, origin.base or origin.name
-                    )
-                export_model(model, tokenizer, folder / "model", options.export.dtype)
+                    export_adapter(model, tokenizer, folder / "adapter", options.export.dtype, base_of(last))
+                export_model(model, tokenizer, folder / "model", options.export.dtype, stop_tokens(model, tokenizer))
+
+        def begin(folder: Path) -> None:
+            publish(folder / TOKENIZER, tokenizer.save_pretrained)
+            if own_base:
+                ancestry.write_base(origin, tokenizer, folder)
 
         def pinned() -> dict[str, Any]:
-            return {"revision": origin.revision, "hardware": hardware, "micro_batch_tokens": [asked, scoring.budget]}
+            return {"origin": start, "hardware": hardware, "micro_batch_tokens": [asked, scoring.budget]}
 
         valid, test = _evaluators(task, corpus.valid), _evaluators(task, corpus.test)
         parts = Parts(task.engine, source, valid, test, export, scoring.shrink, pinned, own_callbacks)
+        parts.valid_identity = corpus.valid_identity
         if mesh.ranks.first:
-            parts.begin = lambda folder: publish(folder / TOKENIZER, tokenizer.save_pretrained)
+            parts.begin = begin
         stored = blueprint(
             origin,
             policy.model,
@@ -132,14 +149,18 @@ def _train(options: LanguageOptions, objective: Objective | None, callbacks: Seq
             from_scratch=options.from_scratch,
             lora=options.lora,
             seed=options.seed,
+            own_base=own_base,
         )
-        resolved = replace(options, optim=optim, revision=origin.revision, micro_batch_tokens=scoring.budget)
+        resolved = replace(ancestry.resolved(options, origin), optim=optim, micro_batch_tokens=scoring.budget)
         run.train(resolved, parts, callbacks, {"blueprint": stored})
         return run.result()
 
 
 def evaluate(options: LanguageOptions, *, objective: Objective | None = None) -> dict[str, float]:
     """The model's metrics on the validation and test data. Nothing trains, and nothing is written."""
+    weightless = isinstance(options.model, dict) or Path(str(options.model)).expanduser().is_file()
+    require(not weightless, "--model is a config with no weights. To evaluate a run, pass its folder as --model.")
+    options = replace(options, from_scratch=False, out=None)  # they come with a run's own recipe
     if isinstance(options, ReinforcementOptions):
         options = replace(options, rollout=options.rollout.in_process(), sync=SyncOptions())
     return _on_ranks(options, partial(_evaluate, options, objective))
@@ -154,6 +175,7 @@ def _evaluate(options: LanguageOptions, objective: Objective | None, mesh: Mesh)
         device = choose_device(options.device)
         context = Context(options, tokenizer, corpus, device, mesh, State(), Timers(), lambda: None, resources)
         task = _task(context, origin, objective)
+        logging.getLogger(__name__).info("Evaluating the weights of %s.", origin.name)
         load(task, origin, replace(options.optim, schedule="constant"), options.micro_batch_tokens)
         sets = {"eval": corpus.valid, "test": corpus.test}
         found = (measure(task.engine, _evaluators(task, each), name, options.seed) for name, each in sets.items())
@@ -173,13 +195,14 @@ def _generates_nothing(options: Any) -> bool:
     return hasattr(options, "rollout") and options.rollout.saved is not None
 
 
-def _origin(options: LanguageOptions, revision: str | None = None) -> Origin:
-    assert options.model is not None
-    return find_origin(options.model, revision=revision or options.revision, weights=not options.from_scratch)
+def _skeleton(options: LanguageOptions) -> Model:
+    """A run that has begun has its own record of the model, and its starting point may be gone."""
+    base = Path(options.out or "").expanduser() / BASE
+    return (find_model(str(base)) if is_run(base.parent) and base.is_dir() else ancestry.origin_of(options)).skeleton()
 
 
-def _open(options: LanguageOptions, revision: str | None = None) -> tuple[Origin, Any, Corpus]:
-    origin = _origin(options, revision)
+def _open(options: LanguageOptions, run: Run | None = None) -> tuple[Origin, Any, Corpus]:
+    origin = ancestry.origin_of(options, run)
     name = None if options.tokenizer is None else str(options.tokenizer)
     origin, tokenizer = with_tokenizer(origin, name, from_scratch=options.from_scratch)
     corpus = open_corpus(_TASKS[options.task].kind, options.data, tokenizer, context=origin.context, seed=options.seed)
@@ -204,6 +227,7 @@ def _model_identity(options: LanguageOptions, origin: Origin) -> dict[str, str]:
     lora = options.lora
     return {
         "the model": origin.identity(),
+        "the model's revision": origin.revision or "none",
         "the model's config": origin.config_identity,
         "--lora": f"rank {lora.rank}, alpha {lora.alpha or 2 * lora.rank:g}, on {lora.targets}" if lora.rank else "off",
         "--optim.freeze": str(options.optim.freeze),

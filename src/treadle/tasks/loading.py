@@ -15,13 +15,14 @@ from treadle.model.backbone import Model
 from treadle.model.budget import default_budget
 from treadle.model.copies import has_scalar_head, twin
 from treadle.model.experts import Balance
+from treadle.model.flex_probe import why_not_flex
 from treadle.model.origin import Origin
 from treadle.model.parallel import place
 from treadle.model.prepare import build_model, checkpoint_activations, freezes_in_half
 from treadle.model.probe import why_plain
 from treadle.model.scorer import Scorer
 from treadle.model.scoring import Scoring
-from treadle.model.speed import compile_layers, slim_layers
+from treadle.model.speed import can_compile, compile_layers, slim_layers
 from treadle.tasks.task import POLICY, Task
 
 logger = logging.getLogger(__name__)
@@ -62,7 +63,11 @@ class Loader:
             )
             if reason:
                 logger.info("%s takes the plain path, one sample at a time: %s.", kind.__name__, reason)
-        return Scorer(model, fast=self._reasons[kind] is None, scalar=scalar, device=device, **settings)
+            elif device.type == "cuda" and (obstacle := why_not_flex(model, device, self.dtype)):
+                logger.info("Attention runs segment by segment, and not as FlexAttention: %s.", obstacle)
+        fast = self._reasons[kind] is None
+        flex = fast and device.type == "cuda" and why_not_flex(model, device, self.dtype) is None
+        return Scorer(model, fast=fast, flex=flex, scalar=scalar, device=device, **settings)
 
 
 def load(task: Task, origin: Origin, optim: OptimOptions, budget: int | None, aux_weight: float = 0.0) -> Scoring:
@@ -75,15 +80,24 @@ def load(task: Task, origin: Origin, optim: OptimOptions, budget: int | None, au
     if aux_weight and task.trains:
         scorers[POLICY].balance = Balance(scorers[POLICY].model, aux_weight)
     models = [each.model for each in scorers.values()]
+    compiling = options.compile and can_compile(device)
+    if options.compile and not compiling:
+        logger.info("torch.compile does not work on this machine, so the model runs as it is.")
     for each in models:
         if options.activation_checkpointing:
             checkpoint_activations(each)
-        if options.compile:
+        if compiling:
             compile_layers(each)
         else:
             slim_layers(each)
     suited = partial(default_budget, models, device, loader.dtype, mesh.layout, options.activation_checkpointing)
     scoring = Scoring(scorers, budget or mesh.ranks.decide(suited), shift=0 if task.scalar else 1, mesh=mesh)
+    longest = task.longest_unit()
+    if longest > scoring.budget and (mesh.layout.pp > 1 or not scorers[POLICY].fast):
+        logger.warning(
+            "%s, a sample is never cut into chunks. So a micro-batch may need memory for %d tokens, and not %d.",
+            *("Under a pipeline" if mesh.layout.pp > 1 else "On the plain path", longest, scoring.budget),
+        )
     if device.type == "cpu":
         keep_freed_memory()
     kind: Any = Engine

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
+from treadle.choices import check_choices
 from treadle.data.options import DataOptions
 from treadle.engine.options import Device, OptimOptions, ParallelOptions, Precision
 from treadle.errors import require
@@ -49,6 +50,7 @@ class RunOptions:
     profile: ProfileOptions = field(default_factory=ProfileOptions)
 
     def __post_init__(self) -> None:
+        check_choices(self)
         require(self.steps is None or self.epochs is None, "Pass --steps or --epochs, not both.")
         _at_least_one(self, "steps", "epochs", "stop_after", "batch_size")
 
@@ -119,6 +121,8 @@ class DpoOptions:
 
     beta: float = 0.1
     """The strength of the tie to the reference."""
+    reference: str | None = None
+    """Another reference than the starting model, as `treadle eval dpo` needs."""
 
     def __post_init__(self) -> None:
         require(self.beta > 0, "--dpo.beta must be positive.")

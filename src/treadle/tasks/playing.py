@@ -50,7 +50,7 @@ def player(
     """It lasts until the context's `resources` are closed."""
     rollout, options, ranks = context.options.rollout, context.options.sync, engine.mesh.ranks
     if not rollout.remote:
-        model = engine.models[POLICY].model if shell is None else shell
+        model = engine.models[POLICY].model if shell is None else shell.to(engine.device)
         size = rollout.cache_gb and int(rollout.cache_gb * 1e9)
         sampler = NativeSampler(model, context.tokenizer, cache_bytes=size, check_stop=context.check_stop)
         background = context.resources.enter_context(closing(Background(context.check_stop)))

@@ -34,7 +34,7 @@ _STALE_CAP = 2.0
 
 
 class ReinforcementTask(Task):
-    kind, lr = "prompt", 2e-6
+    kind, lr, measures = "prompt", 2e-6, ("reward", "length", "truncated", "turns")
     objectives: Mapping[str, Objective]
 
     def __init__(self, context: Context) -> None:
@@ -44,7 +44,7 @@ class ReinforcementTask(Task):
         self.trains, self.exact_length = not rollout.only, not rollout.redraws
         self.cap = rollout.correction_cap or (_STALE_CAP if options.replay.episodes or rollout.max_staleness else None)
         self._replay = Replay(options.replay, options.seed, context.mesh.ranks)
-        self._saved = Saved(rollout.saved) if rollout.saved else None
+        self._saved = Saved(rollout.saved, rollout.temperature) if rollout.saved else None
         judged = [source for source in corpus.sources if source.role != "train" or not self._saved]
         self._rewards: Rewards | None = None
         self._callbacks: dict[str, Callback] = {}
@@ -59,6 +59,7 @@ class ReinforcementTask(Task):
                 timeout=rollout.reward_timeout,
                 device=context.device,
                 check_stop=context.check_stop,
+                offload=options.offload,
             )
             for source in judged:
                 self._rewards.check(source.examples[0])
@@ -70,8 +71,13 @@ class ReinforcementTask(Task):
         modes = {
             "--rollout.saved": self._saved.identity if self._saved else "off",
             "--rollout.only": str(not self.trains),
+            # Rollouts that wait in a checkpoint have log-probs at that temperature.
+            "--rollout.temperature": str(float(self.options.rollout.temperature)),
         }
         return (super().identity() if not self._saved else {}) | modes
+
+    def longest_unit(self) -> int:
+        return super().longest_unit() + self.options.rollout.max_new_tokens
 
     def scorers(self, models: Models) -> dict[str, Scorer]:
         self._shell = shell(models.start) if self.context.mesh.layout.splits or self.options.rollout.remote else None

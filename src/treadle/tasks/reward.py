@@ -8,12 +8,13 @@ import numpy as np
 from treadle.data.sample import Example, Sample
 from treadle.model.objective import TokenBatch
 from treadle.model.scorer import Scorer
-from treadle.tasks.dpo import Preference
+from treadle.tasks.dpo import MEASURES, Preference
 from treadle.tasks.task import POLICY, Models, Task
 
 
 class RewardTask(Task):
     kind, lr, scalar, objective = "pair", 2e-5, True, Preference()
+    measures = MEASURES
 
     def scorers(self, models: Models) -> dict[str, Scorer]:
         return {POLICY: models.scorer(models.start, dropout=False)}

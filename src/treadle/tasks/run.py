@@ -63,6 +63,7 @@ class Parts:
     shrink: Callable[[], str | None]  # makes the micro-batches smaller, and says to what
     pinned: Callable[[], dict[str, Any]]  # what a resume must find again
     callbacks: dict[str, Callback] = field(default_factory=dict)
+    valid_identity: str = ""  # scores on other data cannot be compared with the best so far
     begin: Callable[[Path], None] = lambda folder: None  # once the state is loaded and the folder is there
 
 
@@ -77,6 +78,7 @@ class Run:
 
     def check(self, identity: Mapping[str, str]) -> None:
         """Refuse a resume where any of these differs from the run's first start."""
+        identity = redact(dict(identity))
         self._identity |= identity
         before = self.earlier["identity"] if self.earlier else {}
         changed = [
@@ -129,7 +131,7 @@ class Run:
     def train(self, resolved: RunOptions, parts: Parts, callbacks: Sequence[Callback], record: dict[str, Any]) -> None:
         """`resolved` is the options with every default filled in, and `record` is stored in each checkpoint."""
         folder, engine, ranks = self.folder, parts.engine, self.mesh.ranks
-        settings = redact(settings_of(replace(resolved, out=folder.path)))
+        settings = redact(settings_of(replace(resolved, out=folder.path, stop_after=None)))
         record = {"identity": self._identity, "settings": settings, **record}
         same_size = self.pinned.get("batch_size", resolved.batch_size) == resolved.batch_size
         pinned = {"decay_steps": resolved.optim.decay_steps, "batch_size": resolved.batch_size if same_size else None}
@@ -142,7 +144,8 @@ class Run:
             "guard": Guard(resolved.guard),
             "evaluation": evaluation,
         }
-        saving = Saving(folder, resolved.save, lambda: {**record, "pinned": pinned | parts.pinned()})
+        basis = f"{parts.valid_identity} {resolved.eval.max_examples}"
+        saving = Saving(folder, resolved.save, lambda: {**record, "pinned": pinned | parts.pinned()}, basis)
         engine.timers = self.timers
         trainer = Trainer(
             engine, parts.source, self.state, everything, saving, folder.path, self.stop_request, resolved.stop_after

@@ -8,7 +8,8 @@ from typing import Any
 
 # These may name local files. They are stored as absolute paths, so that config.yaml works from any folder.
 _PATHS = {"model", "tokenizer", "train", "valid", "test", "template", "cache", "reward", "saved", "pick", "critic"}
-_PATHS |= {"tools", "environment"}
+_PATHS |= {"tools", "environment", "reference"}
+_NAMES = {"reward": ("exact", "number", "math"), "tokenizer": ("bytes",)}  # even where a folder has that name
 _DATA = {"train", "valid", "test"}
 _UNREMARKABLE = {"out", "stop_after"}
 
@@ -17,7 +18,7 @@ def settings_of(value: Any, key: str = "") -> Any:
     """Data and functions that came from Python are described, not stored."""
     match value:
         case str() | Path():
-            return _absolute(str(value)) if key in _PATHS else str(value)
+            return _absolute(str(value)) if key in _PATHS and value not in _NAMES.get(key, ()) else str(value)
         case None | bool() | int() | float():
             return value
         case _ if is_dataclass(value) and not callable(value):

@@ -18,7 +18,7 @@ from treadle.model.origin import Origin, find_model, load_tokenizer
 from treadle.model.prepare import build_model
 from treadle.tasks.task import POLICY
 
-TOKENIZER = "tokenizer"  # in a run's folder
+TOKENIZER, BASE = "tokenizer", "base"  # in a run's folder
 
 
 def find_origin(model: str | Path | dict[str, Any], *, revision: str | None = None, weights: bool = True) -> Origin:
@@ -44,13 +44,13 @@ def find_checkpoint(path: Path) -> Checkpoint:
 
 
 def blueprint(
-    origin: Origin, model: Model, *, tokenizer: Any, from_scratch: bool, lora: LoraOptions, seed: int
+    origin: Origin, model: Model, *, tokenizer: Any, from_scratch: bool, lora: LoraOptions, seed: int, own_base: bool
 ) -> dict[str, Any]:
     """What a checkpoint stores so that `restore` can build its model again."""
     config = model.config.to_dict() | {"architectures": [type(model).__name__]}
     return {
         "name": origin.name,
-        "base": origin.base or origin.name,
+        "base": None if own_base else origin.base or (origin.name, origin.revision),
         "revision": origin.revision,
         "identity": origin.identity(),
         "config": config,
@@ -69,9 +69,10 @@ def restore(checkpoint: Checkpoint) -> Model:
     lora, bare = LoraOptions(**stored["lora"]), find_model(stored["config"], weights=False)
     origin = bare
     if not stored["from_scratch"] and (lora.rank or checkpoint.record["settings"]["optim"]["freeze"] or not weights):
-        origin = find_origin(stored["name"], revision=stored["revision"])
+        name, revision = (stored["name"], stored["revision"]) if stored["base"] else base_of(checkpoint)
+        origin = find_origin(name, revision=revision)
         require(
-            origin.identity() == stored["identity"],
+            not stored["base"] or origin.identity() == stored["identity"],
             f"{checkpoint.path} holds only what trained, and the rest, in {stored['name']}, has changed since.",
         )
     model = build_model(origin, lora, seed=stored["seed"], scalar=bare.scalar)
@@ -82,6 +83,12 @@ def restore(checkpoint: Checkpoint) -> Model:
     if stored["generation"]:
         model.generation_config = type(model.generation_config).from_dict(stored["generation"])
     return model.eval()
+
+
+def base_of(checkpoint: Checkpoint) -> tuple[str, str | None]:
+    """The name and revision of the model that its adapter goes on."""
+    name, revision = _blueprint_of(checkpoint)["base"] or (str(checkpoint.path.resolve().parent.parent / BASE), None)
+    return name, revision
 
 
 def tokenizer_of(checkpoint: Checkpoint) -> Any:
@@ -111,6 +118,7 @@ def _origin_of(checkpoint: Checkpoint) -> Origin:
         find_model(_blueprint_of(checkpoint)["config"], weights=False),
         name=str(checkpoint.path.resolve()),
         load=load,
+        checkpoint=True,
         identity=lambda: f"checkpoint {checkpoint.files()['state.json'][:16]}",
         tokenizer=lambda: tokenizer_of(checkpoint),
     )

@@ -21,6 +21,10 @@ from treadle.tasks.options import Fit
 ForwardStep = Callable[[Any, Any], Output | Tensor | tuple[Tensor, Mapping[str, Any]]]
 
 
+def named_sets(sets: Any) -> Mapping[str, Any]:
+    return sets if isinstance(sets, Mapping) else {} if sets is None else {"": sets}
+
+
 @dataclass(frozen=True)
 class _HeldOut:
     examples: list[Any]
@@ -72,7 +76,7 @@ class Steps:
         return f"micro-batches of {self.size}"
 
     def evaluators(self, sets: Any, options: Fit) -> Evaluators:
-        named = sets if isinstance(sets, Mapping) else {} if sets is None else {"": sets}
+        named = named_sets(sets)
         return {name: partial(self._evaluate, Data(each, options.seed), options) for name, each in named.items()}
 
     def _evaluate(self, data: Data, options: Fit) -> dict[str, float]:

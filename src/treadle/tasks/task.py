@@ -63,6 +63,7 @@ class Task:
     kind: ClassVar[str]  # of data
     lr: ClassVar[float]  # the default for full training
     scalar: ClassVar[bool] = False  # whether the trained model has a scalar head
+    measures: ClassVar[tuple[str, ...]] = ("loss",)  # what an evaluation gives
     objective: Objective
     engine: Engine
     offload: Offload
@@ -82,6 +83,10 @@ class Task:
 
     def steps_in(self, epochs: int) -> int | None:
         return self.context.corpus.feed(self.options.batch_size).steps_in(epochs)
+
+    def longest_unit(self) -> int:
+        """The most tokens that must be in memory together where nothing is cut."""
+        return self.context.corpus.longest
 
     def scorers(self, models: Models) -> dict[str, Scorer]:
         """The named models, the trained one first."""

@@ -81,7 +81,7 @@ function draw(svg) {
   svg.replaceChildren();
   const metric = svg.dataset.metric;
   const shown = shownRuns();
-  const [first, last] = stepRange(shown);
+  const [first, last] = stepRange(shown.filter((run) => Object.hasOwn(run.curves, metric)));
   const exact = metric === "lr" || /^(eval|test)\//.test(metric);
   const lines = shown.filter((run) => Object.hasOwn(run.curves, metric)).map((run) => {
     const { points, trend, gaps } = run.curves[metric];

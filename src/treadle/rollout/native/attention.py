@@ -17,18 +17,18 @@ from treadle.rollout.native.cache import Pages
 from treadle.rollout.native.prefixes import Prefix
 
 # Finite, so that a row which sees none of the shared keys gets a weight of zero there, and not NaN.
-_HIDDEN = np.float32(-1e30)
+HIDDEN = np.float32(-1e30)
 
 
 @dataclass(frozen=True)
-class _View:
+class View:
     pages: Tensor
     bias: Tensor  # added to the scores
 
 
-def _view(pages: Pages, visible: NDArray[np.bool_], device: torch.device) -> _View:
-    bias = np.where(visible, np.float32(0), _HIDDEN)
-    return _View(torch.from_numpy(pages.reshape(-1)).to(device), torch.from_numpy(bias).to(device))
+def _view(pages: Pages, visible: NDArray[np.bool_], device: torch.device) -> View:
+    bias = np.where(visible, np.float32(0), HIDDEN)
+    return View(torch.from_numpy(pages.reshape(-1)).to(device), torch.from_numpy(bias).to(device))
 
 
 class Piece:
@@ -37,7 +37,7 @@ class Piece:
     def __init__(self, pages: Pages, size: int) -> None:
         self.size = size
         self._pages = pages
-        self._views: dict[int | None, _View] = {}
+        self._views: dict[int | None, View] = {}
 
     def __call__(self, query: Tensor, layer: Tensor, call: AttentionCall) -> Tensor:
         """[size, heads, head_dim] to [size, heads, value_dim]."""
@@ -52,7 +52,7 @@ class Piece:
         key, value = _split(stored.repeat_interleave(query.shape[1] // stored.shape[1], dim=1), query)
         return F.scaled_dot_product_attention(query, key, value, view.bias == 0, scale=call.scale)[0].transpose(0, 1)
 
-    def _plan(self, window: int | None, device: torch.device) -> _View:
+    def _plan(self, window: int | None, device: torch.device) -> View:
         length = len(self._pages)
         reach = window or length
         first = max(0, length - self.size - reach + 1)
@@ -71,16 +71,13 @@ class Tile:
         self.size = len(own)
         self._paths = paths
         self._own = own
-        self._views: dict[int | None, tuple[_View, _View | None]] = {}
+        self.views: dict[int | None, tuple[View, View | None]] = {}
 
     def __call__(self, query: Tensor, layer: Tensor, call: AttentionCall) -> Tensor:
         """[size, heads, head_dim] to [size, heads, value_dim]."""
-        if call.window not in self._views:
-            self._views[call.window] = (
-                self._plan_own(call.window, query.device),
-                self._plan_shared(call.window, query.device),
-            )
-        own, shared = self._views[call.window]
+        if call.window not in self.views:
+            self.views[call.window] = self.plan(call.window, query.device)
+        own, shared = self.views[call.window]
         rows, heads, width = query.shape
         kv_heads = layer.shape[1]
 
@@ -95,7 +92,10 @@ class Tile:
         share = torch.sigmoid(other_total.permute(2, 1, 0) - total.reshape(rows, heads, 1))
         return torch.lerp(output, other[0].transpose(0, 1), share)
 
-    def _plan_own(self, window: int | None, device: torch.device) -> _View:
+    def plan(self, window: int | None, device: torch.device) -> tuple[View, View | None]:
+        return self._plan_own(window, device), self._plan_shared(window, device)
+
+    def _plan_own(self, window: int | None, device: torch.device) -> View:
         seen = [pages[-window:] if window else pages for pages in self._own]
         lengths = np.array([len(pages) for pages in seen])
         # Short rows repeat a page of their own: one that was never written may hold NaN, which no mask hides.
@@ -104,7 +104,7 @@ class Tile:
         table[visible] = np.concatenate(seen)
         return _view(table, visible[:, None, None], device)
 
-    def _plan_shared(self, window: int | None, device: torch.device) -> _View | None:
+    def _plan_shared(self, window: int | None, device: torch.device) -> View | None:
         users: dict[Prefix, list[int]] = {}
         for row, path in enumerate(self._paths):
             for prefix in path:

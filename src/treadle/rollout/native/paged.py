@@ -12,6 +12,7 @@ from treadle.rollout.native.attention import Piece, Tile
 from treadle.rollout.native.batch import Batch, Row
 from treadle.rollout.native.cache import Cache
 from treadle.rollout.native.drafts import Draft, Writer
+from treadle.rollout.native.graphs import Capture, Replayer
 
 # For a CPU and for other devices. A tile wastes products on the prefixes that only some of its rows see: a CPU minds
 # that, and a GPU minds kernel launches more.
@@ -29,9 +30,11 @@ def generate(
     most_pages: int,
     max_running: int,
     more: Callable[[], Sequence[Draft]] | None = None,
+    capture: Capture | None = None,
 ) -> None:
     """Write every draft to its end. Between tokens, `more` gives new drafts, and may change the weights."""
     batch = Batch(drafts, most_pages, max_running, more=more is not None)
+    replayer = capture and Replayer(lambda ids, tile: _forward(model, batch.cache, ids, [tile]), capture, model.device)
     try:
         while batch.waiting or batch.running:
             _prefill(model, batch.cache, batch.admit(), writer.check_stop)
@@ -41,7 +44,7 @@ def generate(
             if more and (new := more()):
                 batch.add(new)
             if batch.running:
-                _decode(model, batch.cache, batch.running)
+                _decode(model, batch.cache, batch.running, replayer)
     finally:
         batch.cache.clear()  # a traceback would keep it alive while the trainer saves
 
@@ -61,7 +64,7 @@ def _prefill(
         positions = [position for _, start, stop in spans for position in range(start, stop)]
         pages = np.concatenate([row.pages[start:stop] for row, start, stop in spans]).tolist()
         pieces = [Piece(row.pages[:stop], stop - start) for row, start, stop in spans]
-        hidden = _forward(model, cache, tokens, positions, pages, pieces)
+        hidden = _forward(model, cache, torch.tensor([tokens, positions, pages], device=model.device), pieces)
         for (row, _, stop), states in zip(spans, hidden.split([piece.size for piece in pieces]), strict=True):
             if stop == row.length:
                 (row.path[-1] if stop == row.shared else row).hidden = states[-1].clone()
@@ -83,14 +86,15 @@ def _passes(joined: Sequence[tuple[Row, int]], size: int) -> Iterator[list[_Span
         yield spans
 
 
-def _decode(model: backbone.Model, cache: Cache, rows: Sequence[Row]) -> None:
+def _decode(model: backbone.Model, cache: Cache, rows: Sequence[Row], replayer: Replayer | None) -> None:
     on_cpu = model.device.type == "cpu"
-    tiles = [
-        Tile([row.path for row in group], [row.own for row in group])
-        for group in _groups(rows, _TILE_ROWS[on_cpu], _TILE_PAGES[on_cpu])
-    ]
-    tokens = [row.draft.tokens[-1] for row in rows]
-    hidden = _forward(model, cache, tokens, [row.length - 1 for row in rows], [row.own[-1] for row in rows], tiles)
+    if replayer and len(rows) * max(len(row.own) for row in rows) <= _TILE_PAGES[on_cpu]:
+        hidden = replayer.decode(rows)
+    else:
+        groups = _groups(rows, _TILE_ROWS[on_cpu], _TILE_PAGES[on_cpu])
+        tiles = [Tile([row.path for row in group], [row.own for row in group]) for group in groups]
+        ids = [[row.draft.tokens[-1] for row in rows], [row.length - 1 for row in rows], [row.own[-1] for row in rows]]
+        hidden = _forward(model, cache, torch.tensor(ids, device=model.device), tiles)
     for row, state in zip(rows, hidden, strict=True):
         row.hidden = state
 
@@ -107,16 +111,9 @@ def _groups(rows: Sequence[Row], most_rows: int, most_pages: int) -> Iterator[li
     yield group
 
 
-def _forward(
-    model: backbone.Model,
-    cache: Cache,
-    tokens: list[int],
-    positions: list[int],
-    pages: list[int],
-    parts: Sequence[Piece | Tile],
-) -> Tensor:
-    """Hidden states of a flat row that is made of `parts`. Its keys and values go to `pages`."""
-    token_ids, position_ids, page_ids = torch.tensor([tokens, positions, pages], device=model.device)
+def _forward(model: backbone.Model, cache: Cache, ids: Tensor, parts: Sequence[Piece | Tile]) -> Tensor:
+    """Hidden states of a flat row that is made of `parts`. `ids` has its tokens, positions and pages: [3, row]."""
+    token_ids, position_ids, page_ids = ids
     sizes = [part.size for part in parts]
 
     def attend(call: AttentionCall) -> Tensor:

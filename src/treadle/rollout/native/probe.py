@@ -1,12 +1,13 @@
 """Whether the fast path samples a model correctly, tried on a shrunken model of the same architecture."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
 from treadle.model.backbone import Model
 from treadle.model.shrink import WINDOW, shrunken
-from treadle.rollout.native import paged, plain
+from treadle.rollout.native import graphs, paged, plain
 from treadle.rollout.native.drafts import Draft, Writer
 from treadle.rollout.sampler import Sampling
 
@@ -26,6 +27,13 @@ def obstacle(model: Model) -> str | None:
     except Exception as error:  # An unknown architecture may fail in any way, and the plain path is right for all.
         return str(error) if isinstance(error, NotImplementedError) else "the check of the fast path does not run on it"
     return None if agrees else "the fast path gives other log-probs than the stock model"
+
+
+def graphs_work(model: Model) -> bool:
+    try:
+        return _agrees(model, partial(paged.generate, capture=graphs.cuda_graphs()))
+    except Exception:  # A step that waits for the device, as some mixtures of experts do, cannot be captured.
+        return False
 
 
 def stock_cache_is_wrong(model: Model) -> bool:

@@ -11,7 +11,7 @@ import torch
 
 from treadle.errors import require
 from treadle.model.backbone import Model
-from treadle.rollout.native import cache, paged, plain, probe
+from treadle.rollout.native import cache, graphs, paged, plain, probe
 from treadle.rollout.native.drafts import Draft, Writer
 from treadle.rollout.native.linear import few_row_products
 from treadle.rollout.sampler import Completion, Request, Sampling
@@ -43,6 +43,9 @@ class NativeSampler:
         obstacle = probe.obstacle(model)
         self.fast = obstacle is None
         self._generate: Callable[..., None] = paged.generate
+        self.graphs = self.fast and model.device.type == "cuda" and probe.graphs_work(model)
+        if self.graphs:
+            self._generate = _with_graphs
         if obstacle:
             self._generate = partial(plain.generate, use_cache=not probe.stock_cache_is_wrong(model))
             log.info("Sampling %s on the plain, slower path (%s).", model.config.model_type, obstacle)
@@ -130,6 +133,12 @@ class NativeSampler:
             "--rollout.max_new_tokens.",
         )
         return budget // page
+
+
+def _with_graphs(
+    model: Model, drafts: Sequence[Draft], writer: Writer, pages: int, running: int, more: Any = None
+) -> None:
+    paged.generate(model, drafts, writer, pages, running, more, graphs.cuda_graphs())
 
 
 @contextmanager

@@ -49,7 +49,7 @@ class RewardModel:
         )
         self._context = getattr(config.get_text_config(), "max_position_embeddings", None) or math.inf
 
-    def score(self, examples: Sequence[Example], texts: Sequence[str]) -> list[float | None]:
+    def score(self, examples: Sequence[Example], texts: Sequence[str], *, offload: bool = False) -> list[float | None]:
         """None for a chat that is longer than the model's context."""
         chats = [tuple(chat_tokens(self._tokenizer, _chat(*pair))) for pair in zip(examples, texts, strict=True)]
         if not self._warned and max(map(len, chats)) > self._context:
@@ -61,6 +61,8 @@ class RewardModel:
         for batch in _batches(distinct, _BATCH_TOKENS.get(self._device.type, _GPU_BATCH_TOKENS)):
             self._check_stop()
             scores.update(zip(batch, self._forward(batch).tolist(), strict=True))
+        if offload and distinct:
+            self._model.cpu()
         for example, chat in zip(examples, chats, strict=True):
             if not math.isfinite(scores.get(chat, 0)):
                 raise TreadleError(f"The reward model {self._source} gave {scores[chat]} on row {example.id}'s prompt.")
@@ -68,7 +70,7 @@ class RewardModel:
 
     @torch.no_grad()
     def _forward(self, chats: Sequence[tuple[int, ...]]) -> Tensor:
-        model = self._model
+        model = self._model.to(self._device)
         tokens = pad_sequence([torch.tensor(chat) for chat in chats], batch_first=True).to(self._device)
         lengths = torch.tensor([len(chat) for chat in chats], device=self._device)
         mask = (torch.arange(tokens.shape[1], device=self._device) < lengths[:, None]).long()
@@ -87,7 +89,7 @@ class RewardModel:
             )
         missing = sorted(report["missing_keys"])
         require(not missing, f"The reward model {self._source} has no weights for {', '.join(missing[:3])}.")
-        return model.to(self._device).eval()
+        return model.eval()
 
     def _load(self, loader: Any, **options: Any) -> Any:
         try:

@@ -1,0 +1,79 @@
+"""What a CPU can check of the GPU's attention: its masks, its forward pass, and the probe that guards it."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from treadle.data.planner import paths_of, plan
+from treadle.engine.engine import Engine
+from treadle.model import flex, flex_probe
+from treadle.model.objective import TokenBatch
+from treadle.model.scorer import Scorer
+from treadle.model.scoring import Scoring, read_scores
+
+import reference
+import tiny
+
+CPU = torch.device("cpu")
+pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
+
+
+def dense(counts, places):
+    return (torch.arange(places.shape[-1]) < counts[0, 0, :, None]).gather(1, places[0, 0].long().argsort(1))
+
+
+@settings(max_examples=25)
+@given(
+    st.lists(st.tuples(st.integers(0, 1), st.integers(1, 400)), min_size=1, max_size=4),
+    st.integers(100, 700),
+    st.sampled_from([None, 7, 200]),
+)
+def test_the_block_mask_skips_nothing_visible_and_calls_full_only_what_is(lengths, budget, window):
+    batch = [reference.sample([root] * 150, [2 + number] * size) for number, (root, size) in enumerate(lengths)]
+    for piece in plan([[path] for path in paths_of(batch)], budget):
+        forest, mask = piece.forest, flex.block_mask(piece, window, CPU)
+        queries, keys = np.arange(piece.start, piece.stop)[:, None], np.arange(piece.start_of(0), piece.stop)
+        back = forest.positions[queries] - forest.positions[keys]
+        seen = torch.from_numpy((keys <= queries) & (queries < forest.until[keys]) & (back < (window or 10**6)))
+        assert torch.equal(mask.mask_mod(0, 0, torch.arange(len(queries))[:, None], torch.arange(len(keys))), seen)
+        some, full = dense(mask.kv_num_blocks, mask.kv_indices), dense(mask.full_kv_num_blocks, mask.full_kv_indices)
+        for (row, column), is_full in np.ndenumerate(full):
+            block = seen[row * 128 : (row + 1) * 128, column * 128 : (column + 1) * 128]
+            assert (block.all() and not some[row, column]) if is_full else (some[row, column] or not block.any())
+
+
+def test_packed_samples_cost_only_their_own_blocks():
+    [piece] = plan([[path] for path in paths_of([reference.sample([n], [n] * 128) for n in range(8)])], 2000)
+    assert torch.equal(flex.block_mask(piece, None, CPU).to_dense()[0, 0], torch.eye(8, dtype=torch.int32))
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+def test_its_forward_pass_gives_the_stock_log_probs_across_chunks(kind, monkeypatch):
+    model, examples, calls, attend = tiny.model(kind), reference.chats(), [], flex.attend
+    monkeypatch.setattr(flex, "attend", lambda *args: calls.append(1) or attend(*args))
+    scorers = {"policy": Scorer(model, fast=True, flex=True)}
+    scoring = Scoring(scorers, 30)
+    ours = read_scores(
+        Engine(scorers, scoring.forward, split=scoring.split, device="cpu", precision="float32"), "policy", examples
+    )
+    expected = torch.cat([reference.logprobs(model, one) for one in TokenBatch.of(examples).samples])
+    torch.testing.assert_close(ours, expected.detach(), atol=1e-4, rtol=0)
+    assert calls
+
+
+@pytest.mark.parametrize(
+    ("fault", "verdict"), [("none", None), ("gradient", "other results"), ("real", "does not run")]
+)
+def test_the_probe_trusts_a_kernel_only_if_its_gradients_are_right_too(monkeypatch, fault, verdict):
+    def stand_in(query, key, value, mask, scale, softcap):
+        seen = mask.mask_mod(0, 0, torch.arange(query.shape[2])[:, None], torch.arange(key.shape[2]))
+        key = key + (key.detach() - key) * (0.01 if fault == "gradient" else 0)
+        return torch.nn.functional.scaled_dot_product_attention(query, key, value, seen, scale=scale, enable_gqa=True)
+
+    if fault != "real":  # which has no backward pass on a CPU
+        monkeypatch.setattr(flex, "attend", stand_in)
+    flex_probe._probe.cache_clear()
+    found = flex_probe.why_not_flex(tiny.model(), CPU, torch.float32)
+    assert found is None if verdict is None else verdict in found
