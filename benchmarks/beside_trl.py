@@ -1,10 +1,12 @@
 """A training step beside TRL's, in one run: the same model, batches, precision and optimizer.
 
     python benchmarks/beside_trl.py sft --data gsm8k/train.jsonl
-    python benchmarks/beside_trl.py grpo --data gsm8k/train.jsonl
+    python benchmarks/beside_trl.py grpo --data gsm8k/train.jsonl        # two solved examples, 32 new tokens
+    python benchmarks/beside_trl.py grpo-long --data gsm8k/train.jsonl   # no examples, up to 192 new tokens
+    python benchmarks/beside_trl.py dpo --data dpo_en_demo.json
 
-Each set-up runs in a process of its own, so that its peak memory is its own. treadle has its default flags, and runs
-both first and last; the slower of its two times counts. TRL runs once for each micro-batch size, and its best counts.
+Each set-up runs in a process of its own, so that its peak memory is its own. treadle has its default flags. TRL runs
+once for each micro-batch size, and its best counts. Start-up is the time until the first step has ended.
 """
 
 import argparse
@@ -12,6 +14,7 @@ import json
 import multiprocessing
 import os
 import resource
+import statistics
 import sys
 import tempfile
 import time
@@ -22,13 +25,34 @@ from pathlib import Path
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_DATASETS_DISABLE_PROGRESS_BARS": "1", "TQDM_DISABLE": "1"}
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-LR, GROUP, NEW_TOKENS, SHOTS = 1e-6, 8, 32, 2
-BATCH = {"sft": 8, "grpo": 2}
-TRL_MICRO_BATCHES = {"sft": [1, 2], "grpo": [1, 4]}
-WARM_UP, STEPS = {"sft": 2, "grpo": 1}, {"sft": 4, "grpo": 2}
+LR, GROUP, SHOTS, WARM_UP = 1e-6, 8, 2, 1
+NEW_TOKENS = {"grpo": 32, "grpo-long": 192}
+BATCH = {"sft": 8, "grpo": 2, "grpo-long": 2, "dpo": 2}
+TRL_MICRO_BATCHES = {"sft": [1, 2], "grpo": [1, 4], "grpo-long": [1, 4], "dpo": [1]}
+STEPS = {"sft": 4, "grpo": 2, "grpo-long": 2, "dpo": 2}
+ROLES = {"human": "user", "gpt": "assistant", "system": "system"}
+
+
+def pair(row):
+    parts = {"prompt": row["conversations"], "chosen": [row["chosen"]], "rejected": [row["rejected"]]}
+    return {key: [{"role": ROLES[m["from"]], "content": m["value"]} for m in part] for key, part in parts.items()}
+
+
+def product_rate():
+    """FLOP/s of the model's largest product in a layer, on 512 tokens: the median of many."""
+    import torch
+
+    x, weight, seconds = torch.ones(512, 576), torch.ones(1536, 576), []
+    for _ in range(200):
+        start = time.perf_counter()
+        x @ weight.T
+        seconds.append(time.perf_counter() - start)
+    return 2 * len(x) * weight.numel() / statistics.median(seconds)
 
 
 def rows(task, file, steps):
+    if task == "dpo":
+        return [pair(row) for row in json.loads(file.read_text())[: BATCH[task] * steps]]
     with file.open() as lines:
         problems = [json.loads(line) for line in islice(lines, SHOTS + BATCH[task] * steps)]
     turns = [
@@ -37,7 +61,7 @@ def rows(task, file, steps):
     ]
     if task == "sft":
         return [{"prompt": question, "completion": answer} for question, answer in turns[SHOTS:]]
-    shots = [message for question, answer in turns[:SHOTS] for message in question + answer]
+    shots = [message for question, answer in turns[:SHOTS] for message in question + answer if task == "grpo"]
     return [{"prompt": shots + question} for question, _ in turns[SHOTS:]]
 
 
@@ -52,7 +76,9 @@ def run_treadle(task, data, steps, out, ends):
     class Clock(treadle.Callback):
         def after_step(self, state, result):
             ends.append(time.perf_counter())
+            rates.append((result.metrics["flops"], result.metrics["step_seconds"]))
 
+    rates = []
     common = {
         "model": MODEL,
         "out": out,
@@ -61,11 +87,20 @@ def run_treadle(task, data, steps, out, ends):
         "precision": "float32",
         "data": treadle.DataOptions(train=data, shuffle=False),
         "optim": treadle.OptimOptions(lr=LR, schedule="constant"),
+        "parallel": treadle.ParallelOptions(dp=1),
         "log": treadle.LogOptions(level="warning"),
     }
-    rollout = treadle.RolloutOptions(group_size=GROUP, max_new_tokens=NEW_TOKENS)
-    options = treadle.SFT(**common) if task == "sft" else treadle.GRPO(**common, reward=varying, rollout=rollout)
-    return treadle.train(options, callbacks=[Clock()]).metrics["loss"]
+    if task in NEW_TOKENS:
+        rollout = treadle.RolloutOptions(group_size=GROUP, max_new_tokens=NEW_TOKENS[task])
+        options = treadle.GRPO(**common, reward=varying, rollout=rollout)
+    else:
+        options = {"sft": treadle.SFT, "dpo": treadle.DPO}[task](**common)
+    metrics = treadle.train(options, callbacks=[Clock()]).metrics
+    if task == "sft" and "memory/device_gib" not in metrics:
+        flops, seconds = map(sum, zip(*rates[WARM_UP:], strict=True))
+        rate = product_rate()
+        print(f"treadle reaches {flops / seconds / rate:.0%} of the matrix-product rate, {rate / 1e9:.0f} GFLOP/s")
+    return metrics["loss"]
 
 
 def run_trl(task, data, steps, out, ends, micro_batch):
@@ -81,7 +116,7 @@ def run_trl(task, data, steps, out, ends, micro_batch):
             ends.append(time.perf_counter())
 
     transformers.logging.set_verbosity_error()
-    samples = BATCH[task] * (GROUP if task == "grpo" else 1)
+    samples = BATCH[task] * (GROUP if task in NEW_TOKENS else 1)
     common = {
         "output_dir": out,
         "max_steps": steps,
@@ -94,7 +129,6 @@ def run_trl(task, data, steps, out, ends, micro_batch):
         "activation_checkpointing": False,
         "use_cpu": not torch.cuda.is_available(),
         "model_init_kwargs": {"dtype": torch.float32},
-        "shuffle_dataset": False,
         "logging_steps": 1,
         "save_strategy": "no",
         "report_to": "none",
@@ -102,9 +136,12 @@ def run_trl(task, data, steps, out, ends, micro_batch):
     inputs = {"model": MODEL, "train_dataset": datasets.Dataset.from_list(data), "callbacks": [Clock()]}
     if task == "sft":
         trainer = trl.SFTTrainer(args=trl.SFTConfig(**common, train_sampling_strategy="sequential"), **inputs)
+    elif task == "dpo":  # it would cut pairs short, which treadle does not
+        config = trl.DPOConfig(**common, train_sampling_strategy="sequential", max_length=None)
+        trainer = trl.DPOTrainer(args=config, **inputs)
     else:
-        config = trl.GRPOConfig(**common, num_generations=GROUP, max_completion_length=NEW_TOKENS)
-        trainer = trl.GRPOTrainer(args=config, reward_funcs=varying, **inputs)
+        sampling = {"num_generations": GROUP, "max_completion_length": NEW_TOKENS[task], "shuffle_dataset": False}
+        trainer = trl.GRPOTrainer(args=trl.GRPOConfig(**common, **sampling), reward_funcs=varying, **inputs)
     for printer in (transformers.PrinterCallback, transformers.ProgressCallback):
         trainer.remove_callback(printer)
     trainer.train()
@@ -115,25 +152,27 @@ def measure(run, task, data, steps, *more):
     """Seconds for a steady step, seconds until the first step has ended, peak GB, and the last loss."""
     started, ends = time.perf_counter(), []
     with tempfile.TemporaryDirectory() as out:
-        loss = run(task, data, WARM_UP[task] + steps, out, ends, *more)
+        loss = run(task, data, WARM_UP + steps, out, ends, *more)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    if (cuda := sys.modules["torch"].cuda).is_available():
+        peak = cuda.max_memory_allocated()
     return (ends[-1] - ends[-1 - steps]) / steps, ends[0] - started, peak / 1e9, loss
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("task", choices=BATCH)
-    parser.add_argument("--data", type=Path, required=True, help="JSON lines with `question` and `answer`, as in GSM8K")
+    parser.add_argument("--data", type=Path, required=True, help="GSM8K's JSON lines; for dpo, ShareGPT pairs")
     parser.add_argument("--steps", type=int, help="timed steps")
     parser.add_argument("--trl", type=int, nargs="*", help="TRL's micro-batch sizes")
     options = parser.parse_args()
     task, steps = options.task, options.steps or STEPS[options.task]
-    data = rows(task, options.data, WARM_UP[task] + steps)
+    data = rows(task, options.data, WARM_UP + steps)
     sizes = TRL_MICRO_BATCHES[task] if options.trl is None else options.trl
     theirs = [(f"TRL, {size} a micro-batch", run_trl, size) for size in sizes]
     times = {run_treadle: [], run_trl: []}
     print(f"{task:24}{'s/step':>8}{'start s':>9}{'peak GB':>9}{'last loss':>11}")
-    for name, run, *more in [("treadle", run_treadle), *theirs, *[("treadle again", run_treadle)] * bool(theirs)]:
+    for name, run, *more in [("treadle", run_treadle), *theirs]:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             step, start, peak, loss = process.submit(measure, run, task, data, steps, *more).result()
         times[run].append(step)

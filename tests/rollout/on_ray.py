@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 
 import treadle
 from treadle import GRPO, TreadleError
+from treadle.rollout.workers import transport
 from treadle.rollout.workers.cluster import connected
 from treadle.rollout.workers.transport import Channel
 
@@ -83,6 +84,7 @@ def test_a_tensor_that_arrives_wrong_is_named_on_a_cluster_that_is_running(llama
     monkeypatch.setattr(
         Channel, "send", lambda self, all: send(self, {k: t * (1 + (k == name)) for k, t in all.items()})
     )
+    monkeypatch.setattr(transport, "LOOPBACK", ())  # so that they meet as they would between machines
     with connected(None) as (ray, _):
         address = ray.get_runtime_context().gcs_address
         options = with_workers(runs.options(GRPO, llama, None), tmp_path / "wrong", ray_address=address)

@@ -43,7 +43,16 @@ def _rms_norm(module: Any, x: Tensor) -> Tensor:
 
 
 def _swiglu(module: Any, x: Tensor) -> Tensor:
+    linears = (module.gate_proj, module.up_proj, module.down_proj)
+    if torch.is_grad_enabled() and x.is_cpu and not torch.is_autocast_enabled("cpu") and all(map(_is_bare, linears)):
+        return _FeedForward.apply(x, *(linear.weight for linear in linears))
     return module.down_proj(_Gate.apply(module.gate_proj(x), module.up_proj(x)))
+
+
+def _is_bare(linear: nn.Module) -> bool:
+    """Whether calling it is one product and nothing else: no bias, adapter, shard or hook."""
+    plain = type(linear) is nn.Linear and linear.bias is None and type(linear.weight) is nn.Parameter
+    return plain and not (linear._forward_hooks or linear._forward_pre_hooks or "forward" in vars(linear))
 
 
 def _is_rms_norm(module: nn.Module) -> bool:
@@ -91,6 +100,34 @@ class _RmsNorm(torch.autograd.Function):
             upstream, x, weight.shape, torch.zeros_like(scale), scale, weight, None, [True, weight.requires_grad, False]
         )
         return x_grad.add_((upstream @ weight)[..., None] * scale / len(weight)), weight_grad, None
+
+
+class _FeedForward(torch.autograd.Function):
+    """The whole block. It keeps only the two projections, and its products add straight into the gradients."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, *weights: Tensor) -> Tensor:
+        gate, up = (nn.functional.linear(x, weight) for weight in weights[:2])
+        ctx.weights = weights
+        ctx.save_for_backward(x, gate, up)
+        return nn.functional.linear(nn.functional.silu(gate).mul_(up), weights[2])
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        x, gate, up, output_grad = (tensor.flatten(0, -2) for tensor in (*ctx.saved_tensors, upstream))
+        to_gate, to_up, down = ctx.weights
+        inner_grad, active = output_grad @ down, nn.functional.silu(gate)
+        up_grad = inner_grad * active
+        _add_product(down, output_grad, active.mul_(up))
+        gate_grad = torch.ops.aten.silu_backward.grad_input(inner_grad.mul_(up), gate, grad_input=inner_grad)
+        _add_product(to_gate, gate_grad, x)
+        _add_product(to_up, up_grad, x)
+        return (gate_grad @ to_gate).addmm_(up_grad, to_up).view_as(upstream), None, None, None
+
+
+def _add_product(weight: Tensor, output_grad: Tensor, inputs: Tensor) -> None:
+    if weight.requires_grad:
+        weight.grad = output_grad.T @ inputs if weight.grad is None else weight.grad.addmm_(output_grad.T, inputs)
 
 
 class _Gate(torch.autograd.Function):

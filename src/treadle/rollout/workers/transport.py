@@ -1,6 +1,8 @@
 """Weights in buckets, and the collective that carries them from the trainer's first rank to the workers."""
 
 import socket
+import tempfile
+import uuid
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -14,6 +16,7 @@ from torch import Tensor
 Bucket = dict[str, Tensor]
 Contents = dict[str, tuple[torch.Size, torch.dtype]]
 
+LOOPBACK = ("127.0.0.1", "::1")
 _ALIGNMENT = 16
 _TIMEOUT = timedelta(seconds=120)  # workers stand ready before anything is sent
 
@@ -41,13 +44,21 @@ def checksums(weights: Mapping[str, Tensor]) -> dict[str, int]:
 
 @dataclass(frozen=True)
 class Meeting:
-    host: str
-    port: int
+    host: str  # or with no port, a file
+    port: int | None
     size: int
+
+    def store(self) -> Any:
+        if self.port is None:
+            return dist.FileStore(self.host, self.size)
+        return dist.TCPStore(self.host, self.port, timeout=_TIMEOUT)
 
 
 def open_store(host: str, size: int) -> tuple[Any, Meeting]:
     """It listens on that address alone, where torch's own would listen on all."""
+    if host in LOOPBACK:  # torch's client would ask a name server about it
+        meeting = Meeting(f"{tempfile.gettempdir()}/treadle-{uuid.uuid4().hex}", None, size)
+        return meeting.store(), meeting
     listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     meeting = Meeting(host, listener.getsockname()[1], size)
     store = dist.TCPStore(host, meeting.port, None, True, _TIMEOUT, False, master_listen_fd=listener.detach())
@@ -58,7 +69,7 @@ class Channel:
     """A process group apart from the trainer's, so that it can be made again when a worker dies."""
 
     def __init__(self, meeting: Meeting, rank: int, host: str, device: torch.device, store: Any = None) -> None:
-        self._store = store or dist.TCPStore(meeting.host, meeting.port, timeout=_TIMEOUT)
+        self._store = store or meeting.store()
         self._buffer = torch.empty(0, dtype=torch.uint8, device=device)
         backends: Any = dist
         if device.type == "cuda":
