@@ -78,8 +78,6 @@ class _Drawn:
 class VllmServer:
     """A `Service`."""
 
-    foreign = True
-
     def __init__(self, rollout: RolloutOptions, sync: SyncOptions, shell: Model, tokenizer: Any, scratch: Path) -> None:
         self._rollout, self._calls = rollout, _calls(rollout, sync)
         self._setup = read_setup(self._calls, rollout, patient=True)
