@@ -80,8 +80,8 @@ def test_runs_of_one_name_are_told_apart_and_only_differing_settings_lead(tmp_pa
     page = Page(a, b, a)
     assert [run["name"] for run in page.data] == ["a/run", "b/run"]
     differing, everything = page.text["settings"].split("All 3 settings")
-    assert differing.strip() == "Settings that differ a/run b/run optim.lr 0.1 0.2 url – http://***@host"
-    assert "seed 1 1" in everything
+    assert differing.strip() == "Settings that differ a/run b/run optim.lr 0.1 0.2"
+    assert "seed 1 1" in everything and "url – http://***@host" in everything
 
 
 def test_text_stays_text_and_the_page_loads_nothing(tmp_path):

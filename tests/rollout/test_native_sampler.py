@@ -84,9 +84,9 @@ def passes(monkeypatch):
     """The number of tokens in each forward pass of the fast path."""
     sizes, forward = [], paged._forward
 
-    def counted(model, cache, tokens, *rest):
-        sizes.append(len(tokens))
-        return forward(model, cache, tokens, *rest)
+    def counted(model, cache, ids, *rest):
+        sizes.append(ids.shape[1])
+        return forward(model, cache, ids, *rest)
 
     monkeypatch.setattr(paged, "_forward", counted)
     return sizes
@@ -277,15 +277,17 @@ def test_generation_ends_at_the_context_length(kind):
     assert sampler.sample([], Sampling(8)) == []
 
 
-def test_the_products_for_large_layers_give_stock_logprobs_and_new_weights_are_used_at_once(monkeypatch):
+@pytest.mark.parametrize("tokens", [4, 16], ids=["as they lie", "packed"])
+def test_the_products_for_large_layers_give_stock_logprobs_and_new_weights_are_used_at_once(monkeypatch, tokens):
     monkeypatch.setattr("treadle.rollout.native.linear._LEAST_WEIGHTS", 0)
+    monkeypatch.setattr("treadle.rollout.native.linear._LEAST_ONEDNN_WEIGHTS", 1000)
     model = tiny.model("qwen2").eval()
     sampler = NativeSampler(model, tokenizer())
     for requests in (REQUESTS, REQUESTS[:3]):
         with torch.no_grad():
             for parameter in model.parameters():
                 parameter.add_(0.02 * torch.randn_like(parameter))
-        assert_stock_logprobs(model, requests, sampler.sample(requests, Sampling(4)))
+        assert_stock_logprobs(model, requests, sampler.sample(requests, Sampling(tokens)))
     assert not any("forward" in vars(module) for module in model.modules())
 
 

@@ -10,7 +10,6 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
-from vllm_stand_in import Hangup, Refusal, StandIn
 
 import treadle
 from treadle.errors import InputError, TreadleError
@@ -26,6 +25,7 @@ from treadle.rollout.service import Delivery
 
 import runs
 import tiny
+from vllm_stand_in import Hangup, Refusal, StandIn
 
 PROMPT = list(b"Once upon a time")
 EIGHT = Sampling(8)

@@ -37,16 +37,25 @@ def slim_layers(model: Model) -> None:
 
 
 def _rms_norm(module: Any, x: Tensor) -> Tensor:
-    if not (torch.is_grad_enabled() and x.is_cpu and x.dtype == module.weight.dtype == torch.float32):
+    weight = module.weight
+    if not (x.is_cpu and x.dtype == weight.dtype == torch.float32):
         return type(module).forward(module, x)
-    return _RmsNorm.apply(x, module.weight, module.variance_epsilon)
+    if torch.is_grad_enabled():
+        return _RmsNorm.apply(x, weight, module.variance_epsilon)
+    return (x * _inverse_rms(x, module.variance_epsilon)).mul_(weight)
+
+
+def _inverse_rms(x: Tensor, epsilon: float) -> Tensor:
+    return torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(epsilon).rsqrt_()
 
 
 def _swiglu(module: Any, x: Tensor) -> Tensor:
-    linears = (module.gate_proj, module.up_proj, module.down_proj)
-    if torch.is_grad_enabled() and x.is_cpu and not torch.is_autocast_enabled("cpu") and all(map(_is_bare, linears)):
+    linears = gate, up, down = module.gate_proj, module.up_proj, module.down_proj
+    if not torch.is_grad_enabled():
+        return down(nn.functional.silu(gate(x)).mul_(up(x)))
+    if x.is_cpu and not torch.is_autocast_enabled("cpu") and all(map(_is_bare, linears)):
         return _FeedForward.apply(x, *(linear.weight for linear in linears))
-    return module.down_proj(_Gate.apply(module.gate_proj(x), module.up_proj(x)))
+    return down(_Gate.apply(gate(x), up(x)))
 
 
 def _is_bare(linear: nn.Module) -> bool:
@@ -88,7 +97,7 @@ def _agrees(module: nn.Module, ours: Callable[[Any, Tensor], Tensor], parts: dic
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        scale = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(len(weight)).add_(epsilon).rsqrt_()
+        scale = _inverse_rms(x, epsilon)
         ctx.save_for_backward(x, weight, scale)
         return (x * scale).mul_(weight)
 

@@ -80,9 +80,10 @@ def load(task: Task, origin: Origin, optim: OptimOptions, budget: int | None, au
     if aux_weight and task.trains:
         scorers[POLICY].balance = Balance(scorers[POLICY].model, aux_weight)
     models = [each.model for each in scorers.values()]
-    compiling = options.compile and can_compile(device)
+    compiling = options.compile and mesh.layout.tp == 1 and can_compile(device)
     if options.compile and not compiling:
-        logger.info("torch.compile does not work on this machine, so the model runs as it is.")
+        where = "with --parallel.tp" if mesh.layout.tp > 1 else "on this machine"
+        logger.info("torch.compile does not work %s, so the model runs as it is.", where)
     for each in models:
         if options.activation_checkpointing:
             checkpoint_activations(each)

@@ -13,7 +13,7 @@ from treadle.errors import require
 from treadle.model.backbone import Model
 from treadle.rollout.native import cache, graphs, paged, plain, probe
 from treadle.rollout.native.drafts import Draft, Writer
-from treadle.rollout.native.linear import few_row_products
+from treadle.rollout.native.linear import WORTH_PACKING, few_row_products
 from treadle.rollout.sampler import Completion, Request, Sampling
 from treadle.rollout.stops import ends_in_stop_string
 from treadle.rollout.text import Decoder
@@ -59,7 +59,8 @@ class NativeSampler:
         model = self._model
         drafts = [self._draft(index, request, sampling) for index, request in enumerate(requests)]
         writer = Writer(sampling, partial(self._stops, sampling), on_token, self._check_stop)
-        with _sampling_mode(model, self.fast), few_row_products(model):
+        pack = len(drafts) > 1 and sampling.max_new_tokens >= WORTH_PACKING
+        with _sampling_mode(model, self.fast), few_row_products(model, pack=pack):
             self._generate(model, drafts, writer, self._most_pages(drafts), self._most_running)
         return [draft.completion() for draft in drafts]
 
