@@ -41,6 +41,7 @@ bench: .venv/.bench
 	$(BIN)/python benchmarks/ranks.py --data "$(GSM8K)"
 	$(BIN)/python benchmarks/asynchronous.py plain
 	$(BIN)/python benchmarks/asynchronous.py tools
+	$(BIN)/python benchmarks/learning.py grpo stale ppo dpo reward
 	$(BIN)/python benchmarks/saving.py
 	$(BIN)/python benchmarks/token_cache.py
 

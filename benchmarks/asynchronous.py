@@ -5,7 +5,8 @@
 
 `plain` has replies of a length at which generating and training take about equally long. In `tools`, an environment
 answers once between two replies, after a log-normal delay that is the same for the same prompt in both runs.
-The steps at the start, while the queue fills, and at the end, when nothing is left to generate, are left out.
+Both runs are timed on the same prompts. Left out are the episodes that begin together at the start, and those at the
+end, when nothing is left to generate.
 """
 
 import argparse
@@ -22,7 +23,6 @@ import treadle
 from treadle.tasks.demo import questions
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-WARM_UP = 2
 
 
 class Slow:
@@ -54,7 +54,9 @@ class Clock(treadle.Callback):
         self.rows.append(result.metrics | {"end": time.perf_counter()})
 
 
-def run(options, staleness, steps):
+def run(options, staleness, steps, skipped):
+    """The first `skipped` prompts stand in for the other run's longer warm-up."""
+    warm_up = staleness + 1
     stories = [{"prompt": f"A story about {', '.join(row['words'])}.\n\n"} for row in questions(500, 0)]
     rollout = {"group_size": 8, "max_new_tokens": options.new_tokens}
     if options.workload == "tools":
@@ -65,21 +67,23 @@ def run(options, staleness, steps):
         settings = treadle.GRPO(
             model=MODEL,
             out=out,
-            steps=WARM_UP + steps + staleness,
-            stop_after=WARM_UP + steps,
+            steps=warm_up + steps + staleness,
+            stop_after=warm_up + steps,
             batch_size=2,
             precision="float32",
             reward=varying,
-            data=treadle.DataOptions(train=questions(500, 0) if options.workload == "tools" else stories),
+            data=treadle.DataOptions(
+                train=(questions(500, 0) if options.workload == "tools" else stories)[skipped:], shuffle=False
+            ),
             optim=treadle.OptimOptions(lr=1e-7, schedule="constant"),
             rollout=treadle.RolloutOptions(workers=1, max_staleness=staleness, **rollout),
             sync=treadle.SyncOptions(every=min(options.sync_every, staleness + 1), verify=1),
             log=treadle.LogOptions(level="warning"),
         )
         treadle.train(settings, callbacks=[clock])
-    seconds = (clock.rows[-1]["end"] - clock.rows[WARM_UP - 1]["end"]) / steps
+    seconds = (clock.rows[-1]["end"] - clock.rows[warm_up - 1]["end"]) / steps
     mean = {
-        key: statistics.fmean(row[key] for row in clock.rows[WARM_UP:])
+        key: statistics.fmean(row[key] for row in clock.rows[warm_up:])
         for key in ("time/generate", "time/sync", "tokens")
     }
     print(
@@ -93,13 +97,13 @@ def run(options, staleness, steps):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workload", choices=["plain", "tools"])
-    parser.add_argument("--steps", type=int, default=6, help="timed steps")
+    parser.add_argument("--steps", type=int, default=8, help="timed steps")
     parser.add_argument("--staleness", type=int, help="by default 2, and 6 with tools")
     parser.add_argument("--sync_every", type=int, default=1)
     parser.add_argument("--new_tokens", type=int, default=16)
     options = parser.parse_args()
     staleness = options.staleness or (6 if options.workload == "tools" else 2)
-    synchronous, asynchronous = (run(options, each, options.steps) for each in (0, staleness))
+    synchronous, asynchronous = run(options, 0, options.steps, 2 * staleness), run(options, staleness, options.steps, 0)
     print(f"asynchronous is {synchronous / asynchronous:.2f} times as fast")
 
 

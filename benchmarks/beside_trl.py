@@ -96,6 +96,8 @@ def run_treadle(task, data, steps, out, ends):
     else:
         options = {"sft": treadle.SFT, "dpo": treadle.DPO}[task](**common)
     metrics = treadle.train(options, callbacks=[Clock()]).metrics
+    phases = {key[5:]: value for key, value in metrics.items() if key.startswith("time/") and value >= 0.05}
+    print("treadle's last step:", ", ".join(f"{name} {seconds:.1f} s" for name, seconds in phases.items()))
     if task == "sft" and "memory/device_gib" not in metrics:
         flops, seconds = map(sum, zip(*rates[WARM_UP:], strict=True))
         rate = product_rate()

@@ -35,7 +35,7 @@ def test_flex_attention_passes_its_probe(dtype):
 
 
 @pytest.mark.parametrize("kind", tiny.FAST)
-@pytest.mark.parametrize("budget", [24, 1000])
+@pytest.mark.parametrize("budget", [24, 160, 1000])
 def test_every_architectures_gradient_is_the_cpus(tmp_path, kind, budget):
     model = tiny.save(tmp_path / "model", kind, **WIDE, initializer_range=0.05)
     options = runs.options(SFT, model, tmp_path / "cpu", steps=1, batch_size=10, optim=PLAIN)
@@ -72,7 +72,9 @@ def test_no_pass_waits_for_the_device(tmp_path, kind):
             finally:
                 torch.cuda.set_sync_debug_mode("default")
 
-    options = runs.options(kind, tiny.save(tmp_path / "model", **WIDE), None, steps=2, device=DEVICE, precision="auto")
+    options = runs.options(
+        kind, tiny.save(tmp_path / "model", **WIDE), None, steps=2, batch_size=5, device=DEVICE, precision="auto"
+    )
     assert treadle.train(ranks.with_layout(options, tmp_path / "run"), callbacks=[Strict()]).finished
 
 
@@ -85,8 +87,18 @@ def test_a_deterministic_run_resumes_to_the_same_bits(gpt2, tmp_path):
 
 @several
 @pytest.mark.parametrize(
-    "layout", [{"dp": 2}, {"dp": 2, "offload": True}, {"replicas": 2}, {"tp": 2}, {"pp": 2}], ids=str
+    "layout",
+    [
+        {"dp": 2},
+        {"dp": 2, "offload": True},
+        {"replicas": 2},
+        {"tp": 2},
+        {"pp": 2},
+        {"pp": 2, "schedule": "interleaved"},
+    ],
+    ids=str,
 )
-def test_every_layouts_gradient_over_nccl_is_the_cpus(llama, tmp_path, layout):
-    options = runs.options(GRPO, llama, tmp_path / "cpu", steps=1, optim=PLAIN)
+def test_every_layouts_gradient_over_nccl_is_the_cpus(tmp_path, layout):
+    model = tiny.save(tmp_path / "model", num_hidden_layers=4)
+    options = runs.options(GRPO, model, tmp_path / "cpu", steps=1, batch_size=5, micro_batch_tokens=45, optim=PLAIN)
     assert_same_step(options, tmp_path / "gpu", parallel=treadle.ParallelOptions(**{"dp": 1} | layout))

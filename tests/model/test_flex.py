@@ -11,7 +11,8 @@ from treadle.engine.engine import Engine
 from treadle.model import flex, flex_probe
 from treadle.model.objective import TokenBatch
 from treadle.model.scorer import Scorer
-from treadle.model.scoring import Scoring, read_scores
+from treadle.model.scoring import Job, Scoring, read_scores
+from treadle.tasks.likelihood import CrossEntropy
 
 import reference
 import tiny
@@ -53,6 +54,7 @@ def test_packed_samples_cost_only_their_own_blocks():
 def test_its_forward_pass_gives_the_stock_log_probs_across_chunks(kind, monkeypatch):
     model, examples, calls, attend = tiny.model(kind), reference.chats(), [], flex.attend
     monkeypatch.setattr(flex, "attend", lambda *args: calls.append(1) or attend(*args))
+    monkeypatch.setattr(flex, "FEWEST_QUERIES", 2)
     scorers = {"policy": Scorer(model, fast=True, flex=True)}
     scoring = Scoring(scorers, 30)
     ours = read_scores(
@@ -77,3 +79,15 @@ def test_the_probe_trusts_a_kernel_only_if_its_gradients_are_right_too(monkeypat
     flex_probe._probe.cache_clear()
     found = flex_probe.why_not_flex(tiny.model(), CPU, torch.float32)
     assert found is None if verdict is None else verdict in found
+
+
+def test_a_kernel_that_fails_in_the_middle_of_a_run_is_given_up(monkeypatch):
+    monkeypatch.setattr(flex, "FEWEST_QUERIES", 2)  # and on a CPU it refuses to take gradients
+    model, job = tiny.model(), Job(TokenBatch.of(reference.chats()), {"policy": CrossEntropy()})
+    gradients = []
+    for trusted in (False, True):
+        scorers = {"policy": Scorer(model, fast=True, flex=trusted)}
+        scoring = Scoring(scorers, 1000)
+        Engine(scorers, scoring.forward, split=scoring.split, device="cpu", precision="float32").run(job)
+        gradients.append(reference.gradient(model))
+    assert torch.equal(*gradients) and "does not run" in scorers["policy"].flex.failure

@@ -23,7 +23,9 @@ CASES = {
     "learnt positions": (SFT, "gpt2", {}),
     "experts": (Pretrain, "mixtral", {"rows": TEXTS, "steps": 2, "data": {"max_length": 24}, "aux_loss_weight": 2.0}),
     "patterns": (SFT, "qwen3", {"optim": {"freeze": ["layers.[01]", "embed_tokens"], "lr_scale": {"layers.3": 2}}}),
+    "adamw": (SFT, "llama", {"optim": {"name": "adamw", "lr": 0.01, "eps": 1e-2}, "batch_size": 4}),
     "muon": (SFT, "qwen3", {"optim": {"name": "muon", "lr": 0.1, "eps": 1e-2}, "steps": 2}),
+    "dpo in chunks": (DPO, "llama", {"micro_batch_tokens": 40}),
     "dpo": (DPO, "llama", {"data": {"valid": runs.pairs(1, seed=1)}}),
     "dpo on an adapter": (DPO, "adapter", {"lora": {"rank": 3}, "batch_size": 2}),
     "reward": (RewardModel, "qwen3", {"steps": 2}),
@@ -41,12 +43,11 @@ LAYOUTS = [
     (2, {"pp": 2}, CASES),
     (2, INTERLEAVED, [*FEW, "fewer samples than ranks", "learnt positions", "ppo"]),
     (4, {"pp": 4}, TWO),
-    (1, {"offload": True}, TWO),
+    (1, {"offload": True}, ["muon", "dpo on an adapter"]),
     (4, {"dp": 2, "replicas": 2}, [*FEW, "fewer samples than ranks"]),
     (4, {"dp": 2, "tp": 2}, FEW),
     (4, {"dp": 2, "pp": 2}, [*FEW, "fewer samples than ranks", "ppo"]),
     (4, {"dp": 2, "offload": True, **INTERLEAVED}, TWO),
-    (4, {"tp": 2, "offload": True, **INTERLEAVED}, TWO),
     (4, {"tp": 2, "pp": 2}, FEW),
     (4, {"replicas": 2, "tp": 2}, FEW),
     (4, {"replicas": 2, "pp": 2}, FEW),
@@ -75,10 +76,15 @@ def alone(deep, tmp_path_factory):
 
 @pytest.mark.parametrize(("size", "layout", "cases"), LAYOUTS, ids=[str(layout) for _, layout, _ in LAYOUTS])
 def test_a_step_moves_the_weights_as_it_does_in_one_process(alone, tmp_path, size, layout, cases):
-    cases = [case for case in cases if not ("tp" in layout and CASES[case][1] == "gpt2")]  # it has no plan
-    ranks.train_all(size, [ranks.with_layout(alone(case), tmp_path / case, **layout) for case in cases])
-    for case in cases:
-        ours, theirs, optim = tmp_path / case, alone(case).out, alone(case).optim
+    left_out = {"adamw", "learnt positions" if "tp" in layout else "", "" if "dp" in layout else "dpo in chunks"}
+    cases = [case for case in cases if case not in left_out]  # GPT-2 has no tensor-parallel plan
+    spread = [(case, ranks.with_layout(alone(case), tmp_path / case, **layout)) for case in cases]
+    if not layout.keys() & {"offload", "schedule"}:
+        others = {"offload": True} | (INTERLEAVED if layout.get("pp") == 2 else {})
+        spread.append(("adamw", ranks.with_layout(alone("adamw"), tmp_path / "adamw", **layout | others)))
+    ranks.train_all(size, [options for _, options in spread])
+    for case, options in spread:
+        ours, theirs, optim = options.out, alone(case).out, alone(case).optim
         for name, expected in ranks.flat(theirs).items():
             norm = runs.column(theirs, "grad_norm" if name == "policy" else f"{name}/grad_norm")[-1]
             moved = optim.lr * min(norm, optim.clip_norm or norm)

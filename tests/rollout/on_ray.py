@@ -103,6 +103,12 @@ class Killing(treadle.Callback):
             os.kill(os.getpid(), signal.SIGKILL)
 
 
+class Freezing(treadle.Callback):
+    def after_step(self, state, result):
+        if state.step == 6:
+            workers()[0].suspend()
+
+
 def some_equal(completion_ids, prompts, **columns):
     return [
         0.0 if prompt.endswith(("2:", "7:")) else ids[0] + len(ids)
@@ -115,7 +121,9 @@ def test_through_deaths_every_prompt_is_trained_on_once_an_epoch_and_never_too_l
     options = with_workers(options, tmp_path, {"every": 2}, max_staleness=2, redraws=1, max_new_tokens=24)
     assert runs.in_process(treadle.train, options, callbacks=[Killing()]) == -signal.SIGKILL
     assert "Rollout worker 0 has died" in (tmp_path / "run.log").read_text()
-    assert treadle.train(replace(options, batch_size=3)).finished
+    impatient = replace(options.rollout, server_timeout=10)
+    assert treadle.train(replace(options, batch_size=3, rollout=impatient), callbacks=[Freezing()]).finished
+    assert (tmp_path / "run.log").read_text().count("has died or hung") >= 2
     trained = runs.rollouts(tmp_path)
     filtered = [row for file in tmp_path.glob("filtered/*") for row in tiny.read_jsonl(file)]
     ends = next(row["step"] for row in runs.rows(tmp_path) if row["epoch"] == 1)

@@ -26,6 +26,15 @@ def test_a_few_fixed_shapes_serve_a_whole_call(kind):
     assert 1 < len(captured) < 12
 
 
+def test_a_step_that_cannot_be_captured_runs_as_it_is():
+    def refusing(step):
+        raise RuntimeError("called a synchronizing CUDA operation")
+
+    assert [each.tokens for each in samples(tiny.model(), capture=refusing)] == [
+        e.tokens for e in samples(tiny.model())
+    ]
+
+
 def test_the_probe_refuses_a_graph_that_goes_stale_or_cannot_be_made(monkeypatch):
     def stale(step):
         output = step()

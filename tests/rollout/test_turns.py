@@ -2,6 +2,7 @@
 
 import asyncio
 import runpy
+import sys
 import threading
 from pathlib import Path
 
@@ -74,11 +75,11 @@ def test_a_tools_result_comes_back_in_the_templates_own_words_and_is_not_scored(
 def test_errors_and_time_outs_become_observations(play):
     released = threading.Event()
 
-    def broken(x):
+    async def broken(x):
         raise SystemExit(x)
 
-    def slow():
-        released.wait(60)
+    def slow(seconds=60):
+        released.wait(seconds or sys.exit(4))
 
     async def slow_async():
         await asyncio.sleep(60)
@@ -88,7 +89,7 @@ def test_errors_and_time_outs_become_observations(play):
 
     calls = [
         ("broken", '{"x": 3}'),
-        ("broken", "{}"),
+        ("slow", '{"seconds": 0}'),
         ("slow", "{}"),
         ("slow_async", "{}"),
         ("none", "{}"),
@@ -100,7 +101,7 @@ def test_errors_and_time_outs_become_observations(play):
     told = [message["content"] for message in play.seen if message["role"] == "tool"]
     expected = [
         "SystemExit(3)",
-        "argument: 'x'",
+        "SystemExit(4)",
         "within 1 s",
         "within 1 s",
         "no tool none",

@@ -94,7 +94,7 @@ class Engine:
         }
         self._place()
         self.optimizers = {
-            name: Optimizer(model, self.optim, scales[name], no_decay[name], self.dtype)
+            name: Optimizer(model, self.optim, scales[name], no_decay[name], self.dtype, self.device)
             for name, model in self.models.items()
             if any(trained for _, trained in self.catalogue[name].values())
         }

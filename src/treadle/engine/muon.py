@@ -15,9 +15,10 @@ _STACK = 2**24  # most elements orthogonalised in one batched product
 
 
 class Muon(torch.optim.Optimizer):
-    def __init__(self, groups: list[dict[str, Any]], momentum: float, dtype: torch.dtype) -> None:
+    def __init__(self, groups: list[dict[str, Any]], momentum: float, dtype: torch.dtype, device: torch.device) -> None:
+        """It iterates on `device`, even where the weights are offloaded."""
         super().__init__(groups, {"momentum": momentum})
-        self.dtype = dtype
+        self.dtype, self.device = dtype, device
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -43,7 +44,8 @@ class Muon(torch.optim.Optimizer):
             directions.append(whole(direction))  # orthogonalising a shard would give something else
         # This gives the update AdamW's typical size, so one learning rate serves both (arXiv 2502.16982).
         size = 0.2 * max(parameters[0].shape[-2:]) ** 0.5
-        for parameter, update in zip(parameters, _orthogonalise(torch.stack(directions), self.dtype), strict=True):
+        updates = _orthogonalise(torch.stack(directions).to(self.device), self.dtype).to(directions[0].device)
+        for parameter, update in zip(parameters, updates, strict=True):
             shard = local(parameter).mul_(1 - group["lr"] * group["weight_decay"])
             if shard.numel():
                 shard.add_(own_part(update, parameter), alpha=-group["lr"] * size)

@@ -22,8 +22,9 @@ class Optimizer:
         scales: Mapping[str, float],
         no_decay: set[str],
         dtype: torch.dtype,
+        device: torch.device,
     ) -> None:
-        self.options = options
+        self.options, self._device = options, device
         self.lr_scale = 1.0
         self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         hidden = _hidden_matrices(model) if options.name == "muon" else set()
@@ -41,7 +42,7 @@ class Optimizer:
         options = self.options
         if muon:
             momentum = 0.95 if options.momentum is None else options.momentum
-            return Muon(groups, momentum, dtype if dtype == torch.bfloat16 else torch.float32)
+            return Muon(groups, momentum, dtype if dtype == torch.bfloat16 else torch.float32, self._device)
         if options.name == "sgd":
             return torch.optim.SGD(groups, momentum=options.momentum or 0.0)
         fused = all(parameter.is_floating_point() for parameter in self.parameters.values())

@@ -53,7 +53,15 @@ class Pipeline:
 
     def __init__(self, mesh: Mesh, device: torch.device) -> None:
         self._mesh, self._device = mesh, device
-        self._sending: list[tuple[Any, Tensor]] = []
+        self._sending: dict[tuple[int, int, int], tuple[Any, Tensor]] = {}  # by micro-batch, source and target
+        # On NCCL the first message between two ranks blocks its sender, which the schedule does not allow for.
+        token = torch.zeros(1, device=device)
+        for stage in range(mesh.layout.stages - 1):
+            for source, target in ((stage, stage + 1), (stage + 1, stage)):
+                if source in mesh.stages:
+                    dist.send(token, mesh.holder(target), self._link(source, target))
+                elif target in mesh.stages:
+                    dist.recv(token, mesh.holder(source), self._link(source, target))
 
     def __call__(
         self,
@@ -73,26 +81,35 @@ class Pipeline:
                 outgoing = None
                 if stage < last:
                     outgoing, output.outputs = output.outputs, None
-                    self._send(outgoing, stage, stage + 1)
+                    self._send(outgoing, number, stage, stage + 1)
                 if backward is not None:
                     edges[number, stage] = incoming, outgoing
             elif backward is not None:
                 output, (incoming, outgoing) = outputs[number, stage], edges.pop((number, stage))
                 if stage < last:
                     output.loss = inject(output.loss, [outgoing], [self._receive(micro_batch, stage + 1, stage)])
+                    self._finish((number, stage, stage + 1))  # its gradient has come, so it has arrived
                 backward(output)
                 if incoming is not None:
-                    self._send(torch.zeros_like(incoming) if incoming.grad is None else incoming.grad, stage, stage - 1)
-        while self._sending:
-            self._sending.pop()[0].wait()
+                    grad = torch.zeros_like(incoming) if incoming.grad is None else incoming.grad
+                    self._send(grad, number, stage, stage - 1)
+        for key in list(self._sending):
+            self._finish(key)
         return [outputs[key] for key in sorted(outputs)]
 
     def _link(self, source: int, target: int) -> Any:
         return self._mesh.links[target < source, max(source, target) % self._mesh.layout.pp == 0]
 
-    def _send(self, tensor: Tensor, source: int, target: int) -> None:
+    def _send(self, tensor: Tensor, number: int, source: int, target: int) -> None:
+        for key in [key for key, (work, _) in self._sending.items() if work.is_completed()]:
+            self._finish(key)
         tensor = tensor.detach().float().contiguous()
-        self._sending.append((dist.isend(tensor, self._mesh.holder(target), self._link(source, target)), tensor))
+        work = dist.isend(tensor, self._mesh.holder(target), self._link(source, target))
+        self._sending[number, source, target] = work, tensor
+
+    def _finish(self, key: tuple[int, int, int]) -> None:
+        if key in self._sending:
+            self._sending.pop(key)[0].wait()
 
     def _receive(self, micro_batch: Staged, source: int, target: int) -> Tensor:
         tensor = torch.empty(micro_batch.boundary, dtype=torch.float32, device=self._device)

@@ -9,10 +9,13 @@ import numpy as np
 import torch
 
 
-def seed_everything(seed: int) -> None:
+def seed_everything(seed: int, device: torch.device) -> None:
+    """The host's generators, and that device's alone."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
-    torch.manual_seed(seed)
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)
 
 
 class Generators:
@@ -64,5 +67,5 @@ class RandomState:
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
     """A random stream of its own, which leaves the main one where it was."""
     with RandomState(device).replayed():
-        seed_everything(seed)
+        seed_everything(seed, device)
         yield

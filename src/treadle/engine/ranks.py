@@ -38,21 +38,21 @@ class Ranks:
         """Every rank's result of `work`, which must not talk to other ranks. A stop or an error on one is on all."""
         if self.size == 1:
             return [work()]
-        outcome: Any
-        try:
-            outcome = work(), None
-        except (TreadleError, Stopped) as error:
-            outcome = None, error
-        results, errors = zip(*self.gather(outcome), strict=True)
-        self._shared_error = next(filter(None, errors), None)
-        if self._shared_error is not None:
-            raise self._shared_error
-        return list(results)
+        return self._settled(self.gather(_outcome(work)))
 
     def decide(self, work: Callable[[], T]) -> T:
         """The first rank does the work, and all get its result."""
-        results: list[Any] = self.each(work if self.first else lambda: None)
-        return results[0]
+        if self.size == 1:
+            return work()
+        outcomes: list[Any] = [_outcome(work) if self.first else None]
+        dist.broadcast_object_list(outcomes, 0, self.group)
+        return self._settled(outcomes)[0]
+
+    def _settled(self, outcomes: list[tuple[Any, BaseException | None]]) -> list[Any]:
+        self._shared_error = next((error for _, error in outcomes if error is not None), None)
+        if self._shared_error is not None:
+            raise self._shared_error
+        return [result for result, _ in outcomes]
 
     def share_of(self, items: Sequence[T]) -> list[T]:
         """This rank's run of them."""
@@ -61,6 +61,13 @@ class Ranks:
     def all_raised(self, error: BaseException) -> bool:
         """Whether every rank has this error, so that they can still act together."""
         return self.size == 1 or error is self._shared_error
+
+
+def _outcome(work: Callable[[], T]) -> tuple[T | None, BaseException | None]:
+    try:
+        return work(), None
+    except (TreadleError, Stopped) as error:
+        return None, error
 
 
 ALONE = Ranks()

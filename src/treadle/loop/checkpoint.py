@@ -70,7 +70,7 @@ class Snapshot:
 
         try:
             with self._explained(path):
-                writer = dcp.FileSystemWriter(scratch)
+                writer = dcp.FileSystemWriter(scratch, per_thread_copy_ahead=0)  # or this thread would open GPU 0
                 dcp.save(self.tensors, storage_writer=writer, process_group=ranks.group, no_dist=ranks.size == 1)
             parts = ranks.each(own_files)
             ranks.decide(lambda: complete(parts))

@@ -1,5 +1,6 @@
 """Forest attention as one block-sparse FlexAttention call, for GPUs."""
 
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -12,6 +13,18 @@ from treadle.data.planner import Piece
 from treadle.engine.hardware import upload
 
 BLOCK = 128
+FEWEST_QUERIES = BLOCK + 1  # fewer would take other kernels than the one that was probed
+
+
+@dataclass
+class Trust:
+    """One model's use of the kernel, which ends at its first failure."""
+
+    failure: str | None = None
+
+    def withdraw(self, error: Exception) -> None:
+        reason = (str(error).strip() or type(error).__name__).splitlines()[0][:120]
+        self.failure = f"it does not run here ({reason})"
 
 
 def block_mask(piece: Piece, window: int | None, device: torch.device) -> BlockMask:
@@ -50,7 +63,10 @@ def block_mask(piece: Piece, window: int | None, device: torch.device) -> BlockM
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, scale: float, softcap: float | None) -> Tensor:
     """[1, heads, tokens, head_dim] in and out."""
     kernel = _compiled() if query.is_cuda else flex_attention
-    return kernel(query, key, value, _capping(softcap), mask, scale=scale, enable_gqa=True)
+    inputs = (tensor.contiguous() for tensor in (query, key, value))  # other strides would be compiled anew
+    # Past the limit, torch would run it uncompiled, on the whole score matrix.
+    with torch._dynamo.config.patch(recompile_limit=64, fail_on_recompile_limit_hit=True):
+        return kernel(*inputs, _capping(softcap), mask, scale=scale, enable_gqa=True)
 
 
 @cache

@@ -1,7 +1,9 @@
 """Probe, then trust: whether FlexAttention runs here at a model's sizes, and gives the plain kernel's results."""
 
 import warnings
+from dataclasses import dataclass
 from functools import cache
+from itertools import product
 
 import numpy as np
 import torch
@@ -11,57 +13,66 @@ from treadle.data.planner import Piece, paths_of, plan
 from treadle.data.sample import Sample
 from treadle.model.attention import AttentionCall
 from treadle.model.backbone import Model
-from treadle.model.flex import BLOCK
+from treadle.model.flex import BLOCK, Trust
 from treadle.model.forest_attention import ForestAttention
 
 
-def why_not_flex(model: Model, device: torch.device, dtype: torch.dtype) -> str | None:
+@dataclass(frozen=True)
+class _Kernel:
+    """What the compiler makes a kernel of its own for."""
+
+    heads: int
+    kv_heads: int
+    width: int
+    softcap: float | None
+    device: torch.device
+    dtype: torch.dtype
+
+
+def why_not_flex(model: Model, device: torch.device, dtype: torch.dtype, tp: int = 1) -> str | None:
     config = model.config.get_text_config()
     heads = config.num_attention_heads
-    group = heads // (getattr(config, "num_key_value_heads", None) or heads)
+    kv_heads = getattr(config, "num_key_value_heads", None) or heads
     width = getattr(config, "head_dim", None) or config.hidden_size // heads
-    return _probe(group, width, getattr(config, "attn_logit_softcapping", None), device, dtype)
+    softcap = getattr(config, "attn_logit_softcapping", None)
+    return _probe(_Kernel(heads // tp, kv_heads // tp, width, softcap, device, dtype))
 
 
 @cache
-def _probe(group: int, width: int, softcap: float | None, device: torch.device, dtype: torch.dtype) -> str | None:
-    """Two trees with a branch, over several blocks and two chunks, with and without a window."""
+def _probe(kernel: _Kernel) -> str | None:
+    """Two trees with a branch, over several blocks and two chunks; with and without a window, and gradients."""
     tokens = np.random.default_rng(0).integers(0, 99, size=(3, 2 * BLOCK + 21))
     tokens[1, : BLOCK + 9] = tokens[0, : BLOCK + 9]
     paths = paths_of([Sample(row, np.arange(len(row)) > 0) for row in tokens])
     piece = next(piece for piece in plan([paths], 4 * BLOCK + 5) if piece.last)
-    tolerance = 1e-4 if dtype == torch.float32 else 2e-2
-    try:
-        with warnings.catch_warnings(action="ignore"), torch.enable_grad():
-            for window in (None, BLOCK + 30):
-                plain, flex = (
-                    _run(piece, group, width, softcap, window, device, dtype, flex) for flex in (False, True)
-                )
-                if not all((a - b).norm() <= tolerance * b.norm() for a, b in zip(flex, plain, strict=True)):
-                    return "it gives other results than the plain kernel"
-    except Exception as error:  # a missing compiler, a head size that it lacks: the plain kernel is right for all
-        return f"it does not run here ({str(error).strip().splitlines()[0][:120]})"
+    tolerance, trust = 1e-4 if kernel.dtype == torch.float32 else 2e-2, Trust()
+    for window, gradients in product((None, BLOCK + 30), (True, False)):
+        try:
+            with warnings.catch_warnings(action="ignore"), torch.set_grad_enabled(gradients):
+                plain, flex = (_run(kernel, piece, window, each) for each in (None, trust))
+        except Exception as error:  # its backward pass is compiled apart, and may fail in any way
+            trust.withdraw(error)
+        if trust.failure:
+            return trust.failure
+        if not all(
+            (ours - theirs).norm() <= tolerance * theirs.norm() for ours, theirs in zip(flex, plain, strict=True)
+        ):
+            return "it gives other results than the plain kernel"
     return None
 
 
-def _run(
-    piece: Piece,
-    group: int,
-    width: int,
-    softcap: float | None,
-    window: int | None,
-    device: torch.device,
-    dtype: torch.dtype,
-    flex: bool,
-) -> list[Tensor]:
-    generator, size = torch.Generator().manual_seed(0), piece.stop - piece.start
+def _run(kernel: _Kernel, piece: Piece, window: int | None, flex: Trust | None) -> list[Tensor]:
+    generator, size, half = torch.Generator().manual_seed(0), piece.stop - piece.start, kernel.dtype != torch.float32
 
     def drawn(heads: int, length: int) -> Tensor:
-        return torch.randn(1, length, heads, width, generator=generator).transpose(1, 2).to(device, dtype)
+        values = torch.randn(1, length, heads, kernel.width, generator=generator)
+        return values.transpose(1, 2).to(kernel.device, kernel.dtype)
 
-    shapes = [(2 * group, size), (2, size), (2, size), (2, piece.start), (2, piece.start)]
-    query, key, value, *carried = inputs = [drawn(*shape).requires_grad_() for shape in shapes]
+    shapes = [(kernel.heads, size), *[(kernel.kv_heads, size)] * 2, *[(kernel.kv_heads, piece.start)] * 2]
+    query, key, value, *carried = inputs = [drawn(*shape).requires_grad_(torch.is_grad_enabled()) for shape in shapes]
     attention = ForestAttention(piece, [{0: (carried[0], carried[1])}], flex=flex)
-    output = attention(AttentionCall(0, query, key, value, width**-0.5, window, softcap, 0.0))
-    grads = torch.autograd.grad(output, inputs, drawn(2 * group, size).transpose(1, 2))
+    with torch.autocast(kernel.device.type, kernel.dtype if half else None, enabled=half):
+        output = attention(AttentionCall(0, query, key, value, kernel.width**-0.5, window, kernel.softcap, 0.0))
+    upstream = drawn(kernel.heads, size).transpose(1, 2)
+    grads = torch.autograd.grad(output, inputs, upstream) if output.requires_grad else ()
     return [tensor.float() for tensor in (output.detach(), *grads)]

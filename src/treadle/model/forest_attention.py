@@ -1,5 +1,6 @@
 """Attention over one micro-batch of a forest: each token sees its own segment causally, and its ancestors."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from treadle.data.planner import Piece
+from treadle.engine.hardware import out_of_memory
 from treadle.model import flex as flex_kernel
 from treadle.model.attention import AttentionCall
 
@@ -32,9 +34,14 @@ class _Span:
 class ForestAttention:
     """The `Attend` function of one micro-batch. `carried` holds the keys and values of the earlier chunks."""
 
-    def __init__(self, piece: Piece, carried: Sequence[KeysValues] = (), *, flex: bool = False) -> None:
+    def __init__(
+        self, piece: Piece, carried: Sequence[KeysValues] = (), *, flex: flex_kernel.Trust | None = None
+    ) -> None:
         self.made: KeysValues = {}  # kept only where a later chunk needs them
-        self._piece, self._flex = piece, flex
+        self._piece = piece
+        self._flex = (
+            flex if flex and not flex.failure and piece.stop - piece.start >= flex_kernel.FEWEST_QUERIES else None
+        )
         self._masks: dict[int | None, Any] = {}  # by window
         self._carried = carried[: piece.number]
         self._depth = int(piece.forest.positions[piece.start : piece.stop].max()) + 1
@@ -53,17 +60,25 @@ class ForestAttention:
         chunks = [*(layers[call.layer] for layers in self._carried), (call.key, call.value)]
         window = call.window if call.window and call.window < self._depth else None
         if self._flex and not call.dropout and call.key.shape == call.value.shape:
-            if window not in self._masks:
-                self._masks[window] = flex_kernel.block_mask(self._piece, window, call.query.device)
-            key, value = (torch.cat(side, dim=2) if len(side) > 1 else side[0] for side in zip(*chunks, strict=True))
-            return flex_kernel.attend(call.query, key, value, self._masks[window], call.scale, call.softcap).transpose(
-                1, 2
-            )
+            try:
+                return self._block_sparse(call, chunks, window)
+            except Exception as error:  # the compiler's, which has many kinds
+                if out_of_memory(error) or type(error).__module__ == checkpoint.__module__:
+                    raise
+                self._flex.withdraw(error)
+                logging.getLogger(__name__).info("FlexAttention is not used: %s.", self._flex.failure)
+                self._flex = None
         simple = not (window or call.softcap or call.dropout) and call.key.shape == call.value.shape
         if simple and call.query.device.type == "cpu":
             flat = [tensor for pair in chunks for tensor in pair]
             return _MergedBlocks.apply(self._spans, call.scale, call.query, *flat).transpose(1, 2)
         return self._by_segment(call, chunks, window)
+
+    def _block_sparse(self, call: AttentionCall, chunks: list[tuple[Tensor, Tensor]], window: int | None) -> Tensor:
+        if window not in self._masks:
+            self._masks[window] = flex_kernel.block_mask(self._piece, window, call.query.device)
+        key, value = (torch.cat(side, dim=2) if len(side) > 1 else side[0] for side in zip(*chunks, strict=True))
+        return flex_kernel.attend(call.query, key, value, self._masks[window], call.scale, call.softcap).transpose(1, 2)
 
     def _by_segment(self, call: AttentionCall, chunks: list[tuple[Tensor, Tensor]], window: int | None) -> Tensor:
         """Any device and any option: each segment attends to its ancestors' keys and values, joined with its own."""

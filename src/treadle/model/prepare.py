@@ -42,7 +42,7 @@ def build_model(
     half = freezes_in_half(origin, lora, dtype)
     with seeded(derive_seed(seed, "weights"), torch.device("cpu")):
         model = origin.load(torch.bfloat16 if half else None if lazy else torch.float32)
-        seed_everything(derive_seed(seed, "adapters"))  # however many numbers the loading drew
+        seed_everything(derive_seed(seed, "adapters"), torch.device("cpu"))  # whatever the loading drew
         if has_lora(model) and (scalar or not lora.rank):
             merge_lora(model)
             model.requires_grad_(True)

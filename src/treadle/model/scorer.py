@@ -17,6 +17,7 @@ from treadle.engine.inject import inject
 from treadle.engine.output import Output
 from treadle.model.backbone import Model, hidden_states, logit_cap
 from treadle.model.experts import Balance
+from treadle.model.flex import Trust
 from treadle.model.forest_attention import ForestAttention, KeysValues
 from treadle.model.head import Head
 from treadle.model.objective import Objective, Scores, TokenBatch
@@ -60,7 +61,7 @@ class Scorer(nn.Module):
         super().__init__()
         self.model, self.fast, self.scalar = model, fast, scalar
         self.temperature, self.dropout = temperature, dropout
-        self.device, self.flex = device or model.device, flex
+        self.device, self.flex = device or model.device, Trust() if flex else None
         self.balance: Balance | None = None
         self.stages: Stages | None = None
         self.sharded = False

@@ -8,6 +8,8 @@ from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from typing import Any, TypeVar
 
+from treadle.errors import TreadleError
+
 T = TypeVar("T")
 
 _POLL_SECONDS = 0.1
@@ -31,6 +33,8 @@ class Background:
                 future.result()
             if not running:
                 return [future.result() for future in futures]
+            if not self._thread.is_alive():
+                raise TreadleError("A tool or an environment has ended the loop that plays the rollouts.")
             if give_up():
                 return None
 
@@ -41,7 +45,8 @@ class Background:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
 
-        wait([self.start(everything())], 5)  # an async tool that blocks the loop cannot be cancelled
+        if self._thread.is_alive():
+            wait([self.start(everything())], 5)  # an async tool that blocks the loop cannot be cancelled
 
     def close(self) -> None:
         self.cancel()
@@ -55,6 +60,11 @@ class Late(Exception):
     """Users' code has had its time."""
 
 
+def _ordinary(error: BaseException) -> Exception:
+    """asyncio would take SystemExit or CancelledError for its own, and cannot carry StopIteration."""
+    return error if isinstance(error, Exception) and not isinstance(error, StopIteration) else RuntimeError(repr(error))
+
+
 async def call_within(seconds: float, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Users' code, plain or async. A plain function has a thread, which is left behind if it is late."""
     deadline, outcome = time.monotonic() + seconds, Future[Any]()
@@ -63,15 +73,23 @@ async def call_within(seconds: float, function: Callable[..., Any], /, *args: An
     def run() -> None:
         try:
             outcome.set_result(function(*args, **kwargs))
-        except BaseException as error:  # asyncio would take SystemExit for its own, and cannot carry StopIteration
-            plain = isinstance(error, Exception) and not isinstance(error, StopIteration)
-            outcome.set_exception(error if plain else RuntimeError(repr(error)))
+        except BaseException as error:
+            outcome.set_exception(_ordinary(error))
+
+    async def awaited(result: Any) -> Any:
+        try:
+            return await result
+        except BaseException as error:
+            task = asyncio.current_task()
+            if isinstance(error, GeneratorExit) or (task and task.cancelling()):
+                raise
+            raise _ordinary(error) from None
 
     threading.Thread(target=run, daemon=True).start()
     try:
         async with asyncio.timeout(seconds):
             result = await asyncio.wrap_future(outcome)
-            return await result if inspect.isawaitable(result) else result
+            return await awaited(result) if inspect.isawaitable(result) else result
     except TimeoutError:
         if time.monotonic() < deadline:  # its own
             raise

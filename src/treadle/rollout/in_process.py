@@ -22,9 +22,13 @@ Ticket = tuple[list[Dialogue], Sampling]
 
 
 def sampling_weights(engine: Engine, name: str, *, trained_only: bool = False) -> Iterator[tuple[str, Tensor]]:
-    """A scorer's weights under its model's own names, with matrices in the type that products use."""
+    """A scorer's weights under its model's own names, with the layers' matrices in the type that products use.
+
+    Embeddings stay as they are, since their type is that of the residual stream.
+    """
     for key, weight in engine.whole_weights(name, trained_only=trained_only):
-        yield key.removeprefix("model."), weight.to(engine.dtype) if weight.ndim > 1 else weight
+        narrow = weight.ndim > 1 and any(part.isdigit() for part in key.split("."))
+        yield key.removeprefix("model."), weight.to(engine.dtype) if narrow else weight
 
 
 @dataclass

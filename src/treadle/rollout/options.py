@@ -28,7 +28,7 @@ class RolloutOptions:
     url: str | None = None
     """The server's address, such as http://127.0.0.1:8000."""
     server_timeout: float = 600
-    """Seconds that one call to the server may take."""
+    """Seconds that one call to the server may take, or a worker's next token."""
     server_sleeps: bool = False
     """The server shares the trainer's GPUs, and sleeps while it trains."""
     max_gap: float = 0.1

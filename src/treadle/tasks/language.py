@@ -206,7 +206,8 @@ def _open(options: LanguageOptions, run: Run | None = None) -> tuple[Origin, Any
     name = None if options.tokenizer is None else str(options.tokenizer)
     origin, tokenizer = with_tokenizer(origin, name, from_scratch=options.from_scratch)
     corpus = open_corpus(_TASKS[options.task].kind, options.data, tokenizer, context=origin.context, seed=options.seed)
-    return replace(origin, identity=cache(origin.identity)), tokenizer, corpus
+    identity = partial(run.mesh.ranks.decide, origin.identity) if run else origin.identity  # it may read every weight
+    return replace(origin, identity=cache(identity)), tokenizer, corpus
 
 
 def _task(context: Context, origin: Origin, objective: Objective | None) -> Task:

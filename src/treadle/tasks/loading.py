@@ -54,6 +54,7 @@ class Loader:
 
     def scorer(self, model: Model, **settings: Any) -> Scorer:
         kind, device, scalar = type(model), self._context.device, has_scalar_head(model)
+        tp = self._context.mesh.layout.tp
         if kind not in self._reasons:
             self._reasons[kind] = reason = why_plain(model, device, scalar=scalar)
             require(
@@ -63,10 +64,10 @@ class Loader:
             )
             if reason:
                 logger.info("%s takes the plain path, one sample at a time: %s.", kind.__name__, reason)
-            elif device.type == "cuda" and (obstacle := why_not_flex(model, device, self.dtype)):
+            elif device.type == "cuda" and (obstacle := why_not_flex(model, device, self.dtype, tp)):
                 logger.info("Attention runs segment by segment, and not as FlexAttention: %s.", obstacle)
         fast = self._reasons[kind] is None
-        flex = fast and device.type == "cuda" and why_not_flex(model, device, self.dtype) is None
+        flex = fast and device.type == "cuda" and why_not_flex(model, device, self.dtype, tp) is None
         return Scorer(model, fast=fast, flex=flex, scalar=scalar, device=device, **settings)
 
 

@@ -65,7 +65,7 @@ def player(
     elif ranks.first:
         from treadle.rollout.servers.vllm import VllmServer
 
-        server = VllmServer(rollout, options, shell, context.tokenizer, folder / "outbox")
+        server = VllmServer(rollout, options, shell, context.tokenizer, folder / "outbox", context.check_stop)
         service = context.resources.enter_context(closing(server))
     background = context.resources.enter_context(closing(Background(context.check_stop)))
     prompt = prompt_tokens(context.tokenizer, "Once upon a time, there was")

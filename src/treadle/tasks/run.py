@@ -169,7 +169,7 @@ class Run:
 
         if self.mesh.layout == Layout():
             engine.shrink = shrink
-        seed_everything(derive_seed(resolved.seed, "training", self.mesh.stream, self.state.step))
+        seed_everything(derive_seed(resolved.seed, "training", self.mesh.stream, self.state.step), engine.device)
         if folder.checkpoint:
             with self.timers("setup/resume"):
                 trainer.load_state_dict(folder.checkpoint.read(room_for=trainer.room_for))

@@ -1,7 +1,7 @@
 """What a language task is: a kind of data, some models, a source and an objective."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -11,6 +11,7 @@ import torch
 
 from treadle.data.corpus import Corpus
 from treadle.data.feed import Feed
+from treadle.data.prefetch import Prefetching
 from treadle.data.sample import Example
 from treadle.engine.engine import Engine
 from treadle.engine.mesh import Mesh
@@ -97,7 +98,10 @@ class Task:
 
     def source(self) -> tuple[Source, dict[str, Callback]]:
         """The source, and any callbacks that go with it."""
-        return _Examples(self.context.corpus.feed(self.options.batch_size), self), {}
+        feed = self.context.corpus.feed(self.options.batch_size)
+        if self.context.device.type == "cpu":  # reading would only take its time from the step
+            return _Examples(feed, self), {}
+        return _Examples(self.context.resources.enter_context(closing(Prefetching(feed))), self), {}
 
     def batch(self, examples: Sequence[Example]) -> TokenBatch:
         return TokenBatch.of(examples)
@@ -116,7 +120,7 @@ class Task:
 
 
 class _Examples:
-    def __init__(self, feed: Feed, task: Task) -> None:
+    def __init__(self, feed: Feed | Prefetching, task: Task) -> None:
         self._feed, self._task = feed, task
         self.state_dict, self.load_state_dict = feed.state_dict, feed.load_state_dict
 

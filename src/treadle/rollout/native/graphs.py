@@ -23,11 +23,19 @@ def cuda_graphs() -> Capture:
     def capture(step: Step) -> Step:
         graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
         side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side):
+        mode, main = torch.cuda.get_sync_debug_mode(), torch.cuda.current_stream()
+        try:
+            torch.cuda.set_stream(side)
             step()  # libraries set themselves up on first use, which a graph cannot hold
-        torch.cuda.current_stream().wait_stream(side)
-        with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
-            output = step()
+            torch.cuda.set_sync_debug_mode("error")  # a step that waits for the device would spoil the capture
+            step()
+            torch.cuda.set_sync_debug_mode(mode)
+            with torch.cuda.graph(graph, pool, side, capture_error_mode="thread_local"):
+                output = step()
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+            torch.cuda.set_stream(main)
+            main.wait_stream(side)
 
         def replay() -> Tensor:
             graph.replay()
@@ -67,11 +75,18 @@ class Replayer:
                 window: (own_and_shared[2 * place], own_and_shared[2 * place + 1])  # type: ignore[misc]
                 for place, window in enumerate(self._windows)
             }
-            self._graphs[key] = fixed, self._capture(lambda: self._forward(fixed[0], tile))
+            self._graphs[key] = fixed, self._captured(lambda: self._forward(fixed[0], tile))
         targets, step = self._graphs[key]
         for target, tensor in zip(targets, inputs, strict=True):
             target.copy_(tensor)
         return step()[: len(rows)].clone()
+
+    def _captured(self, step: Step) -> Step:
+        try:
+            return self._capture(step)
+        except RuntimeError:  # as some mixtures of experts do, it waits for the device
+            self._capture = lambda step: step
+            return step
 
 
 def _rounded(size: int) -> int:

@@ -32,7 +32,7 @@ def obstacle(model: Model) -> str | None:
 def graphs_work(model: Model) -> bool:
     try:
         return _agrees(model, partial(paged.generate, capture=graphs.cuda_graphs()))
-    except Exception:  # A step that waits for the device, as some mixtures of experts do, cannot be captured.
+    except Exception:  # Whatever the reason, eager decoding is right.
         return False
 
 

@@ -6,7 +6,7 @@ import math
 import os
 import ssl
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -39,6 +39,7 @@ class Calls:
 
     def __init__(self, url: str, timeout: float, key_variable: str) -> None:
         self.timeout, self._key_variable = timeout, key_variable
+        self.check_stop: Callable[[], None] = lambda: None  # between the tries of a call that waits
         self.warned = -math.inf  # when; all the calls under way fail together
         self._key = os.environ.get(key_variable, "").strip()
         require(self._key.isascii() and self._key.isprintable(), f"{key_variable} must be one line of ASCII text.")
@@ -64,6 +65,8 @@ class Calls:
         tries = _Tries(self, f"{method} {path}", crashes=1, patient=patient)
         with httpx.Client(**self._client) as client:
             for wait in tries.waits():
+                if wait:
+                    self.check_stop()
                 time.sleep(wait)
                 try:
                     response = client.request(method, path, json=body, timeout=tries.timeout())

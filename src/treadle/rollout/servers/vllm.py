@@ -10,7 +10,7 @@ import os
 import secrets
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -78,8 +78,17 @@ class _Drawn:
 class VllmServer:
     """A `Service`."""
 
-    def __init__(self, rollout: RolloutOptions, sync: SyncOptions, shell: Model, tokenizer: Any, scratch: Path) -> None:
+    def __init__(
+        self,
+        rollout: RolloutOptions,
+        sync: SyncOptions,
+        shell: Model,
+        tokenizer: Any,
+        scratch: Path,
+        check_stop: Callable[[], None] = lambda: None,
+    ) -> None:
         self._rollout, self._calls = rollout, _calls(rollout, sync)
+        self._calls.check_stop = check_stop
         self._setup = read_setup(self._calls, rollout, patient=True)
         self._outbox, self._decode, self._lora = Outbox(shell, scratch), Decoder(tokenizer), has_lora(shell)
         self._context = getattr(shell.config.get_text_config(), "max_position_embeddings", None) or 0

@@ -39,6 +39,7 @@ class _Member:
     since: float = field(default_factory=time.monotonic)
     loaded: bool = False
     requests: int = 0
+    pulse: tuple[float, Any] | None = None  # when it was last asked how it is, and the answer to come
 
     @property
     def ready(self) -> bool:
@@ -56,9 +57,17 @@ class _Asked:
 
 class Pool:
     def __init__(
-        self, ray: Any, setups: list[Setup], gpus: int, sync: SyncOptions, scratch: Path, check_stop: Callable[[], None]
+        self,
+        ray: Any,
+        setups: list[Setup],
+        gpus: int,
+        sync: SyncOptions,
+        scratch: Path,
+        check_stop: Callable[[], None],
+        patience: float,
     ) -> None:
-        """`gpus` is how many each worker asks Ray for."""
+        """Each worker asks Ray for `gpus`. One that is silent for `patience` seconds counts as dead."""
+        self._patience = patience
         self._ray, self._setups, self._sync, self._scratch, self._check_stop = ray, setups, sync, scratch, check_stop
         # Ray's own restart would bring a worker back without weights.
         self._kind = ray.remote(num_cpus=0, num_gpus=gpus, max_restarts=0, max_concurrency=1_000_000)(Worker)
@@ -76,7 +85,9 @@ class Pool:
     def _replace(self, member: _Member) -> None:
         with self._lock:
             if self._members[member.number] is member and not self._closed:
-                logger.warning("Rollout worker %d has died. Another takes its place, and its prompts.", member.number)
+                logger.warning(
+                    "Rollout worker %d has died or hung. Another takes its place, and its prompts.", member.number
+                )
                 self._ray.kill(member.actor)
                 self._members[member.number] = self._start(
                     member.number, 0 if member.ready else member.failed_starts + 1
@@ -93,6 +104,19 @@ class Pool:
                     f"Rollout worker {member.number} has not started in {_START_SECONDS} s. Check that the Ray cluster "
                     "has room for it, and treadle installed. The same command continues the run."
                 )
+            elif member.loaded and self._is_stuck(member):
+                self._replace(member)
+
+    def _is_stuck(self, member: _Member) -> bool:
+        if member.pulse is not None:
+            asked, answer = member.pulse
+            if not answer.done():
+                return time.monotonic() > asked + self._patience
+            if answer.exception() or answer.result() > self._patience:
+                return True
+        if member.pulse is None or time.monotonic() > member.pulse[0] + 1:
+            member.pulse = time.monotonic(), member.actor.stuck_seconds.remote().future()
+        return False
 
     async def generate(self, request: Request, sampling: Sampling, group: int) -> Completion:
         asked = _Asked(request, sampling, group, asyncio.get_running_loop().create_future())
@@ -194,11 +218,11 @@ class Pool:
             store, meeting = open_store(host, len(members) + 1)
             joined = [member.actor.join.remote(meeting, rank) for rank, member in enumerate(members, 1)]
             self._channel = members, Channel(meeting, 0, host, torch.device(self._setups[0].device), store)
-            self._ray.get(joined)
+            self._answers(members, joined)
         for bucket in parts:
             received = [member.actor.receive.remote(contents(bucket), dry) for member in members]
             self._channel[1].send(bucket)
-            self._ray.get(received)
+            self._answers(members, received)
 
     def _through_files(
         self, members: list[_Member], parts: Iterable[Bucket], hold: Callable[[], None], dry: bool
@@ -218,14 +242,23 @@ class Pool:
             shutil.rmtree(self._scratch, ignore_errors=True)
 
     def _on_all(self, members: list[_Member], call: Callable[[_Member], Any]) -> list[Any]:
-        return self._ray.get([call(member) for member in members])
+        return self._answers(members, [call(member) for member in members])
+
+    def _answers(self, members: list[_Member], calls: list[Any]) -> list[Any]:
+        deadline = time.monotonic() + self._patience
+        while calls and (late := self._ray.wait(calls, num_returns=len(calls), timeout=0.2)[1]):
+            self._check_stop()
+            for member, call in zip(members, calls, strict=True):
+                if call in late and time.monotonic() > deadline:
+                    self._ray.kill(member.actor)  # which ends its call with an error
+        return self._ray.get(calls)
 
     def _bury(self, members: list[_Member]) -> bool:
         """Whether any of them had died."""
         died = False
         for member in members:
             try:
-                self._ray.get(member.actor.ready.remote())
+                self._answers([member], [member.actor.ready.remote()])
             except self._ray.exceptions.RayError:
                 self._replace(member)
                 died = True

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import cloudpickle
 import torch
@@ -29,7 +30,10 @@ def started_workers(
 ) -> Iterator[Pool]:
     """`model` is the shell and the tokenizer."""
     count, device, threads = options.workers, engine.device.type, torch.get_num_threads()
-    with connected(options.ray_address) as (ray, local), ExitStack() as stack:
+    with ExitStack() as stack:
+        if not (options.ray_address or engine.mesh.ranks.size > 1):
+            stack.enter_context(patch.dict(os.environ, {"NCCL_SOCKET_IFNAME": "lo", **os.environ}))
+        ray, local = stack.enter_context(connected(options.ray_address))
         gpus: list[Any] = [None] * count
         if device == "cuda" and local:
             gpus = _spare_gpus(int(os.environ.get("LOCAL_WORLD_SIZE", engine.mesh.layout.size)), count)
@@ -43,7 +47,11 @@ def started_workers(
             Setup(pickled, "cpu" if device == "mps" else device, engine.dtype, threads, cache, gpu) for gpu in gpus
         ]
         yield stack.enter_context(
-            closing(Pool(ray, setups, int(device == "cuda" and not local), sync, scratch, check_stop))
+            closing(
+                Pool(
+                    ray, setups, int(device == "cuda" and not local), sync, scratch, check_stop, options.server_timeout
+                )
+            )
         )
 
 

@@ -73,7 +73,9 @@ class Channel:
         self._buffer = torch.empty(0, dtype=torch.uint8, device=device)
         backends: Any = dist
         if device.type == "cuda":
-            self._group = backends.ProcessGroupNCCL(self._store, rank, meeting.size)
+            options = backends.ProcessGroupNCCL.Options()
+            options._timeout = _TIMEOUT
+            self._group = backends.ProcessGroupNCCL(self._store, rank, meeting.size, options)
         else:
             options = backends.ProcessGroupGloo._Options()
             options._devices, options._timeout = [backends.ProcessGroupGloo.create_device(hostname=host)], _TIMEOUT

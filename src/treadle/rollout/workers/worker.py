@@ -56,7 +56,7 @@ class Worker:
         self._change = threading.Condition()
         self._inbox: deque[_Order] = deque()
         self._held, self._parked, self._version = True, False, 0
-        self._idle = 0.0
+        self._idle, self._progress = 0.0, time.perf_counter()
         self._idle_since: float | None = None
         threading.Thread(target=self._serve, name="generation", daemon=True).start()
 
@@ -79,6 +79,10 @@ class Worker:
     async def idle_seconds(self) -> float:
         with self._change:
             return self._idle + (time.perf_counter() - self._idle_since if self._idle_since else 0)
+
+    async def stuck_seconds(self) -> float:
+        """How long it has worked since its last token."""
+        return 0.0 if self._parked else time.perf_counter() - self._progress
 
     async def hold(self, dump: Path | None) -> None:
         def park() -> None:
@@ -131,6 +135,7 @@ class Worker:
         self._parked = True
         self._change.notify_all()
         self._change.wait_for(condition)
+        self._progress = time.perf_counter()
         self._parked, self._idle_since, self._idle = False, None, self._idle + time.perf_counter() - since
 
     def _serve(self) -> None:
@@ -157,6 +162,10 @@ class Worker:
                     new.append(order.request)
             return new
 
+        def on_token(index: int, token: int) -> None:
+            self._progress = time.perf_counter()
+            running[index].versions.append(self._version)
+
         def on_done(index: int, completion: Completion) -> None:
             order = running.pop(index)
             order.deliver(replace(completion, versions=order.versions, oldest=order.oldest))
@@ -164,9 +173,7 @@ class Worker:
         half = self._setup.dtype != torch.float32
         try:
             with torch.autocast(self._device.type, self._setup.dtype if half else None, enabled=half):
-                self._sampler.serve(
-                    between_tokens, sampling, lambda index, _: running[index].versions.append(self._version), on_done
-                )
+                self._sampler.serve(between_tokens, sampling, on_token, on_done)
         except Exception as error:
             told = (
                 error

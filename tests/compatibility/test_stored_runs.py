@@ -1,0 +1,32 @@
+"""Runs that earlier releases stored must resume and export for ever. make.py wrote them."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from transformers import AutoModelForCausalLM
+
+import treadle
+from treadle.cli.main import main
+from treadle.loop.checkpoint import FORMAT, Checkpoint
+
+import runs
+
+HERE = Path(__file__).parent
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT + 1))
+@pytest.mark.parametrize("task", ["sft", "ppo"])
+def test_a_stored_run_exports_reports_and_goes_on_as_it_did_then(tmp_path, version, task):
+    stored = HERE / f"format-{version}"
+    run = shutil.copytree(stored / task, tmp_path / "moved")
+    assert AutoModelForCausalLM.from_pretrained(treadle.export(run, tmp_path / "to")).config.vocab_size == 257
+    assert treadle.write_report([run], tmp_path / "report.html").exists()
+    moved = ["--out", str(run), "--data.train", str(stored / "rows.jsonl"), "--parallel.dp", "1"]
+    assert main([task, "--config", str(run / "config.yaml"), *moved]) == 0
+    expected = json.loads((stored / "expected.json").read_text())[task]
+    assert Checkpoint(run / "checkpoints" / "step-00000002").read("counters") == expected["counters"]
+    assert runs.column(run, "step") == [1, 2]
+    for key in ("loss", "grad_norm"):
+        assert runs.column(run, key)[-1] == pytest.approx(expected[key], rel=1e-3)
