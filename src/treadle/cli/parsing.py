@@ -34,7 +34,7 @@ class Parser(ArgumentParser):
             name = ".".join(filter(None, key.groups()))
             message = f"{name} is not a setting of {self.prog}. {self._advice(f'--{name}').replace('mean --', 'mean ')}"
         elif wrong := re.search(r'Parser key "([\w.]+)": (.*?)(?:Given|Got) value: (.*)', message):
-            message = f"--{wrong[1]} takes {_expected(wrong[2])}, not {wrong[3]!r}."
+            message = f"--{wrong[1]} takes {_expected(wrong[2])}, not {wrong[3].rpartition('value: ')[2]!r}."
         raise InputError(re.sub(r'Parser key "([\w.]+)":', r"--\1:", message))
 
     def _advice(self, name: str) -> str:

@@ -62,7 +62,7 @@ def block_mask(piece: Piece, window: int | None, device: torch.device) -> BlockM
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, scale: float, softcap: float | None) -> Tensor:
     """[1, heads, tokens, head_dim] in and out."""
-    kernel = _compiled() if query.is_cuda else flex_attention
+    kernel: Any = _compiled() if query.is_cuda else flex_attention
     inputs = (tensor.contiguous() for tensor in (query, key, value))  # other strides would be compiled anew
     # Past the limit, torch would run it uncompiled, on the whole score matrix.
     with torch._dynamo.config.patch(recompile_limit=64, fail_on_recompile_limit_hit=True):

@@ -60,9 +60,9 @@ def open_store(host: str, size: int) -> tuple[Any, Meeting]:
         meeting = Meeting(f"{tempfile.gettempdir()}/treadle-{uuid.uuid4().hex}", None, size)
         return meeting.store(), meeting
     listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    meeting = Meeting(host, listener.getsockname()[1], size)
-    store = dist.TCPStore(host, meeting.port, None, True, _TIMEOUT, False, master_listen_fd=listener.detach())
-    return store, meeting
+    port = listener.getsockname()[1]
+    store = dist.TCPStore(host, port, None, True, _TIMEOUT, False, master_listen_fd=listener.detach())
+    return store, Meeting(host, port, size)
 
 
 class Channel:
