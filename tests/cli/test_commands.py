@@ -127,7 +127,7 @@ def test_the_demo_prints_accuracy_and_answers_before_and_after(capsys):
 
 @pytest.mark.parametrize("recipe", sorted((ROOT / "recipes").glob("*.yaml")), ids=lambda path: path.stem)
 def test_each_recipe_runs(recipe):
-    task = recipe.read_text().partition("treadle ")[2].split()[0]
+    task = recipe.read_text().partition(" --config")[0].split()[-1]
     Path("text.txt").write_text("To be, or not to be. " * 50)
     tiny.write_jsonl(Path("sums.jsonl"), [{"question": f"{n} + 1?", "answer": f"#### {n + 1}"} for n in range(20)])
     flags = (
@@ -136,6 +136,7 @@ def test_each_recipe_runs(recipe):
         else "--data.train sums.jsonl --data.valid sums.jsonl --model tiny --batch_size 2"
     )
     flags += " --rollout.max_new_tokens 3 --data.max_length 400" * (task == "grpo")
+    flags += " --parallel.dp 1 --parallel.tp 1 --data.max_length 400" * (task == "sft")
     assert main([task, "--config", str(recipe), "--steps", "1", "--out", "run", "--device", "cpu", *flags.split()]) == 0
     assert runs.column("run", "loss")[0] is not None
 

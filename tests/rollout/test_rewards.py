@@ -80,7 +80,7 @@ def test_any_sequence_of_numbers_will_do(values):
 def test_logged_metrics_are_averaged_and_extras_have_a_value_for_each_completion(caplog):
     def logs(completions, log_metric, log_extra):
         for text in completions:
-            log_metric("length", len(text))
+            log_metric("letters", len(text))
         log_extra("size", np.array([3, 3, 5]))
         log_extra("short", [1])
         return [None] * 3
@@ -88,7 +88,7 @@ def test_logged_metrics_are_averaged_and_extras_have_a_value_for_each_completion
     rewards = build(logs)
     for _ in range(2):
         scored = score(rewards)
-        assert (scored.metrics, repr(scored.extras)) == ({"length": 11 / 3}, "{'size': [3, 3, 5]}")
+        assert (scored.metrics, repr(scored.extras)) == ({"letters": 11 / 3}, "{'size': [3, 3, 5]}")
     assert len(caplog.messages) == 2 and "No reward gave" in caplog.text and "'short'" in caplog.text
 
 
