@@ -82,16 +82,23 @@ class Channel:
             self._group = backends.ProcessGroupGloo(self._store, rank, meeting.size, options)
 
     def send(self, bucket: Bucket) -> None:
+        if self._buffer.is_cpu:
+            return self._one_by_one({name: weight.cpu() for name, weight in bucket.items()})
         flat, views = self._laid_out(contents(bucket))
-        for name, view in views.items():
-            view.copy_(bucket[name])
+        torch._foreach_copy_(list(views.values()), list(bucket.values()))
         self._group.broadcast([flat]).wait()
 
-    def receive(self, expected: Contents) -> Bucket:
-        """Good until the next call."""
-        flat, views = self._laid_out(expected)
+    def receive(self, targets: Bucket) -> None:
+        if self._buffer.is_cpu:
+            return self._one_by_one(targets)
+        flat, views = self._laid_out(contents(targets))
         self._group.broadcast([flat]).wait()
-        return views
+        torch._foreach_copy_(list(targets.values()), list(views.values()))
+
+    def _one_by_one(self, bucket: Bucket) -> None:
+        """On a CPU, packing and unpacking would take as long as the sending."""
+        for work in [self._group.broadcast([weight]) for weight in bucket.values()]:
+            work.wait()
 
     def _laid_out(self, expected: Contents) -> tuple[Tensor, Bucket]:
         places, end = {}, 0

@@ -20,7 +20,7 @@ from treadle.engine.hardware import keep_freed_memory
 from treadle.errors import TreadleError
 from treadle.rollout.native.sampler import NativeSampler
 from treadle.rollout.sampler import Completion, Request, Sampling
-from treadle.rollout.workers.transport import Bucket, Channel, Contents, Meeting, checksums
+from treadle.rollout.workers.transport import Bucket, Channel, Contents, Meeting, checksums, contents
 
 
 @dataclass(frozen=True)
@@ -100,12 +100,16 @@ class Worker:
         self._channel = await asyncio.to_thread(Channel, meeting, rank, host, self._device)
 
     async def receive(self, expected: Contents, dry: bool) -> None:
-        channel = self._channel
-        await asyncio.to_thread(lambda: self._store(channel.receive(expected), dry))
+        await asyncio.to_thread(self._channel.receive, self._targets(expected, dry))
 
     async def read(self, files: list[Path], dry: bool) -> None:
+        def store(bucket: Bucket) -> None:
+            torch.set_num_threads(self._setup.threads)
+            for name, target in self._targets(contents(bucket), dry).items():
+                target.copy_(bucket[name])
+
         for file in files:
-            await asyncio.to_thread(lambda file: self._store(load_file(file), dry), file)
+            await asyncio.to_thread(store, load_file(file))
 
     async def release(self, version: int, checked: list[str], dump: Path | None) -> dict[str, int]:
         """The checksums of the weights named."""
@@ -116,14 +120,15 @@ class Worker:
             self._change.notify_all()
         return sums
 
-    def _store(self, bucket: Bucket, dry: bool) -> None:
-        torch.set_num_threads(self._setup.threads)
-        for name, value in {} if dry else bucket.items():
-            weight = self._model.get_parameter(name)
-            if (weight.shape, weight.dtype) == (value.shape, value.dtype):
-                weight.data.copy_(value)
-            else:
-                weight.data = value.to(self._device, copy=True)
+    def _targets(self, expected: Contents, dry: bool) -> Bucket:
+        """The weights themselves, which get their memory at the first sync; or for a dry run, stand-ins."""
+        targets = {}
+        for name, (shape, dtype) in expected.items():
+            weight = torch.empty(0, device=self._device) if dry else self._model.get_parameter(name)
+            if (weight.shape, weight.dtype) != (shape, dtype):
+                weight.data = torch.empty(shape, dtype=dtype, device=self._device)
+            targets[name] = weight.data
+        return targets
 
     def _dump(self, file: Path | None) -> None:
         if file is not None:
