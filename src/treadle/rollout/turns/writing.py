@@ -4,12 +4,11 @@ import json
 from typing import Any
 
 from treadle.data.chat import Renderer, prompt_tokens, special_text
+from treadle.data.messages import Message
 from treadle.data.rows import BadRow
 from treadle.data.sample import Example
 from treadle.errors import InputError
 from treadle.rollout.turns.tools import CALL_FORMAT
-
-Message = dict[str, Any]
 
 _MARK = "Xq7REPLYz"
 # Observations are rendered after this, and not after the real turns, which a template may rewrite.
