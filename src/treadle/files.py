@@ -1,9 +1,13 @@
-"""Writing files so that a crash leaves either the old content or the new."""
+"""Where caches lie, and writing files so that a crash leaves either the old content or the new."""
 
 import os
 from pathlib import Path
 
 from treadle.errors import TreadleError
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "treadle"
 
 
 def sync(*paths: Path) -> None:

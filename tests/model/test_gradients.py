@@ -72,7 +72,7 @@ def test_any_micro_batch_size_gives_the_plain_loops_gradient(kind, lora):
     for objective, loss in ((Coupled(), coupled), (CrossEntropy(), plain_loss(model, batch))):
         expected = reference.gradient(model, loss)
         ours = copy.deepcopy(model)
-        slim_layers(ours)
+        slim_layers(ours, CPU)
         for budget in (7, 30, 1000):
             totals = engine_for(ours, budget, fast).run(Job(batch, {"policy": objective}))
             assert totals.loss == pytest.approx(loss.item(), rel=1e-5)
@@ -159,10 +159,10 @@ def test_token_counts_add_up():
 
 def test_only_norms_and_blocks_that_compute_the_same_are_slimmed():
     def slimmed(model):
-        slim_layers(model)
+        slim_layers(model, CPU)
         return {type(module).__name__ for module in model.modules() if "forward" in vars(module)}
 
-    assert slimmed(tiny.model()) == {"LlamaRMSNorm", "LlamaMLP"}
+    assert slimmed(tiny.model()) == {"LlamaRMSNorm", "LlamaMLP", "LlamaAttention"}
     assert slimmed(tiny.model(hidden_act="gelu")) == {"LlamaRMSNorm"}
     assert slimmed(tiny.model("gemma2")) == set()
 

@@ -24,6 +24,7 @@ from treadle.data.findings import Findings
 from treadle.data.sources import Part, describe
 from treadle.data.table import COLUMNS, Table, write_table
 from treadle.errors import InputError, require
+from treadle.files import cache_folder
 
 logger = logging.getLogger(__name__)
 
@@ -34,8 +35,7 @@ _SETTLED_SECONDS = 2  # the coarsest clock of a common file system
 
 def cached_table(parts: list[Part], recipe: Recipe) -> Table:
     """The source's table, built now if no run has built it before."""
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "treadle"
-    root = Path(recipe.options.cache).expanduser() if recipe.options.cache else home
+    root = Path(recipe.options.cache).expanduser() if recipe.options.cache else cache_folder()
     try:
         folder = root / "tokens" / _key(parts, recipe, root)
         if table := _load(folder, parts, recipe):

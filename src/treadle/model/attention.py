@@ -7,6 +7,9 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from treadle.model.kernels.attention import WIDTH_STEP
+from treadle.model.kernels.trust import suits
+
 IMPLEMENTATION = "treadle"
 
 
@@ -22,6 +25,11 @@ class AttentionCall:
     window: int | None  # a query sees keys fewer than this many positions back
     softcap: float | None  # scores become softcap * tanh(score / softcap)
     dropout: float
+
+    @property
+    def suits_kernel(self) -> bool:
+        odd_width = self.key.shape[3] % WIDTH_STEP or self.value.shape[3] % WIDTH_STEP
+        return not (self.softcap or self.dropout or odd_width) and suits(self.query, self.key, self.value)
 
 
 # Returns [1, tokens, heads, value_dim].

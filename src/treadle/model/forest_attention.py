@@ -3,8 +3,10 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -14,6 +16,7 @@ from treadle.data.planner import Piece
 from treadle.engine.hardware import out_of_memory
 from treadle.model import flex as flex_kernel
 from treadle.model.attention import AttentionCall
+from treadle.model.kernels import attention as kernel
 
 # For each layer, one chunk's keys and values: [1, kv_heads, tokens, head_dim].
 KeysValues = dict[int, tuple[Tensor, Tensor]]
@@ -68,11 +71,28 @@ class ForestAttention:
                 self._flex.withdraw(error)
                 logging.getLogger(__name__).info("FlexAttention is not used: %s.", self._flex.failure)
                 self._flex = None
+        flat = [tensor for pair in chunks for tensor in pair]
+        if call.suits_kernel:
+            return kernel.attend(self._ranges, call.query, flat, call.scale, window)
         simple = not (window or call.softcap or call.dropout) and call.key.shape == call.value.shape
         if simple and call.query.device.type == "cpu":
-            flat = [tensor for pair in chunks for tensor in pair]
             return _MergedBlocks.apply(self._spans, call.scale, call.query, *flat).transpose(1, 2)
         return self._by_segment(call, chunks, window)
+
+    @cached_property
+    def _ranges(self) -> kernel.Ranges:
+        piece, forest = self._piece, self._piece.forest
+        starts = np.array([piece.start_of(chunk) for chunk in range(piece.number + 1)])
+        keys = np.arange(starts[0], piece.stop)
+        chunks = np.searchsorted(starts, keys, side="right") - 1
+        return kernel.Ranges(
+            forest.positions[piece.start : piece.stop],
+            source=chunks,
+            slot=keys - starts[chunks],
+            first=keys - piece.start,
+            until=forest.until[keys] - piece.start,
+            position=forest.positions[keys],
+        )
 
     def _block_sparse(self, call: AttentionCall, chunks: list[tuple[Tensor, Tensor]], window: int | None) -> Tensor:
         if window not in self._masks:

@@ -8,6 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from treadle.model.kernels import rowwise
+from treadle.model.kernels.trust import suits
+
 ROWS = 256
 
 # Given some rows, their log-probs and their entropies: those rows' share of a per-token loss.
@@ -61,10 +64,7 @@ class _Sweep:
                     logits *= head.cap
                 if head.temperature != 1:
                     logits /= head.temperature
-                logprobs = torch.log_softmax(logits, -1, out=logits)
-                chosen = logprobs.gather(1, self.targets[rows])[:, 0]
-                probabilities = logprobs.exp() if head.entropy else logprobs.exp_()
-                entropy = -logprobs.mul_(probabilities).sum(-1) if head.entropy else None
+                probabilities, chosen, entropy = self._softmax(logits, self.targets[rows])
                 weights = weigh(rows, chosen, entropy)
                 if weights is not None:
                     # -dlogp/dlogits = softmax - one-hot.
@@ -73,6 +73,17 @@ class _Sweep:
                         grads, rows, error if slope is None else error.mul_(slope), -weights / head.temperature
                     )
         return grads
+
+    def _softmax(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Probabilities, the targets' log-probs, and entropies. The logits are used up."""
+        wanted = self.head.entropy
+        if suits(logits):
+            chosen, entropy = rowwise.softmax_(logits, targets)
+            return logits, chosen, entropy if wanted else None
+        logprobs = torch.log_softmax(logits, -1, out=logits)
+        chosen = logprobs.gather(1, targets)[:, 0]
+        probabilities = logprobs.exp() if wanted else logprobs.exp_()
+        return probabilities, chosen, -logprobs.mul_(probabilities).sum(-1) if wanted else None
 
     def _gather(self, grads: list[Any], rows: slice, error: Tensor, weights: Tensor) -> None:
         # The weights go on the narrow side of each product: it is less work, and float16 cannot underflow.

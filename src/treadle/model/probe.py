@@ -12,6 +12,7 @@ from treadle.model.backbone import Model
 from treadle.model.objective import Scores, TokenBatch, Unit
 from treadle.model.scorer import Carry, Scorer, Work
 from treadle.model.shrink import VOCABULARY, WINDOW, shrunken
+from treadle.model.speed import slim_layers
 
 _VERDICTS: dict[tuple[object, ...], str | None] = {}
 
@@ -44,7 +45,9 @@ def _probe(model: Model, device: torch.device, scalar: bool) -> str | None:
     try:
         with warnings.catch_warnings(action="ignore"), torch.enable_grad():
             small = shrunken(model).to(device)
-            stock, fast = (_run(Scorer(small, fast=fast, scalar=scalar)) for fast in (False, True))
+            stock = _run(Scorer(small, fast=False, scalar=scalar))
+            slim_layers(small, device)
+            fast = _run(Scorer(small, fast=True, scalar=scalar))
     except Exception as error:  # whatever the reason, the plain path is the safe answer
         return str(error) if isinstance(error, NotImplementedError) else "its layers do not run on a packed batch"
     if all((ours - theirs).norm() <= 1e-4 * theirs.norm() for ours, theirs in zip(fast, stock, strict=True)):

@@ -91,7 +91,7 @@ def load(task: Task, origin: Origin, optim: OptimOptions, budget: int | None, au
         if compiling:
             compile_layers(each)
         else:
-            slim_layers(each)
+            slim_layers(each, device)
     suited = partial(default_budget, models, device, loader.dtype, mesh.layout, options.activation_checkpointing)
     scoring = Scoring(scorers, budget or mesh.ranks.decide(suited), shift=0 if task.scalar else 1, mesh=mesh)
     longest = task.longest_unit()

@@ -3,58 +3,59 @@
 The choice of routine depends on sizes alone. One made by timing would round differently from start to start.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from treadle.model.kernels import rowwise
+from treadle.model.kernels.trust import suits
+
 WORTH_PACKING = 16  # decoding steps
 
-_ROWS = range(2, 65)
+_MOST_ROWS = 64
 _USUAL_ROWS = 16
 _LEAST_ONEDNN_ROWS = 5
 _LEAST_WEIGHTS = 1 << 16
 _LEAST_ONEDNN_WEIGHTS = 1 << 19  # unpacked and below this, oneDNN's cost for each call outweighs its speed
 
 
-@contextmanager
-def few_row_products(model: nn.Module, *, pack: bool = False) -> Iterator[None]:
-    """Override the large linear layers' `forward` for a while.
+def few_row_forwards(model: nn.Module, *, pack: bool = False) -> dict[nn.Module, Callable[[Tensor], Tensor]]:
+    """A `forward` for each linear layer that gains by one.
 
-    With `pack`, each keeps a copy of its weight in oneDNN's own layout, so the weights must not change meanwhile.
+    Where our kernel is not to be had, `pack` lets each keep a copy of its weight in oneDNN's own layout. Then the
+    weights must not change while these are in use.
     """
-    usable = (
-        torch.backends.mkldnn.is_available()
-        and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-        and not torch.is_autocast_enabled("cpu")
-    )
-    layers = [module for module in model.modules() if usable and type(module) is nn.Linear and _suits(module)]
-    for layer in layers:
-        vars(layer)["forward"] = _Linear(layer.weight, layer.bias, pack)
-    try:
-        yield
-    finally:
-        for layer in layers:
-            del vars(layer)["forward"]
+    forwards: dict[nn.Module, Callable[[Tensor], Tensor]] = {}
+    if torch.is_autocast_enabled("cpu"):
+        return forwards
+    onednn = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    for layer in model.modules():
+        if type(layer) is not nn.Linear or "forward" in vars(layer):  # someone else's override
+            continue
+        weight, tensors = layer.weight, list(layer.parameters())
+        if suits(*tensors) and all(each.is_contiguous() for each in tensors) and not weight.shape[1] % 4:
+            forwards[layer] = partial(_by_kernel, weight, layer.bias)
+        elif onednn and weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= _LEAST_WEIGHTS:
+            forwards[layer] = _ByOneDnn(weight, layer.bias, pack)
+    return forwards
 
 
-def _suits(layer: nn.Linear) -> bool:
-    if "forward" in vars(layer):  # someone else's override
-        return False
-    weight = layer.weight
-    return weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= _LEAST_WEIGHTS
+def _by_kernel(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
+    few = inputs.numel() <= _MOST_ROWS * inputs.shape[-1] and suits(inputs)
+    return rowwise.few_rows(inputs, weight, bias) if few else F.linear(inputs, weight, bias)
 
 
-class _Linear:
+class _ByOneDnn:
     def __init__(self, weight: Tensor, bias: Tensor | None, pack: bool) -> None:
         self._weight, self._bias, self._pack = weight, bias, pack
         self._packed: Tensor | None = None
 
     def __call__(self, inputs: Tensor) -> Tensor:
         weight, bias = self._weight, self._bias
-        if inputs.shape[:-1].numel() not in _ROWS:
+        if not 1 < inputs.shape[:-1].numel() <= _MOST_ROWS:
             return F.linear(inputs, weight, bias)
         if self._pack:
             if self._packed is None:

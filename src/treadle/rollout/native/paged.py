@@ -1,6 +1,7 @@
 """The fast path: prefill and decoding on the paged cache."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -8,19 +9,19 @@ from torch import Tensor
 
 from treadle.model import backbone
 from treadle.model.attention import AttentionCall
+from treadle.model.kernels import attention as kernel
 from treadle.rollout.native.attention import Piece, Tile
 from treadle.rollout.native.batch import Batch, Row
 from treadle.rollout.native.cache import Cache
 from treadle.rollout.native.drafts import Draft, Writer
 from treadle.rollout.native.graphs import Capture, Replayer
+from treadle.rollout.native.ranges import Span, of_prefill, of_step
 
 # For a CPU and for other devices. A tile wastes products on the prefixes that only some of its rows see: a CPU minds
 # that, and a GPU minds kernel launches more.
 _PREFILL_TOKENS = {True: 512, False: 2048}
 _TILE_ROWS = {True: 16, False: 128}
 _TILE_PAGES = {True: 1 << 14, False: 1 << 17}  # bounds the padded copy of the rows' own keys and values
-
-_Span = tuple[Row, int, int]  # a row's positions from start to stop
 
 
 def generate(
@@ -64,15 +65,16 @@ def _prefill(
         positions = [position for _, start, stop in spans for position in range(start, stop)]
         pages = np.concatenate([row.pages[start:stop] for row, start, stop in spans]).tolist()
         pieces = [Piece(row.pages[:stop], stop - start) for row, start, stop in spans]
-        hidden = _forward(model, cache, torch.tensor([tokens, positions, pages], device=model.device), pieces)
+        ids = torch.tensor([tokens, positions, pages], device=model.device)
+        hidden = _forward(model, cache, ids, pieces, partial(of_prefill, spans))
         for (row, _, stop), states in zip(spans, hidden.split([piece.size for piece in pieces]), strict=True):
             if stop == row.length:
                 (row.path[-1] if stop == row.shared else row).hidden = states[-1].clone()
 
 
-def _passes(joined: Sequence[tuple[Row, int]], size: int) -> Iterator[list[_Span]]:
+def _passes(joined: Sequence[tuple[Row, int]], size: int) -> Iterator[list[Span]]:
     """Cut what must be prefilled into forward passes of at most `size` tokens."""
-    spans: list[_Span] = []
+    spans: list[Span] = []
     room = size
     for row, start in joined:
         while start < row.length:
@@ -94,7 +96,7 @@ def _decode(model: backbone.Model, cache: Cache, rows: Sequence[Row], replayer: 
         groups = _groups(rows, _TILE_ROWS[on_cpu], _TILE_PAGES[on_cpu])
         tiles = [Tile([row.path for row in group], [row.own for row in group]) for group in groups]
         ids = [[row.draft.tokens[-1] for row in rows], [row.length - 1 for row in rows], [row.own[-1] for row in rows]]
-        hidden = _forward(model, cache, torch.tensor(ids, device=model.device), tiles)
+        hidden = _forward(model, cache, torch.tensor(ids, device=model.device), tiles, partial(of_step, rows))
     for row, state in zip(rows, hidden, strict=True):
         row.hidden = state
 
@@ -111,14 +113,29 @@ def _groups(rows: Sequence[Row], most_rows: int, most_pages: int) -> Iterator[li
     yield group
 
 
-def _forward(model: backbone.Model, cache: Cache, ids: Tensor, parts: Sequence[Piece | Tile]) -> Tensor:
-    """Hidden states of a flat row that is made of `parts`. `ids` has its tokens, positions and pages: [3, row]."""
+def _forward(
+    model: backbone.Model,
+    cache: Cache,
+    ids: Tensor,
+    parts: Sequence[Piece | Tile],
+    describe: Callable[[], kernel.Ranges] | None = None,
+) -> Tensor:
+    """Hidden states of a flat row that is made of `parts`. `ids` has its tokens, positions and pages: [3, row].
+
+    `describe` gives the same row for the CPU's kernel, which takes the place of the parts where it can.
+    """
     token_ids, position_ids, page_ids = ids
     sizes = [part.size for part in parts]
+    ranges: kernel.Ranges | None = None
 
     def attend(call: AttentionCall) -> Tensor:
+        nonlocal ranges
         # Writing first lets a part attend to an earlier part of the same pass.
         layer = cache.write(call, page_ids)
+        if describe and call.suits_kernel:
+            ranges = ranges or describe()
+            stored = layer.transpose(0, 1)[None].tensor_split((call.key.shape[3],), dim=3)
+            return kernel.attend(ranges, call.query, stored, call.scale, call.window)
         query = call.query[0].transpose(0, 1)
         if len(parts) == 1:
             output = parts[0](query, layer, call)

@@ -7,6 +7,7 @@ import torch
 
 from treadle.model.backbone import Model
 from treadle.model.shrink import WINDOW, shrunken
+from treadle.model.speed import overridden, slim_forwards
 from treadle.rollout.native import graphs, paged, plain
 from treadle.rollout.native.drafts import Draft, Writer
 from treadle.rollout.sampler import Sampling
@@ -59,7 +60,8 @@ def _agrees(model: Model, generate: Callable[..., None]) -> bool:
     drafts = [Draft(index, prompt, seed=index, limit=_NEW_TOKENS) for index, prompt in enumerate(_PROMPTS)]
     gaps = []
     with torch.no_grad(), torch.autocast(model.device.type, enabled=False):
-        generate(small, drafts, Writer(Sampling(_NEW_TOKENS)), most_pages=1024, max_running=len(drafts))
+        with overridden({} if generate is plain.generate else slim_forwards(small, small.device)):
+            generate(small, drafts, Writer(Sampling(_NEW_TOKENS)), most_pages=1024, max_running=len(drafts))
         for draft in drafts:
             tokens = torch.tensor([draft.prompt + draft.tokens[:-1]], device=small.device)
             logits = small(input_ids=tokens, use_cache=False).logits.cpu()

@@ -11,9 +11,10 @@ import torch
 
 from treadle.errors import require
 from treadle.model.backbone import Model
+from treadle.model.speed import overridden, slim_forwards
 from treadle.rollout.native import cache, graphs, paged, plain, probe
 from treadle.rollout.native.drafts import Draft, Writer
-from treadle.rollout.native.linear import WORTH_PACKING, few_row_products
+from treadle.rollout.native.linear import WORTH_PACKING, few_row_forwards
 from treadle.rollout.sampler import Completion, Request, Sampling
 from treadle.rollout.stops import ends_in_stop_string
 from treadle.rollout.text import Decoder
@@ -42,6 +43,7 @@ class NativeSampler:
         self._page_bytes: dict[tuple[torch.dtype, bool], int] = {}
         obstacle = probe.obstacle(model)
         self.fast = obstacle is None
+        self._slim = slim_forwards(model, model.device) if self.fast else {}
         self._generate: Callable[..., None] = paged.generate
         self.graphs = self.fast and model.device.type == "cuda" and probe.graphs_work(model)
         if self.graphs:
@@ -60,7 +62,7 @@ class NativeSampler:
         drafts = [self._draft(index, request, sampling) for index, request in enumerate(requests)]
         writer = Writer(sampling, partial(self._stops, sampling), on_token, self._check_stop)
         pack = len(drafts) > 1 and sampling.max_new_tokens >= WORTH_PACKING
-        with _sampling_mode(model, self.fast), few_row_products(model, pack=pack):
+        with _sampling_mode(model, self.fast), overridden(self._slim | few_row_forwards(model, pack=pack)):
             self._generate(model, drafts, writer, self._most_pages(drafts), self._most_running)
         return [draft.completion() for draft in drafts]
 
@@ -84,7 +86,7 @@ class NativeSampler:
                 self._most_pages(new, pages)
             return new
 
-        with _sampling_mode(model, self.fast), few_row_products(model):
+        with _sampling_mode(model, self.fast), overridden(self._slim | few_row_forwards(model)):
             while first := drafts():
                 pages = self._most_pages(first)
                 pages = min(pages, self._most_running * self._context) if self._context > 0 else pages

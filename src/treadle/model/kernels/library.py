@@ -1,0 +1,83 @@
+"""Compiling the C++ files beside this one, keeping the result in the user's cache, and calling it."""
+
+import ctypes
+import hashlib
+import os
+import platform
+import re
+import shlex
+import subprocess
+import tempfile
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from treadle.files import cache_folder, sync
+
+_HERE = Path(__file__).parent
+# Never -march=native or -ffast-math: machines may share a cache, and a NaN must reach the check that skips its step.
+_FLAGS = ["-std=c++17", "-O2", "-mfma", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
+INSTRUCTIONS = {"AVX512": ["-mavx512f", "-mavx512dq", "-mavx512vl"], "AVX2": ["-mavx2"]}
+_PATIENCE = 120  # seconds
+
+
+def instructions() -> str | None:
+    """The vector instructions that torch uses here, if the kernels are written for them."""
+    name = torch.backends.cpu.get_cpu_capability()
+    return name if platform.system() == "Linux" and name in INSTRUCTIONS else None
+
+
+@cache
+def library() -> Any:
+    """Its functions take addresses, integers and floats. Raises OSError if it cannot be built."""
+    flags = [*_FLAGS, *INSTRUCTIONS[instructions() or ""]]
+    sources = {path: path.read_text() for path in sorted([*_HERE.glob("*.h"), *_HERE.glob("*.cpp")])}
+    # Not the compiler's version: a run keeps its bits when the compiler is upgraded or removed.
+    digest = hashlib.sha256(repr((flags, platform.libc_ver(), *sources.values())).encode()).hexdigest()
+    program = "".join(f'#include "{path.name}"\n' for path in sources if path.suffix == ".cpp")
+    target = cache_folder() / "kernels" / f"{digest[:20]}.so"
+    try:
+        loaded = ctypes.CDLL(str(target))
+    except OSError:
+        try:
+            loaded = _build(program, flags, target)
+        except OSError:  # the cache may be read-only, or forbid programs
+            with tempfile.TemporaryDirectory() as scratch:
+                loaded = _build(program, flags, Path(scratch, target.name))
+    for name, parameters in re.findall(r'extern "C" void (\w+)\((.*?)\)', "".join(sources.values()), re.DOTALL):
+        function = getattr(loaded, name)
+        function.restype, function.argtypes = None, [_type_of(each) for each in parameters.split(",")]
+    return loaded
+
+
+def _type_of(parameter: str) -> Any:
+    return (
+        ctypes.c_void_p if "*" in parameter else {"long": ctypes.c_long, "float": ctypes.c_float}[parameter.split()[0]]
+    )
+
+
+def _build(program: str, flags: list[str], target: Path) -> ctypes.CDLL:
+    compiler = os.environ.get("CXX") or "g++"
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=target.parent) as scratch:  # several ranks may build at once
+        built = Path(scratch, target.name)
+        command = [*shlex.split(compiler), *flags, "-I", str(_HERE), "-x", "c++", "-", "-o", str(built)]
+        try:
+            # In a session of its own, Ctrl-C does not end it. The run would go on without kernels, to other bits.
+            subprocess.run(
+                command,
+                input=program.encode(),
+                capture_output=True,
+                check=True,
+                timeout=_PATIENCE,
+                start_new_session=True,
+            )
+        except FileNotFoundError:
+            raise OSError(f"there is no {compiler}") from None
+        except subprocess.SubprocessError:
+            raise OSError(f"{compiler} cannot build them") from None
+        sync(built)
+        built.replace(target)
+    return ctypes.CDLL(str(target))
