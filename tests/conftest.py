@@ -16,6 +16,12 @@ def pytest_unconfigure():
     _home.cleanup()
 
 
+@pytest.fixture
+def no_kernels(monkeypatch):
+    """As on a machine with no compiler, or another processor."""
+    monkeypatch.setattr("treadle.model.kernels.trust.trusted", lambda: False)
+
+
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):
     """The folder of a tiny chat model."""

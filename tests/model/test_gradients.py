@@ -60,6 +60,15 @@ def plain_loss(model, batch):
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
 @pytest.mark.parametrize("kind", [*tiny.FAST, *tiny.PLAIN])
 def test_any_micro_batch_size_gives_the_plain_loops_gradient(kind, lora):
+    assert_plain_loops_gradient(kind, lora)
+
+
+@pytest.mark.parametrize(("kind", "lora"), [("llama", False), ("qwen3", True), ("gemma3_text", False)])
+def test_so_does_a_machine_without_the_kernels(no_kernels, kind, lora):
+    assert_plain_loops_gradient(kind, lora)
+
+
+def assert_plain_loops_gradient(kind, lora):
     model = tiny.model(kind)
     if lora and kind == "mamba":
         add_lora(model, LoraOptions(rank=2, targets=["in_proj"]))
@@ -84,6 +93,7 @@ def test_activation_checkpointing_keeps_the_gradient(kind):
     model, batch = tiny.model(kind), TokenBatch.of(reference.chats())
     expected = reference.gradient(model, plain_loss(model, batch))
     checkpoint_activations(model)
+    slim_layers(model, CPU)
     for budget in (9, 1000):
         engine_for(model, budget, kind in tiny.FAST).run(Job(batch, {"policy": CrossEntropy()}))
         assert reference.relative_error(reference.gradient(model), expected) < 1e-4
@@ -127,7 +137,10 @@ def test_half_precision_stays_near_the_float32_gradient(precision, objective):
     assert reference.relative_error(reference.gradient(model) / scale, expected) < 0.05
 
 
-def test_a_biased_head_and_a_temperature_give_the_formulas_gradient_and_entropy():
+@pytest.mark.parametrize("kernels", [True, False], ids=["kernels", "torch"])
+def test_a_biased_head_and_a_temperature_give_the_formulas_gradient_and_entropy(request, kernels):
+    if not kernels:
+        request.getfixturevalue("no_kernels")
     torch.manual_seed(0)
     linear, hidden = torch.nn.Linear(8, 30), torch.randn(40, 8, requires_grad=True)
     targets, weights = torch.randint(30, (40,)), torch.randn(40)
@@ -144,6 +157,21 @@ def test_a_biased_head_and_a_temperature_give_the_formulas_gradient_and_entropy(
         torch.testing.assert_close([each.grad for each in inputs], list(expected))
 
 
+def test_a_head_that_has_added_to_its_gradient_already_refuses_a_scaled_loss():
+    torch.manual_seed(0)
+    linear, hidden, targets = torch.nn.Linear(8, 30, bias=False), torch.randn(40, 8), torch.randint(30, (40,))
+    (expected,) = torch.autograd.grad(linear(hidden).log_softmax(-1)[range(40), targets].sum(), linear.weight)
+
+    def loss():
+        return head.Head(linear).loss(hidden, targets, lambda rows, values, _: values.sum())
+
+    (3 * loss()).backward()
+    loss().backward()
+    torch.testing.assert_close(linear.weight.grad, 4 * expected)
+    with pytest.raises(AssertionError, match="cannot be scaled"):
+        (2 * loss()).backward()
+
+
 def test_token_counts_add_up():
     batch = TokenBatch.of(reference.chats())
     needed = sum(len(sample.tokens) - 1 for sample in batch.samples)
@@ -157,12 +185,12 @@ def test_token_counts_add_up():
         assert counts["computed_tokens"] - counts["recomputed_tokens"] + counts["shared_tokens"] == needed
 
 
-def test_only_norms_and_blocks_that_compute_the_same_are_slimmed():
+def test_only_norms_and_blocks_that_compute_the_same_are_slimmed(no_kernels):
     def slimmed(model):
         slim_layers(model, CPU)
         return {type(module).__name__ for module in model.modules() if "forward" in vars(module)}
 
-    assert slimmed(tiny.model()) == {"LlamaRMSNorm", "LlamaMLP", "LlamaAttention"}
+    assert slimmed(tiny.model()) == {"LlamaRMSNorm", "LlamaMLP"}
     assert slimmed(tiny.model(hidden_act="gelu")) == {"LlamaRMSNorm"}
     assert slimmed(tiny.model("gemma2")) == set()
 

@@ -129,20 +129,23 @@ def test_the_adapter_reaches_the_sampler_and_the_weights_stay_as_they_were(kind)
     assert all(torch.equal(weight, before[name]) for name, weight in model.state_dict().items())
 
 
-@settings(max_examples=25)
+@settings(max_examples=50)
 @given(
     prompts=st.lists(st.lists(st.integers(1, 2), min_size=1, max_size=9), min_size=1, max_size=7),
     spare=st.integers(0, 25),
     max_running=st.integers(1, 7),
     piece=st.integers(1, 12),
     tile=st.integers(1, 4),
+    kernels=st.booleans(),
 )
-def test_any_tree_of_prompts_under_any_limits_gives_the_same_samples(prompts, spare, max_running, piece, tile):
+def test_any_tree_of_prompts_under_any_limits_gives_the_same_samples(prompts, spare, max_running, piece, tile, kernels):
     model, sampler = built("gemma3_text")
     requests = [Request(prompt, seed) for seed, prompt in enumerate(prompts)]
     expected = sampler.sample(requests, UNEVEN)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("treadle.rollout.native.batch._HEADROOM", 0)  # so that samples are evicted often
+        if not kernels:
+            patch.setattr("treadle.model.kernels.trust.trusted", lambda: False)
         patch.setitem(paged._PREFILL_TOKENS, True, piece)
         patch.setitem(paged._TILE_ROWS, True, tile)
         budget = (max(map(len, prompts)) + 9 + spare) * PAGE
@@ -277,8 +280,10 @@ def test_generation_ends_at_the_context_length(kind):
     assert sampler.sample([], Sampling(8)) == []
 
 
-@pytest.mark.parametrize("tokens", [4, 16], ids=["as they lie", "packed"])
-def test_the_products_for_large_layers_give_stock_logprobs_and_new_weights_are_used_at_once(monkeypatch, tokens):
+@pytest.mark.parametrize(("way", "tokens"), [("kernel", 4), ("oneDNN", 4), ("oneDNN, packed", 16)])
+def test_few_row_products_give_stock_logprobs_and_new_weights_are_used_at_once(request, monkeypatch, way, tokens):
+    if way != "kernel":
+        request.getfixturevalue("no_kernels")
     monkeypatch.setattr("treadle.rollout.native.linear._LEAST_WEIGHTS", 0)
     monkeypatch.setattr("treadle.rollout.native.linear._LEAST_ONEDNN_WEIGHTS", 1000)
     model = tiny.model("qwen2").eval()

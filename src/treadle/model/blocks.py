@@ -29,7 +29,7 @@ class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         fused = suits(x, weight)
-        scale = x.new_empty(x.shape[:-1]) if fused else _inverse_rms(x, epsilon)
+        scale = x.new_empty((*x.shape[:-1], 1)) if fused else _inverse_rms(x, epsilon)
         ctx.save_for_backward(x, weight, scale)
         return rowwise.rms_norm(x, weight, epsilon, scale) if fused else (x * scale).mul_(weight)
 

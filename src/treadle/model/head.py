@@ -15,6 +15,7 @@ ROWS = 256
 
 # Given some rows, their log-probs and their entropies: those rows' share of a per-token loss.
 RowLoss = Callable[[slice, Tensor, Tensor | None], Tensor]
+_Weigh = Callable[[slice, Tensor, Tensor | None], Tensor | None]
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,10 @@ class Head:
         return _Logprobs.apply(self, targets, hidden, self.linear.weight, self.linear.bias)
 
     def loss(self, hidden: Tensor, targets: Tensor, row_loss: RowLoss) -> Tensor:
-        """The sum of a per-token loss. Its gradient is taken while the logits are at hand, which saves a product."""
+        """The sum of a per-token loss. Its gradient is taken while the logits are at hand, which saves a product.
+
+        In float32 on a CPU, the weight may receive its share at once. So the backward pass must follow, unscaled.
+        """
         return _Loss.apply(self, targets, row_loss, hidden, self.linear.weight, self.linear.bias)
 
 
@@ -46,11 +50,17 @@ class _Sweep:
         parts = -(-len(hidden) // ROWS)
         self.size = -(-len(hidden) // parts)
 
-    def run(self, weigh: Callable[[slice, Tensor, Tensor | None], Tensor | None], needs: tuple[bool, ...]) -> list[Any]:
-        """`weigh` sees each part's log-probs, and returns dL/dlogp for the gradients that `needs` asks for."""
+    def run(self, weigh: _Weigh, needs: tuple[bool, ...], table: Tensor | None = None) -> list[Any]:
+        """`weigh` sees each part's log-probs, and returns dL/dlogp for the gradients that `needs` asks for.
+
+        The weight's gradient is added to `table` where one is given, and is then not returned.
+        """
         head, hidden, weight = self.head, self.hidden, self.weight
         shapes = (hidden.shape, weight.shape, weight.shape[:1])
-        grads = [_zeros(shape, hidden.device) if need else None for shape, need in zip(shapes, needs, strict=True)]
+        grads = [
+            (_zeros(shape, hidden.device) if given is None else given) if need else None
+            for shape, need, given in zip(shapes, needs, (None, table, None), strict=True)
+        ]
         buffer = _zeros((self.size, len(weight)), hidden.device).to(hidden.dtype)
         with torch.autocast(hidden.device.type, enabled=False):
             for start in range(0, len(hidden), self.size):
@@ -72,7 +82,7 @@ class _Sweep:
                     self._gather(
                         grads, rows, error if slope is None else error.mul_(slope), -weights / head.temperature
                     )
-        return grads
+        return [None if grad is table else grad for grad in grads]
 
     def _softmax(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         """Probabilities, the targets' log-probs, and entropies. The logits are used up."""
@@ -118,7 +128,9 @@ class _Logprobs(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor, _: Tensor | None) -> tuple[Tensor | None, ...]:
-        grads = vars(ctx).pop("sweep").run(lambda rows, *_: upstream[rows], ctx.needs_input_grad[2:])
+        grads = (
+            vars(ctx).pop("sweep").run(lambda rows, *_: upstream[rows], ctx.needs_input_grad[2:], _so_far(ctx.weight))
+        )
         return None, None, *_handed_over(grads, ctx.weight)
 
 
@@ -134,14 +146,24 @@ class _Loss(torch.autograd.Function):
             losses.append(loss.detach())
             return torch.autograd.grad(loss, leaf)[0]
 
-        ctx.grads = _Sweep(head, targets, *inputs).run(weigh, ctx.needs_input_grad[3:])
-        ctx.weight = head.linear.weight
+        sweep, ctx.weight = _Sweep(head, targets, *inputs), head.linear.weight
+        table = _so_far(ctx.weight) if sweep.hidden.is_cpu and sweep.hidden.dtype == torch.float32 else None
+        ctx.grads, ctx.given = sweep.run(weigh, ctx.needs_input_grad[3:], table), table is not None
         return torch.stack(losses).sum()
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        grads = [grad if grad is None else grad.mul_(upstream) for grad in vars(ctx).pop("grads")]
+        grads = vars(ctx).pop("grads")
+        if not upstream.is_cpu or upstream != 1:
+            assert not ctx.given, "The head's weight has its gradient already, so the loss cannot be scaled."
+            grads = [grad if grad is None else grad.mul_(upstream) for grad in grads]
         return None, None, None, *_handed_over(grads, ctx.weight)
+
+
+def _so_far(weight: Tensor) -> Tensor | None:
+    """The gradient that earlier micro-batches left. Adding to it saves filling a second table and reading it again."""
+    grad = weight.grad if weight.is_leaf else None
+    return grad if type(grad) is Tensor and grad.dtype == torch.float32 and not grad.is_sparse else None
 
 
 def _handed_over(grads: list[Any], weight: Tensor) -> list[Any]:

@@ -16,19 +16,19 @@ _NAME = "apply_rotary_pos_emb"
 
 
 def can_fuse(module: nn.Module) -> bool:
-    return _fused_forward(type(module)) is not None
+    return _fused_forward(type(module).forward) is not None
 
 
 def attention(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """Outside our own passes, the module is the stock one."""
-    forward = _fused_forward(type(module)) if "treadle_attend" in kwargs else None
+    forward = _fused_forward(type(module).forward) if "treadle_attend" in kwargs else None
     return (forward or type(module).forward)(module, *args, **kwargs)
 
 
 @cache
-def _fused_forward(kind: type[nn.Module]) -> Callable[..., Any] | None:
+def _fused_forward(own: Callable[..., Any]) -> Callable[..., Any] | None:
     """A copy of the class's `forward` that finds our function under the name of its own. The class is not touched."""
-    forward = inspect.unwrap(kind.forward)
+    forward = inspect.unwrap(own)
     if not isinstance(forward, FunctionType) or _NAME not in forward.__code__.co_names:
         return None
     stock = forward.__globals__.get(_NAME)
@@ -63,7 +63,10 @@ def _fits(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> bool:
     """One flat row, whole heads, and angles that do not train."""
     if not suits(query, key, cos, sin) or cos.requires_grad or sin.requires_grad:
         return False
-    return cos.shape == sin.shape == (1, *query.shape[2:]) == (len(key), *key.shape[2:]) and query.ndim == 4
+    shape = cos.shape
+    if len(shape) != 3 or shape[0] != 1 or shape[2] % 2 or sin.shape != shape:
+        return False
+    return all(each[0] == 1 and each[2:] == shape[1:] for each in (query.shape, key.shape))
 
 
 class _Rotate(torch.autograd.Function):
@@ -74,4 +77,4 @@ class _Rotate(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        return rowwise.rotate(upstream, *ctx.saved_tensors, back=True), None, None
+        return rowwise.rotate(rowwise.settled(upstream), *ctx.saved_tensors, back=True), None, None

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from treadle.model import blocks, rotary
 from treadle.model.backbone import Model
-from treadle.model.kernels.trust import trusted
+from treadle.model.kernels import trust
 
 
 @cache
@@ -58,7 +58,7 @@ def slim_forwards(model: Model, device: torch.device) -> dict[nn.Module, Callabl
             forwards[module] = partial(blocks.rms_norm, module)
         elif _is_swiglu(module):
             forwards[module] = partial(blocks.swiglu, module)
-        elif device.type == "cpu" and trusted() and rotary.can_fuse(module):
+        elif device.type == "cpu" and trust.trusted() and rotary.can_fuse(module):
             forwards[module] = partial(rotary.attention, module)
     return forwards
 

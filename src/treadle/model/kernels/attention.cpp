@@ -33,16 +33,16 @@ constexpr int BLOCK = 64;                      // keys
 // sums[i][v] += left(i, k) * right[k * stride + v], over k.
 template <int R, int V, class Left>
 INLINE void multiply(Vec (&sums)[R][V], Left left, const Vec* right, long stride, long depth) {
-    for (long k = 0; k < depth; k++, right += stride) UNROLL for (int i = 0; i < R; i++) {
+    _Pragma("GCC unroll 8") for (long k = 0; k < depth; k++, right += stride) UNROLL for (int i = 0; i < R; i++) {
         Vec factor = splat(left(i, k));
         UNROLL for (int v = 0; v < V; v++) sums[i][v] += factor * right[v];
     }
 }
 
-// The next keys that any query of a tile sees. The last is repeated up to a multiple of ROWS.
+// The next keys that any query of a tile sees. The last is repeated, so that ROWS at a time may be read.
 struct Block {
     long count = 0, next = 0, numbers[BLOCK];
-    const float *keys[BLOCK + ROWS], *values[BLOCK + ROWS];
+    const float *keys[BLOCK + 2 * ROWS], *values[BLOCK + 2 * ROWS];
 };
 
 // V vectors of queries that share one key-value head. A "table" has V vectors for each feature, or for each key.
@@ -100,7 +100,7 @@ struct Tile {
             block.keys[count] = shape.sources[key.source].keys.at(key.slot, kv_head);
             block.values[count++] = shape.sources[key.source].values.at(key.slot, kv_head);
         }
-        for (long spare = count; count && spare < count + ROWS; spare++)
+        for (long spare = count; count && spare < count + 2 * ROWS; spare++)
             block.keys[spare] = block.keys[count - 1], block.values[spare] = block.values[count - 1];
         block.count = count, block.next = number;
         return count;
@@ -110,16 +110,16 @@ struct Tile {
         return (tokens[v] >= key.first) & (tokens[v] < key.until) & (positions[v] - key.position < int32_t(shape.window));
     }
 
-    // out[j] = rows[j] . table, for each key j. Meanwhile `soon[j]` is fetched.
+    // out[j] = rows[j] . table, for each key j. Meanwhile the next rows and `soon[j]` are fetched, a little at a time.
     static void dots(Vec* out, const float* const* rows, long count, const Vec* table, long width,
-                     const float* const* soon = nullptr, long soon_width = 0) {
+                     const float* const* soon) {
         for (long j = 0; j < count; j += ROWS) {
-            for (int i = 0; soon && i < ROWS; i++) {
-                for (long d = 0; d < width && j + ROWS < count; d += 16) __builtin_prefetch(rows[j + ROWS + i] + d);
-                for (long d = 0; d < soon_width; d += 16) __builtin_prefetch(soon[j + i] + d, 0, 2);
-            }
             Vec sums[ROWS][V] = {};
-            multiply(sums, [&](int i, long d) { return rows[j + i][d]; }, table, V, width);
+            for (long d = 0; d < width; d += ROWS) {
+                const float* const* wanted = d / ROWS % 2 ? soon + j : rows + j + ROWS;
+                UNROLL for (int i = 0; i < ROWS; i++) __builtin_prefetch(wanted[i] + (d & -2 * ROWS));
+                multiply(sums, [&](int i, long k) { return rows[j + i][d + k]; }, table + d * V, V, ROWS);
+            }
             UNROLL for (int i = 0; i < ROWS; i++) UNROLL for (int v = 0; v < V; v++) out[(j + i) * V + v] = sums[i][v];
         }
     }
@@ -171,7 +171,7 @@ void forward(const Tile<V>& tile, const Strided& output, const Strided& log_mass
     std::fill_n(top, V, splat(-3e38f));
     tile.read(queries, shape.query, shape.width, scale);
     for (Block block; tile.advance(block);) {
-        tile.dots(scores, block.keys, block.count, queries, shape.width, block.values, shape.value_width);
+        tile.dots(scores, block.keys, block.count, queries, shape.width, block.values);
         for (int v = 0; v < V; v++) {
             Vec highest = top[v], added{};
             for (long j = 0; j < block.count; j++) {
@@ -226,8 +226,8 @@ void backward(const Tile<WIDE>& tile, const Backward& arrays, float scale) {
         }
     }
     for (Block block; tile.advance(block);) {
-        tile.dots(weights, block.keys, block.count, queries, shape.width, block.values, shape.value_width);
-        tile.dots(slopes, block.values, block.count, upstream, shape.value_width);
+        tile.dots(weights, block.keys, block.count, queries, shape.width, block.values);
+        tile.dots(slopes, block.values, block.count, upstream, shape.value_width, block.keys);
         for (long j = 0; j < block.count; j++) {
             for (const Strided* grads : {&arrays.key_grads, &arrays.value_grads})
                 for (long d = 0; d < shape.width; d += 16)

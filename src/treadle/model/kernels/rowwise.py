@@ -6,6 +6,11 @@ from torch import Tensor
 from treadle.model.kernels.library import library
 
 
+def settled(upstream: Tensor) -> Tensor:
+    """A gradient in contiguous memory of its own. Under tensor parallelism it may arrive as a collective under way."""
+    return (upstream if type(upstream) is Tensor else upstream.clone()).contiguous()
+
+
 def few_rows(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`F.linear`, for a contiguous weight and bias, and inputs whose number 4 divides."""
     (outputs, inputs), x = weight.shape, x.contiguous()
@@ -25,7 +30,7 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float, scales: Tensor | None = 
 
 
 def rms_norm_backward(upstream: Tensor, x: Tensor, weight: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
-    inputs = [tensor.contiguous() for tensor in (upstream, x, weight, scales)]
+    inputs = [tensor.contiguous() for tensor in (settled(upstream), x, weight, scales)]
     x_grad, shares = torch.empty_like(inputs[1]), x.new_zeros(torch.get_num_threads(), len(weight))
     library().rms_norm_backward(*map(Tensor.data_ptr, (x_grad, shares, *inputs)), scales.numel(), *shares.shape[::-1])
     return x_grad, shares.sum(0)
@@ -42,7 +47,7 @@ def gate(gates: Tensor, up: Tensor) -> Tensor:
 
 def gate_backward(upstream: Tensor, gates: Tensor, up: Tensor, *, again: bool) -> tuple[Tensor, ...]:
     """Both gradients, and with `again` the output too."""
-    inputs = [tensor.contiguous() for tensor in (upstream, gates, up)]
+    inputs = [tensor.contiguous() for tensor in (settled(upstream), gates, up)]
     results = tuple(torch.empty_like(inputs[1]) for _ in range(2 + again))
     out_at = results[2].data_ptr() if again else None
     library().gate_backward(out_at, *map(Tensor.data_ptr, (*results[:2], *inputs)), up.numel())
@@ -51,8 +56,8 @@ def gate_backward(upstream: Tensor, gates: Tensor, up: Tensor, *, again: bool) -
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, *, back: bool = False) -> Tensor:
     """[1, heads, tokens, width], by tables of [1, tokens, width]. With `back`, the gradient for an upstream `x`."""
-    _, heads, tokens, width = x.shape
-    assert cos.shape == sin.shape == (len(x), tokens, width) and len(x) == 1 and not width % 2
+    rows, heads, tokens, width = x.shape
+    assert cos.shape == sin.shape == (1, tokens, width) and rows == 1 and not width % 2
     x, cos, sin = x.transpose(1, 2).contiguous(), cos.contiguous(), sin.contiguous()
     out = torch.empty_like(x)
     library().rotate(out.data_ptr(), x.data_ptr(), cos.data_ptr(), sin.data_ptr(), tokens, heads, width // 2, back)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
 import numpy as np
@@ -29,16 +30,19 @@ def trusted() -> bool:
         return False
     try:
         library.library()
-        with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
-            # A caller's saved-tensor hooks, as in activation checkpointing, must not see this.
-            with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
-                if all((ours - theirs).norm() <= 1e-5 * theirs.norm() for ours, theirs in _comparisons()):
-                    return True
+        # Modes are kept by thread, so in a new one the check meets none of its first caller's, such as autocast.
+        with ThreadPoolExecutor(1) as thread:
+            if thread.submit(_agree).result():
+                return True
         reason = "as built here, they give wrong results"
     except OSError as error:
         reason = str(error)
     logger.info("treadle's CPU kernels are not used, so the run is slower: %s.", reason)
     return False
+
+
+def _agree() -> bool:
+    return all((ours - theirs).norm() <= 1e-5 * theirs.norm() for ours, theirs in _comparisons())
 
 
 def _comparisons() -> Iterator[tuple[Tensor, Tensor]]:

@@ -44,7 +44,7 @@ def few_row_forwards(model: nn.Module, *, pack: bool = False) -> dict[nn.Module,
 
 
 def _by_kernel(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
-    few = inputs.numel() <= _MOST_ROWS * inputs.shape[-1] and suits(inputs)
+    few = inputs.numel() <= _MOST_ROWS * inputs.shape[-1] and suits(inputs, weight)
     return rowwise.few_rows(inputs, weight, bias) if few else F.linear(inputs, weight, bias)
 
 

@@ -1,0 +1,222 @@
+"""The compiled kernels against float64 formulas, for every instruction set that this processor has."""
+
+import functools
+import logging
+import shutil
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from treadle.model import rotary
+from treadle.model.kernels import attention, library, rowwise, trust
+from treadle.model.probe import why_plain
+from treadle.model.speed import slim_layers
+
+import tiny
+
+pytestmark = pytest.mark.skipif(not (library.instructions() and shutil.which("g++")), reason="needs x86 Linux and g++")
+CPU = torch.device("cpu")
+seeds, threads = st.integers(0, 1000), st.integers(1, 4)
+
+
+@pytest.fixture(scope="module", params=["AVX512", "AVX2"])
+def build(request):
+    if request.param == "AVX512" != library.instructions():
+        pytest.skip("the processor has no AVX-512")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(library, "instructions", lambda: request.param)
+        library.library.cache_clear()
+        library.library()
+        yield
+    library.library.cache_clear()
+
+
+@contextmanager
+def seeded_on(seed, count):
+    before = torch.get_num_threads()
+    torch.manual_seed(seed)
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def exact(*tensors):
+    return [tensor.detach().double().requires_grad_() for tensor in tensors]
+
+
+def assert_near(ours, expected):
+    for one, other in zip(ours, expected, strict=True):
+        assert one.shape == other.shape
+        assert (one - other).abs().max() <= 1e-5 * max(other.abs().max(), 1)
+
+
+def test_the_kernels_are_in_use(build):
+    assert trust.trusted.__wrapped__()
+
+
+@given(st.integers(1, 70), st.integers(1, 300), st.integers(1, 60), st.booleans(), seeds, threads)
+def test_few_rows_is_a_linear_layer_whose_rows_do_not_depend_on_each_other(
+    build, rows, out, fours, biased, seed, count
+):
+    with seeded_on(seed, count):
+        x, weight, bias = torch.randn(1, 4 * fours, rows).mT, torch.randn(out, 4 * fours), torch.randn(out)
+        ours = rowwise.few_rows(x, weight, bias if biased else None)
+    assert_near([ours], [F.linear(*exact(x, weight, bias * biased))])
+    assert torch.equal(rowwise.few_rows(x[:, -1], weight, bias if biased else None), ours[:, -1])
+
+
+@given(st.integers(1, 150), st.integers(1, 400), st.sampled_from([1e-3, 1, 100]), seeds, threads)
+def test_the_norm_and_the_gate_give_the_formulas_and_their_gradients(build, rows, width, size, seed, count):
+    with seeded_on(seed, count):
+        x, other, weight = size * torch.randn(rows, width), torch.randn(rows, width), torch.randn(width)
+        upstream, scales = torch.randn(width).expand(rows, width), torch.empty(rows)
+        normed = rowwise.rms_norm(x, weight, 0.01, scales), *rowwise.rms_norm_backward(upstream, x, weight, scales)
+        gated = rowwise.gate(x, other), *rowwise.gate_backward(upstream, x, other, again=True)
+    x, other, weight = exact(x, other, weight)
+    expected = x * (x.square().mean(-1, keepdim=True) + 0.01).rsqrt() * weight
+    assert_near(normed, [expected, *torch.autograd.grad(expected, (x, weight), upstream.double())])
+    expected = x * x.sigmoid() * other
+    assert_near(gated, [expected, *torch.autograd.grad(expected, (x, other), upstream.double()), expected])
+
+
+@given(st.integers(1, 9), st.integers(1, 5000), st.sampled_from([0.01, 3, 100]), seeds, threads)
+@example(2, 262_144, 3, 0, 2)
+def test_the_softmax_gives_probabilities_logprobs_and_entropies(build, rows, width, size, seed, count):
+    with seeded_on(seed, count):
+        logits, targets = size * torch.randn(rows, width) - 50, torch.randint(width, (rows,))
+        table = logits.double().log_softmax(-1)
+        ours = rowwise.softmax_(logits, targets)
+    assert_near([*ours, logits], [table[range(rows), targets], -(table.exp() * table).sum(-1), table.exp()])
+    with pytest.raises(IndexError):
+        rowwise.softmax_(logits, targets + width)
+
+
+@given(
+    parents=st.lists(st.tuples(st.integers(0, 4), st.integers(1, 70)), min_size=1, max_size=6),
+    heads=st.tuples(st.integers(1, 3), st.integers(1, 7)),
+    widths=st.tuples(*[st.sampled_from([8, 16, 24, 64, 80])] * 2),
+    window=st.none() | st.integers(1, 90),
+    carried=st.floats(0, 0.9),
+    narrow=st.booleans(),
+    seed=seeds,
+    count=threads,
+)
+def test_attention_over_any_forest_is_that_of_a_dense_mask(
+    build, parents, heads, widths, window, carried, narrow, seed, count
+):
+    paths, above = [], []  # each token's ancestors; and the segments that lead to the newest
+    for depth, length in parents:
+        above = [*above[:depth], range(len(paths), len(paths) + length)]
+        line = [token for segment in above for token in segment]
+        paths += [line[: len(line) - length + place + 1] for place in range(length)]
+    size, cut = len(paths), int(carried * len(paths))
+    mask, places = torch.zeros(size, size, dtype=torch.bool), np.arange(size)
+    for token, path in enumerate(paths):
+        mask[token, path[-window:] if window else path] = True
+    positions = [len(path) - 1 for path in paths]
+    until = np.array([max(token for token, path in enumerate(paths) if key in path) + 1 for key in places])
+    ranges = attention.Ranges(
+        positions[cut:],
+        source=places >= cut,
+        slot=places - cut * (places >= cut),
+        first=places - cut,
+        until=until - cut,
+        position=positions,
+        narrow=narrow,
+    )
+    with seeded_on(seed, count):
+        query = torch.randn(1, size - cut, heads[0] * heads[1], widths[0]).transpose(1, 2).requires_grad_()
+        key, value = (torch.randn(1, heads[0], size, width, requires_grad=True) for width in widths)
+        sources = [side[:, :, part] for part in (slice(cut), slice(cut, None)) for side in (key, value)]
+        ours = attention.attend(ranges, query, sources, 0.3, window).transpose(1, 2)
+        upstream = torch.randn(ours.shape)
+        grads, again = (torch.autograd.grad(ours, (query, key, value), upstream, retain_graph=True) for _ in range(2))
+    inputs = exact(query, key, value)
+    expected = F.scaled_dot_product_attention(*inputs, mask[cut:], scale=0.3, enable_gqa=True)
+    assert_near([ours, *grads], [expected, *torch.autograd.grad(expected, inputs, upstream.double())])
+    assert all(map(torch.equal, grads, again))
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_a_value_that_is_not_finite_is_never_hidden(build, bad):
+    """The engine skips a step by its loss and its gradient norm."""
+    x, ones, places = torch.ones(1, 1, 3, 24), torch.ones(1, 1, 3, 24), np.arange(3)
+    x[0, 0, 1, 20] = bad
+    ranges = attention.Ranges(places, slot=places, first=places, until=3, position=places)
+    results = [attention.attend(ranges, x, (ones, ones), 1, None), attention.attend(ranges, ones, (x, ones), 1, None)]
+    results += [rowwise.gate(x, ones), rowwise.rms_norm(x, torch.ones(24), 1e-6)]
+    results += [rowwise.softmax_(x[0, 0].clone(), torch.zeros(3))[0]]
+    assert [bool(result.isfinite().all()) for result in results] == [False] * 5
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "calls"),
+    [("llama", {}, 4), ("phi3", {"partial_rotary_factor": 0.5}, 0), ("cohere", {"logit_scale": 1.0}, 0)],
+    ids=["halves", "part of a head", "neighbours"],
+)
+def test_only_a_rotation_of_whole_halves_takes_the_kernel(monkeypatch, kind, settings, calls):
+    monkeypatch.setitem(tiny.PLAIN, kind, tiny.FAST["qwen2"])
+    model, tokens = tiny.model(kind, **settings), torch.arange(9)[None]
+    assert why_plain(model, CPU) is None
+    expected, seen, rotate = model(tokens).logits, [], rowwise.rotate
+    slim_layers(model, CPU)
+    monkeypatch.setattr(rotary.rowwise, "rotate", lambda *inputs: seen.append(1) or rotate(*inputs))
+    assert_near([model(tokens).logits], [expected])
+    assert not seen
+    assert_near([model(tokens, treadle_attend=None, use_cache=False).logits], [expected])
+    assert len(seen) == calls
+
+
+@pytest.fixture
+def first_use(monkeypatch, tmp_path, caplog):
+    """Whether a new process would trust the kernels, and what it would say. Its cache starts empty."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+
+    def start():
+        caplog.clear()
+        monkeypatch.setattr(library, "library", functools.cache(library.library.__wrapped__))
+        with caplog.at_level(logging.INFO, "treadle"):
+            return trust.trusted.__wrapped__(), *(message.partition(": ")[2] for message in caplog.messages)
+
+    return start
+
+
+def test_a_missing_or_failing_compiler_is_told_in_one_line(first_use, monkeypatch, tmp_path):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert first_use() == (False, "there is no no-such-compiler.")
+    monkeypatch.setenv("CXX", "g++ --no-such-flag")
+    assert first_use() == (False, "g++ --no-such-flag cannot build them.")
+    assert not list((tmp_path / "treadle/kernels").iterdir())
+
+
+def test_kernels_that_give_wrong_results_are_not_used(first_use, monkeypatch):
+    right = rowwise.gate_backward
+    monkeypatch.setattr(
+        rowwise, "gate_backward", lambda *inputs, again: [1.001 * g for g in right(*inputs, again=again)]
+    )
+    assert first_use() == (False, "as built here, they give wrong results.")
+
+
+def test_a_damaged_build_is_replaced_and_a_good_one_needs_no_compiler(first_use, monkeypatch, tmp_path):
+    assert first_use() == (True,)
+    (built,) = (tmp_path / "treadle/kernels").iterdir()
+    damaged = tmp_path / "other/treadle/kernels" / built.name  # a path that this process has not loaded
+    damaged.parent.mkdir(parents=True)
+    damaged.write_text("not a library")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "other"))
+    assert first_use() == (True,)
+    assert damaged.read_bytes().startswith(b"\x7fELF")
+    monkeypatch.setenv("CXX", "false")
+    assert first_use() == (True,)
+
+
+def test_a_cache_that_cannot_be_written_is_no_obstacle(first_use, tmp_path):
+    (tmp_path / "treadle").write_text("a file where the folder should be")
+    assert first_use() == (True,)
