@@ -75,10 +75,15 @@ def run_treadle(task, data, steps, out, ends):
 
     class Clock(treadle.Callback):
         def after_step(self, state, result):
-            ends.append(time.perf_counter())
-            rates.append((result.metrics["flops"], result.metrics["step_seconds"]))
+            nonlocal paused
+            now = time.perf_counter()
+            ends.append(now - paused)
+            if task == "sft" and "memory/device_gib" not in result.metrics:
+                # After every step, because the machine's speed drifts. The clock stands still meanwhile.
+                rates.append((result.metrics["flops"], result.metrics["step_seconds"], product_rate()))
+                paused += time.perf_counter() - now
 
-    rates = []
+    rates, paused = [], 0.0
     common = {
         "model": MODEL,
         "out": out,
@@ -98,14 +103,13 @@ def run_treadle(task, data, steps, out, ends):
     metrics = treadle.train(options, callbacks=[Clock()]).metrics
     phases = {key[5:]: value for key, value in metrics.items() if key.startswith("time/") and value >= 0.05}
     print("treadle's last step:", ", ".join(f"{name} {seconds:.1f} s" for name, seconds in phases.items()))
-    if task == "sft" and "memory/device_gib" not in metrics:
-        flops, seconds = map(sum, zip(*rates[WARM_UP:], strict=True))
-        rate = product_rate()
+    if rates:
+        flops, seconds, rate = map(statistics.fmean, zip(*rates[WARM_UP:], strict=True))
         print(f"treadle reaches {flops / seconds / rate:.0%} of the matrix-product rate, {rate / 1e9:.0f} GFLOP/s")
     return metrics["loss"]
 
 
-def run_trl(task, data, steps, out, ends, micro_batch):
+def run_trl(task, data, steps, out, ends, micro_batch, more):
     import datasets
     import torch
     import transformers
@@ -134,6 +138,7 @@ def run_trl(task, data, steps, out, ends, micro_batch):
         "logging_steps": 1,
         "save_strategy": "no",
         "report_to": "none",
+        **more,
     }
     inputs = {"model": MODEL, "train_dataset": datasets.Dataset.from_list(data), "callbacks": [Clock()]}
     if task == "sft":
@@ -167,11 +172,12 @@ def main():
     parser.add_argument("--data", type=Path, required=True, help="GSM8K's JSON lines; for dpo, ShareGPT pairs")
     parser.add_argument("--steps", type=int, help="timed steps")
     parser.add_argument("--trl", type=int, nargs="*", help="TRL's micro-batch sizes")
+    parser.add_argument("--trl_options", type=json.loads, default={}, help="more of TRL's settings, as JSON")
     options = parser.parse_args()
     task, steps = options.task, options.steps or STEPS[options.task]
     data = rows(task, options.data, WARM_UP + steps)
     sizes = TRL_MICRO_BATCHES[task] if options.trl is None else options.trl
-    theirs = [(f"TRL, {size} a micro-batch", run_trl, size) for size in sizes]
+    theirs = [(f"TRL, {size} a micro-batch", run_trl, size, options.trl_options) for size in sizes]
     times = {run_treadle: [], run_trl: []}
     print(f"{task:24}{'s/step':>8}{'start s':>9}{'peak GB':>9}{'last loss':>11}")
     for name, run, *more in [("treadle", run_treadle), *theirs]:
