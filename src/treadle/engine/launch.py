@@ -22,6 +22,7 @@ import transformers
 
 from treadle.engine.joining import join_ranks, lost_contact
 from treadle.errors import InputError, TreadleError
+from treadle.signals import stop_signals_to
 
 T = TypeVar("T")
 
@@ -111,13 +112,8 @@ def _forwarding(processes: dict[Any, Any]) -> Iterator[list[int]]:
                 with suppress(ProcessLookupError):
                     os.kill(process.pid, number)
 
-    numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, forward) for number in numbers}
-    try:
+    with stop_signals_to(forward):
         yield received
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
 
 
 @dataclass(frozen=True)

@@ -52,17 +52,16 @@ class Totals:
 
     @classmethod
     def of(cls, parts: Sequence[Output]) -> "Totals":
-        metrics: dict[str, float] = defaultdict(int)
-        for part in parts:
-            for name, value in part.metrics.items():
-                metrics[name] += value.item() if hasattr(value, "item") else value
-        aux = [part.aux_loss.item() for part in parts if part.aux_loss is not None]
+        return cls.joined([cls._of_one(part) for part in parts])
+
+    @classmethod
+    def _of_one(cls, part: Output) -> "Totals":
         return cls(
-            loss=sum((part.loss.item() for part in parts if part.loss is not None), 0.0),
-            aux_loss=sum(aux) if aux else None,
-            metrics=dict(metrics),
-            outputs=[part.outputs for part in parts if part.outputs is not None],
-            labels=[part.labels for part in parts if part.labels is not None],
+            loss=0.0 if part.loss is None else part.loss.item(),
+            aux_loss=None if part.aux_loss is None else part.aux_loss.item(),
+            metrics={name: value.item() if hasattr(value, "item") else value for name, value in part.metrics.items()},
+            outputs=[] if part.outputs is None else [part.outputs],
+            labels=[] if part.labels is None else [part.labels],
         )
 
     @classmethod
@@ -72,4 +71,4 @@ class Totals:
             metrics[name] += value
         aux = [part.aux_loss for part in parts if part.aux_loss is not None]
         outputs, labels = ([each for part in parts for each in getattr(part, key)] for key in ("outputs", "labels"))
-        return cls(sum(part.loss for part in parts), sum(aux) if aux else None, dict(metrics), outputs, labels)
+        return cls(sum((part.loss for part in parts), 0.0), sum(aux) if aux else None, dict(metrics), outputs, labels)

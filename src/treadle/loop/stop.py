@@ -2,12 +2,11 @@
 
 import logging
 import signal
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from treadle.errors import Stopped
+from treadle.signals import stop_signals_to
 
 STOP_FILE = "STOP"
 
@@ -32,16 +31,9 @@ class StopRequest:
         if self.reason:
             raise Stopped
 
-    @contextmanager
-    def listening(self) -> Iterator[None]:
+    def listening(self) -> AbstractContextManager[None]:
         """Signals only set a flag, so that they never land in the middle of an update."""
-        numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
-        before = {number: signal.signal(number, self._handle) for number in numbers}
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
+        return stop_signals_to(self._handle)
 
     def _handle(self, number: int, frame: object) -> None:
         if self.signal == number == signal.SIGINT:

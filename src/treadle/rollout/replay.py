@@ -1,14 +1,13 @@
 """The replay buffer: the groups of the last few episodes."""
 
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from random import Random
 from typing import Any
 
 from treadle.engine.ranks import ALONE, Ranks
-from treadle.errors import TreadleError, require
+from treadle.errors import TreadleError
 from treadle.rollout.options import ReplayOptions
-from treadle.rollout.reward.file import load_function
+from treadle.rollout.reward.file import named_callable
 from treadle.rollout.rollout import Group, pack, unpack
 from treadle.seeds import derive_seed
 
@@ -21,12 +20,7 @@ def uniformly(groups: list[Group], count: int, random: Random) -> list[Group]:
 
 class Replay:
     def __init__(self, options: ReplayOptions, seed: int, ranks: Ranks = ALONE) -> None:
-        pick = options.pick or uniformly
-        if not callable(pick):
-            file, _, name = str(pick).rpartition(":")
-            require(file.endswith(".py"), f"--replay.pick takes FILE.py:FUNCTION, not {pick!r}.")
-            pick = load_function(Path(file).expanduser(), name, {})
-        self._pick: Pick = pick
+        self._pick: Pick = named_callable(options.pick or uniformly, "--replay.pick", {})
         self._options, self._seed, self._ranks = options, seed, ranks
         self._episodes: list[list[Group]] = []
 

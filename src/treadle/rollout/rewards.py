@@ -75,9 +75,8 @@ class Rewards:
         """`examples` has one entry for each completion, and so has `turns`: its messages, where it has several."""
         if not completions:
             return Scored([], [], {name: [] for name in self._terms}, {}, {})
-        texts = [self._decode(completion.tokens) for completion in completions]
-        texts = [messages[-1]["content"] for messages in turns] if turns else texts
-        turns = turns or [[{"role": "assistant", "content": text}] for text in texts]
+        turns = turns or [[{"role": "assistant", "content": self._decode(each.tokens)}] for each in completions]
+        texts = [messages[-1]["content"] for messages in turns]
         inputs = Inputs(examples, texts, [completion.tokens for completion in completions], turns, state)
         logs = Logs()
         scorers = {name: term.scorer for name, term in self._terms.items()}

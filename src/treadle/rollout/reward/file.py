@@ -18,6 +18,15 @@ _NOT_THE_USERS = (
 )
 
 
+def named_callable(given: Any, flag: str, loaded: dict[Path, ModuleType]) -> Callable[..., Any]:
+    """What a flag gives as a callable, or as FILE.py:NAME."""
+    if callable(given):
+        return given
+    file, _, name = str(given).rpartition(":")
+    require(file.endswith(".py"), f"{flag} takes FILE.py:NAME, not {given!r}.")
+    return load_function(Path(file).expanduser(), name, loaded)
+
+
 def load_function(path: Path, name: str, loaded: dict[Path, ModuleType]) -> Callable[..., Any]:
     """`loaded` holds the files run so far, so that the functions of one file share its globals."""
     require(path.is_file(), f"There is no file {path}. Check the path before the colon in FILE.py:FUNCTION.")

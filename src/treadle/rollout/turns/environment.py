@@ -10,8 +10,8 @@ from typing import Any
 from treadle.data.sample import Example
 from treadle.errors import TreadleError, require
 from treadle.rollout.background import call_within
-from treadle.rollout.reward.file import describe, place
-from treadle.rollout.turns.world import Answer, World, named_callable, told
+from treadle.rollout.reward.file import describe, named_callable, place
+from treadle.rollout.turns.world import Answer, World, told
 
 
 def environments(given: Any, seconds: float) -> Callable[[], World]:

@@ -13,7 +13,8 @@ from transformers.utils import get_json_schema
 from treadle.data.sample import Example
 from treadle.errors import require
 from treadle.rollout.background import call_within
-from treadle.rollout.turns.world import Answer, named_callable, told
+from treadle.rollout.reward.file import named_callable
+from treadle.rollout.turns.world import Answer, told
 
 CALL_FORMAT = '<tool_call>{"name": NAME, "arguments": {...}}</tool_call>'
 _MARKERS = ("<tool_call>", "[TOOL_CALLS]", "<|python_tag|>")

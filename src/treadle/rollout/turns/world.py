@@ -1,15 +1,11 @@
 """What answers the model between its replies."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
-from types import ModuleType
 from typing import Any, Protocol
 
 from treadle.data.sample import Example
-from treadle.errors import require
 from treadle.rollout.background import Late
-from treadle.rollout.reward.file import describe, load_function
+from treadle.rollout.reward.file import describe
 
 
 @dataclass(frozen=True)
@@ -36,11 +32,3 @@ class World(Protocol):
 def told(error: Exception) -> str:
     """A failure as the model sees it."""
     return f"Error: {error if isinstance(error, Late) else describe(error)}"
-
-
-def named_callable(given: Any, flag: str, files: dict[Path, ModuleType]) -> Callable[..., Any]:
-    if callable(given):
-        return given
-    file, _, name = str(given).rpartition(":")
-    require(file.endswith(".py"), f"{flag} takes FILE.py:NAME, not {given!r}.")
-    return load_function(Path(file).expanduser(), name, files)
