@@ -168,7 +168,7 @@ def test_a_head_that_has_added_to_its_gradient_already_refuses_a_scaled_loss():
     (3 * loss()).backward()
     loss().backward()
     torch.testing.assert_close(linear.weight.grad, 4 * expected)
-    with pytest.raises(AssertionError, match="cannot be scaled"):
+    with pytest.raises(RuntimeError, match="cannot be scaled"):
         (2 * loss()).backward()
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from treadle.model.kernels.attention import WIDTH_STEP
+from treadle.model.kernels.attention import fits
 from treadle.model.kernels.trust import suits
 
 IMPLEMENTATION = "treadle"
@@ -28,8 +28,8 @@ class AttentionCall:
 
     @property
     def suits_kernel(self) -> bool:
-        odd_width = self.key.shape[3] % WIDTH_STEP or self.value.shape[3] % WIDTH_STEP
-        return not (self.softcap or self.dropout or odd_width) and suits(self.query, self.key, self.value)
+        tensors = self.query, self.key, self.value
+        return not (self.softcap or self.dropout) and suits(*tensors) and fits(*tensors)
 
 
 # Returns [1, tokens, heads, value_dim].

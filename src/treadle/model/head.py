@@ -155,7 +155,8 @@ class _Loss(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         grads = vars(ctx).pop("grads")
         if not upstream.is_cpu or upstream != 1:
-            assert not ctx.given, "The head's weight has its gradient already, so the loss cannot be scaled."
+            if ctx.given:
+                raise RuntimeError("The head's weight has its gradient already, so the loss cannot be scaled.")
             grads = [grad if grad is None else grad.mul_(upstream) for grad in grads]
         return None, None, None, *_handed_over(grads, ctx.weight)
 

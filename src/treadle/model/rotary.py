@@ -27,7 +27,10 @@ def attention(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
 
 @cache
 def _fused_forward(own: Callable[..., Any]) -> Callable[..., Any] | None:
-    """A copy of the class's `forward` that finds our function under the name of its own. The class is not touched."""
+    """A copy of the class's `forward` that finds our function under the name of its own. The class is not touched.
+
+    The copy has no decorators. Those in `transformers` only rename arguments, and the start-up probe runs the copy.
+    """
     forward = inspect.unwrap(own)
     if not isinstance(forward, FunctionType) or _NAME not in forward.__code__.co_names:
         return None

@@ -77,6 +77,10 @@ def _is_swiglu(module: nn.Module) -> bool:
     return _agrees(module, blocks.swiglu, projections | {"act_fn": children["act_fn"]})
 
 
+class _NotForKernels(Tensor):
+    """The check is of a formula. The kernels have their own, and a run on a GPU should not build them."""
+
+
 def _agrees(module: nn.Module, ours: Callable[[Any, Tensor], Tensor], parts: dict[str, Any]) -> bool:
     """Whether the class's own forward gives our result, on a stand-in with the module's settings and small parts."""
     stand_in = nn.Module.__new__(type(module))
@@ -85,9 +89,9 @@ def _agrees(module: nn.Module, ours: Callable[[Any, Tensor], Tensor], parts: dic
     for name, part in parts.items():
         setattr(stand_in, name, part)
     x = torch.linspace(-1, 1, 16).view(1, 4, 4) * torch.tensor([1e-3, 1.0, 10.0, 100.0])[:, None]
-    x = torch.cat([x, -x], dim=1)
+    x = torch.cat([x, -x], dim=1).as_subclass(_NotForKernels)
     try:
         with torch.enable_grad():
-            return torch.allclose(type(module).forward(stand_in, x), ours(stand_in, x), rtol=1e-5, atol=1e-20)
+            return torch.allclose(type(module).forward(stand_in, x), ours(stand_in, x), rtol=1e-5, atol=0)
     except Exception:  # it needs more than we know of
         return False

@@ -8,6 +8,8 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+import torch
+
 from treadle.data.corpus import Corpus, open_corpus
 from treadle.data.sample import Example
 from treadle.engine.hardware import choose_device
@@ -22,6 +24,7 @@ from treadle.loop.folder import is_run
 from treadle.loop.state import State
 from treadle.model.backbone import Model
 from treadle.model.export import export_adapter, export_model, publish
+from treadle.model.kernels import trust
 from treadle.model.lora import has_lora
 from treadle.model.objective import Objective
 from treadle.model.origin import Origin, find_model, with_tokenizer
@@ -113,7 +116,7 @@ def _train(options: LanguageOptions, objective: Objective | None, callbacks: Seq
             asked = budget = options.micro_batch_tokens
         with run.timers("setup/model"):
             scoring = load(task, origin, optim, budget, aux_weight(options, origin))
-        policy = scoring.scorers[POLICY]
+        policy, kernels = scoring.scorers[POLICY], _uses_kernels(run, device, hardware)
         with run.timers("setup/sampler"):
             source, own_callbacks = task.source()
         if policy.balance:
@@ -135,7 +138,8 @@ def _train(options: LanguageOptions, objective: Objective | None, callbacks: Seq
                 ancestry.write_base(origin, tokenizer, folder)
 
         def pinned() -> dict[str, Any]:
-            return {"origin": start, "hardware": hardware, "micro_batch_tokens": [asked, scoring.budget]}
+            sizes = [asked, scoring.budget]
+            return {"origin": start, "hardware": hardware, "kernels": kernels, "micro_batch_tokens": sizes}
 
         valid, test = _evaluators(task, corpus.valid), _evaluators(task, corpus.test)
         parts = Parts(task.engine, source, valid, test, export, scoring.shrink, pinned, own_callbacks)
@@ -154,6 +158,18 @@ def _train(options: LanguageOptions, objective: Objective | None, callbacks: Seq
         resolved = replace(ancestry.resolved(options, origin), optim=optim, micro_batch_tokens=scoring.budget)
         run.train(resolved, parts, callbacks, {"blueprint": stored})
         return run.result()
+
+
+def _uses_kernels(run: Run, device: torch.device, hardware: str) -> bool:
+    """On one machine, this can change with its compiler and its cache, which the user may not have noticed."""
+    now = device.type == "cpu" and all(run.mesh.ranks.gather(trust.trusted()))
+    if run.pinned.get("hardware") == hardware and run.pinned.get("kernels", now) != now:
+        logging.getLogger(__name__).warning(
+            "This run was saved %s treadle's CPU kernels, and goes on %s them. It will differ by rounding from a run "
+            "left alone.",
+            *(("without", "with") if now else ("with", "without")),
+        )
+    return now
 
 
 def evaluate(options: LanguageOptions, *, objective: Objective | None = None) -> dict[str, float]:

@@ -85,13 +85,13 @@ def load(task: Task, origin: Origin, optim: OptimOptions, budget: int | None, au
     if options.compile and not compiling:
         where = "with --parallel.tp" if mesh.layout.tp > 1 else "on this machine"
         logger.info("torch.compile does not work %s, so the model runs as it is.", where)
-    for each in models:
+    for scorer in scorers.values():
         if options.activation_checkpointing:
-            checkpoint_activations(each)
+            checkpoint_activations(scorer.model)
         if compiling:
-            compile_layers(each)
-        else:
-            slim_layers(each, device)
+            compile_layers(scorer.model)
+        elif scorer.fast:  # the probe ran them too
+            slim_layers(scorer.model, device)
     suited = partial(default_budget, models, device, loader.dtype, mesh.layout, options.activation_checkpointing)
     scoring = Scoring(scorers, budget or mesh.ranks.decide(suited), shift=0 if task.scalar else 1, mesh=mesh)
     longest = task.longest_unit()

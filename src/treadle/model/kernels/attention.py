@@ -13,7 +13,7 @@ from torch import Tensor
 from treadle.model.kernels.library import library
 from treadle.model.kernels.rowwise import settled
 
-WIDTH_STEP = 8  # it must divide the width of a head
+_WIDTH_STEP = 8
 _NO_WINDOW = 2**31 - 1
 _MOST_SHARES = 8  # each has its own copy of a layer's key and value gradients
 
@@ -54,6 +54,15 @@ def _strided(tensor: Tensor) -> tuple[int, int, int]:
     _, head, token, feature = tensor.stride()
     assert feature == 1
     return tensor.data_ptr(), token, head
+
+
+def fits(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    """Whether the kernel takes a layer of these shapes. It checks nothing itself."""
+    if not query.ndim == key.ndim == value.ndim == 4:
+        return False
+    (rows, heads, tokens, width), (_, kv_heads, _, value_width) = query.shape, value.shape
+    alike = key.shape == (rows, kv_heads, tokens, width) and value.shape[:3] == key.shape[:3]
+    return alike and rows == 1 and not (heads % kv_heads or width % _WIDTH_STEP or value_width % _WIDTH_STEP)
 
 
 def attend(ranges: Ranges, query: Tensor, sources: Sequence[Tensor], scale: float, window: int | None) -> Tensor:

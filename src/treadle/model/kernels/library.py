@@ -8,19 +8,22 @@ import re
 import shlex
 import subprocess
 import tempfile
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from treadle.files import cache_folder, sync
+from treadle.errors import TreadleError
+from treadle.files import cache_folder
 
 _HERE = Path(__file__).parent
 # Never -march=native or -ffast-math: machines may share a cache, and a NaN must reach the check that skips its step.
 _FLAGS = ["-std=c++17", "-O2", "-mfma", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
 INSTRUCTIONS = {"AVX512": ["-mavx512f", "-mavx512dq", "-mavx512vl"], "AVX2": ["-mavx2"]}
 _PATIENCE = 120  # seconds
+_NUMBERS = {"long": ctypes.c_long, "float": ctypes.c_float}
 
 
 def instructions() -> str | None:
@@ -31,21 +34,13 @@ def instructions() -> str | None:
 
 @cache
 def library() -> Any:
-    """Its functions take addresses, integers and floats. Raises OSError if it cannot be built."""
+    """Its functions take addresses, integers and floats. Raises if it cannot be built."""
     flags = [*_FLAGS, *INSTRUCTIONS[instructions() or ""]]
     sources = {path: path.read_text() for path in sorted([*_HERE.glob("*.h"), *_HERE.glob("*.cpp")])}
     # Not the compiler's version: a run keeps its bits when the compiler is upgraded or removed.
     digest = hashlib.sha256(repr((flags, platform.libc_ver(), *sources.values())).encode()).hexdigest()
     program = "".join(f'#include "{path.name}"\n' for path in sources if path.suffix == ".cpp")
-    target = cache_folder() / "kernels" / f"{digest[:20]}.so"
-    try:
-        loaded = ctypes.CDLL(str(target))
-    except OSError:
-        try:
-            loaded = _build(program, flags, target)
-        except OSError:  # the cache may be read-only, or forbid programs
-            with tempfile.TemporaryDirectory() as scratch:
-                loaded = _build(program, flags, Path(scratch, target.name))
+    loaded = _cached(f"{digest[:20]}.so", partial(_build, program, flags))
     for name, parameters in re.findall(r'extern "C" void (\w+)\((.*?)\)', "".join(sources.values()), re.DOTALL):
         function = getattr(loaded, name)
         function.restype, function.argtypes = None, [_type_of(each) for each in parameters.split(",")]
@@ -53,12 +48,28 @@ def library() -> Any:
 
 
 def _type_of(parameter: str) -> Any:
-    return (
-        ctypes.c_void_p if "*" in parameter else {"long": ctypes.c_long, "float": ctypes.c_float}[parameter.split()[0]]
-    )
+    return ctypes.c_void_p if "*" in parameter else _NUMBERS[parameter.split()[0]]
 
 
-def _build(program: str, flags: list[str], target: Path) -> ctypes.CDLL:
+def _cached(name: str, build: Callable[[Path], None]) -> ctypes.CDLL:
+    try:
+        target = cache_folder() / "kernels" / name
+        if not _is_whole(target):
+            build(target)
+        return ctypes.CDLL(str(target))
+    except (OSError, RuntimeError):  # no home, or a cache that is read-only or forbids programs
+        with tempfile.TemporaryDirectory() as scratch:
+            build(Path(scratch, name))
+            return ctypes.CDLL(str(Path(scratch, name)))
+
+
+def _is_whole(path: Path) -> bool:
+    """A library ends with the hash of the rest. Loading one that was cut short would kill the process."""
+    content = path.read_bytes() if path.is_file() else b""
+    return hashlib.sha256(content[:-32]).digest() == content[-32:]
+
+
+def _build(program: str, flags: list[str], target: Path) -> None:
     compiler = os.environ.get("CXX") or "g++"
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target.parent) as scratch:  # several ranks may build at once
@@ -66,18 +77,14 @@ def _build(program: str, flags: list[str], target: Path) -> ctypes.CDLL:
         command = [*shlex.split(compiler), *flags, "-I", str(_HERE), "-x", "c++", "-", "-o", str(built)]
         try:
             # In a session of its own, Ctrl-C does not end it. The run would go on without kernels, to other bits.
-            subprocess.run(
-                command,
-                input=program.encode(),
-                capture_output=True,
-                check=True,
-                timeout=_PATIENCE,
-                start_new_session=True,
+            done = subprocess.run(
+                command, input=program.encode(), capture_output=True, timeout=_PATIENCE, start_new_session=True
             )
         except FileNotFoundError:
-            raise OSError(f"there is no {compiler}") from None
-        except subprocess.SubprocessError:
-            raise OSError(f"{compiler} cannot build them") from None
-        sync(built)
+            raise TreadleError(f"there is no {compiler}") from None
+        if done.returncode:
+            said = [line for line in done.stderr.decode(errors="replace").splitlines() if "error" in line]
+            raise TreadleError(f"{compiler} cannot build them" + (f" ({said[0]})" if said else ""))
+        content = built.read_bytes()
+        built.write_bytes(content + hashlib.sha256(content).digest())
         built.replace(target)
-    return ctypes.CDLL(str(target))

@@ -35,7 +35,7 @@ def trusted() -> bool:
             if thread.submit(_agree).result():
                 return True
         reason = "as built here, they give wrong results"
-    except OSError as error:
+    except Exception as error:  # whatever the reason, torch's own operations are right
         reason = str(error)
     logger.info("treadle's CPU kernels are not used, so the run is slower: %s.", reason)
     return False
