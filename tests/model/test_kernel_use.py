@@ -1,0 +1,146 @@
+"""When the compiled kernels are built, trusted and called, and what a run does without them."""
+
+import functools
+import logging
+import re
+import shutil
+from dataclasses import replace
+
+import pytest
+import torch
+
+import treadle
+from treadle.model import rotary
+from treadle.model.attention import AttentionCall
+from treadle.model.kernels import library, rowwise, trust
+from treadle.model.probe import why_plain
+from treadle.model.speed import slim_forwards, slim_layers
+
+import runs
+import tiny
+
+pytestmark = pytest.mark.skipif(not (library.instructions() and shutil.which("g++")), reason="needs x86 Linux and g++")
+CPU = torch.device("cpu")
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "calls"),
+    [("llama", {}, 4), ("phi3", {"partial_rotary_factor": 0.5}, 0), ("cohere", {"logit_scale": 1.0}, 0)],
+    ids=["halves", "part of a head", "neighbours"],
+)
+def test_only_a_rotation_of_whole_halves_takes_the_kernel(monkeypatch, kind, settings, calls):
+    monkeypatch.setitem(tiny.PLAIN, kind, tiny.FAST["qwen2"])
+    model, tokens = tiny.model(kind, **settings), torch.arange(9)[None]
+    assert why_plain(model, CPU) is None
+    expected, seen, rotate = model(tokens).logits, [], rowwise.rotate
+    slim_layers(model, CPU)
+    monkeypatch.setattr(rotary.rowwise, "rotate", lambda *inputs: seen.append(1) or rotate(*inputs))
+    torch.testing.assert_close(model(tokens).logits, expected, rtol=0, atol=1e-5)
+    assert not seen
+    torch.testing.assert_close(model(tokens, treadle_attend=None, use_cache=False).logits, expected, rtol=0, atol=1e-5)
+    assert len(seen) == calls
+
+
+@pytest.fixture
+def first_use(monkeypatch, tmp_path, caplog):
+    """Whether a new process would trust the kernels, and what it would say. Its cache starts empty."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+
+    def start():
+        caplog.clear()
+        monkeypatch.setattr(library, "library", functools.cache(library.library.__wrapped__))
+        with caplog.at_level(logging.INFO, "treadle"):
+            return trust.trusted.__wrapped__(), *(message.partition(": ")[2] for message in caplog.messages)
+
+    return start
+
+
+def test_a_missing_or_failing_compiler_is_told_in_one_line(first_use, monkeypatch, tmp_path):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert first_use() == (False, "there is no no-such-compiler.")
+    monkeypatch.setenv("CXX", "g++ --no-such-flag")
+    trusted, reason = first_use()
+    assert not trusted and re.fullmatch(r".* cannot build them \(.*unrecognized.*no-such-flag.*\)\.", reason)
+    monkeypatch.setenv("CXX", "'g++")
+    assert first_use() == (False, "No closing quotation.")
+    assert not list((tmp_path / "treadle/kernels").iterdir())
+
+
+def test_kernels_that_give_wrong_results_are_not_used(first_use, monkeypatch):
+    right = rowwise.gate_backward
+    monkeypatch.setattr(
+        rowwise, "gate_backward", lambda *inputs, again: [1.001 * g for g in right(*inputs, again=again)]
+    )
+    assert first_use() == (False, "as built here, they give wrong results.")
+
+
+def test_a_damaged_build_is_replaced_and_a_good_one_needs_no_compiler(first_use, monkeypatch, tmp_path):
+    assert first_use() == (True,)
+    (built,) = (tmp_path / "treadle/kernels").iterdir()
+    damaged = tmp_path / "other/treadle/kernels" / built.name  # a path that this process has not loaded
+    damaged.parent.mkdir(parents=True)
+    damaged.write_bytes(built.read_bytes()[:20_000])
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "other"))
+    assert first_use() == (True,)
+    assert damaged.stat().st_size == built.stat().st_size
+    monkeypatch.setenv("CXX", "false")
+    assert first_use() == (True,)
+
+
+def test_a_cache_that_cannot_be_written_is_no_obstacle(first_use, monkeypatch, tmp_path):
+    (tmp_path / "treadle").write_text("a file where the folder should be")
+    assert first_use() == (True,)
+
+    def homeless():
+        raise RuntimeError("Could not determine home directory.")
+
+    monkeypatch.setattr(library, "cache_folder", homeless)
+    assert first_use() == (True,)
+
+
+def test_a_run_on_another_device_does_not_ask_for_the_kernels(monkeypatch):
+    asked = []
+    monkeypatch.setattr(trust, "trusted", lambda: asked.append(1))
+    assert {type(each).__name__ for each in slim_forwards(tiny.model(), torch.device("cuda"))} == {
+        "LlamaRMSNorm",
+        "LlamaMLP",
+    }
+    assert not asked
+
+
+@pytest.mark.parametrize(
+    ("query", "key", "value", "expected"),
+    [
+        ((1, 4, 3, 8), (1, 2, 3, 8), (1, 2, 3, 16), True),
+        ((2, 4, 3, 8), (2, 2, 3, 8), (2, 2, 3, 8), False),
+        ((1, 5, 3, 8), (1, 2, 3, 8), (1, 2, 3, 8), False),
+        ((1, 2, 3, 8), (1, 4, 3, 8), (1, 4, 3, 8), False),
+        ((1, 4, 3, 8), (1, 2, 3, 8), (1, 1, 3, 8), False),
+        ((1, 4, 3, 8), (1, 2, 2, 8), (1, 2, 2, 8), False),
+        ((1, 4, 3, 12), (1, 2, 3, 12), (1, 2, 3, 8), False),
+        ((4, 3, 8), (2, 3, 8), (2, 3, 8), False),
+    ],
+)
+def test_only_shapes_that_it_can_take_reach_the_attention_kernel(query, key, value, expected):
+    assert AttentionCall(0, *map(torch.zeros, (query, key, value)), 1.0, None, None, 0.0).suits_kernel == expected
+
+
+def test_a_resume_that_has_lost_the_kernels_says_so(llama, tmp_path, request, capfd):
+    options = runs.options(treadle.SFT, llama, tmp_path / "run", steps=3, log={"level": "warning"})
+    for stop in (1, 2):
+        treadle.train(replace(options, stop_after=stop))
+    assert "kernels" not in "".join(capfd.readouterr())
+    request.getfixturevalue("no_kernels")
+    assert treadle.train(options).finished
+    assert "saved with treadle's CPU kernels, and goes on without" in " ".join("".join(capfd.readouterr()).split())
+
+
+def test_compiled_blocks_beside_the_kernels_give_the_same_run(llama, tmp_path):
+    plain = {"name": "sgd", "lr": 0.1, "schedule": "constant"}
+    eager, compiled = (
+        treadle.train(runs.options(treadle.GRPO, llama, tmp_path / str(on), steps=2, optim=plain, compile=on)).metrics
+        for on in (False, True)
+    )
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > 1
+    assert compiled["reward"] == eager["reward"]
+    assert compiled["grad_norm"] == pytest.approx(eager["grad_norm"], rel=1e-4)
