@@ -38,16 +38,19 @@ def pair(row):
     return {key: [{"role": ROLES[m["from"]], "content": m["value"]} for m in part] for key, part in parts.items()}
 
 
-def product_rate():
-    """FLOP/s of the model's largest product in a layer, on 512 tokens: the median of many."""
+def product_rates():
+    """FLOP/s of a layer's largest product on 512 tokens, the median of many: by torch's routine, and by treadle's."""
     import torch
 
-    x, weight, seconds = torch.ones(512, 576), torch.ones(1536, 576), []
-    for _ in range(200):
-        start = time.perf_counter()
-        x @ weight.T
-        seconds.append(time.perf_counter() - start)
-    return 2 * len(x) * weight.numel() / statistics.median(seconds)
+    from treadle.model.products import multiply
+
+    x, weight, seconds = torch.ones(512, 576), torch.ones(1536, 576), {torch.mm: [], multiply: []}
+    for _ in range(150):
+        for routine, times in seconds.items():
+            start = time.perf_counter()
+            routine(x, weight.T)
+            times.append(time.perf_counter() - start)
+    return [2 * len(x) * weight.numel() / statistics.median(times) for times in seconds.values()]
 
 
 def rows(task, file, steps):
@@ -80,7 +83,7 @@ def run_treadle(task, data, steps, out, ends):
             ends.append(now - paused)
             if task == "sft" and "memory/device_gib" not in result.metrics:
                 # After every step, because the machine's speed drifts. The clock stands still meanwhile.
-                rates.append((result.metrics["flops"], result.metrics["step_seconds"], product_rate()))
+                rates.append((result.metrics["flops"], result.metrics["step_seconds"], *product_rates()))
                 paused += time.perf_counter() - now
 
     rates, paused = [], 0.0
@@ -104,8 +107,9 @@ def run_treadle(task, data, steps, out, ends):
     phases = {key[5:]: value for key, value in metrics.items() if key.startswith("time/") and value >= 0.05}
     print("treadle's last step:", ", ".join(f"{name} {seconds:.1f} s" for name, seconds in phases.items()))
     if rates:
-        flops, seconds, rate = map(statistics.fmean, zip(*rates[WARM_UP:], strict=True))
-        print(f"treadle reaches {flops / seconds / rate:.0%} of the matrix-product rate, {rate / 1e9:.0f} GFLOP/s")
+        flops, seconds, *both = map(statistics.fmean, zip(*rates[WARM_UP:], strict=True))
+        for whose, rate in zip(("torch's", "its own"), both, strict=True):
+            print(f"treadle reaches {flops / seconds / rate:.0%} of {whose} product rate, {rate / 1e9:.0f} GFLOP/s")
     return metrics["loss"]
 
 

@@ -10,11 +10,12 @@ import pytest
 import torch
 
 import treadle
-from treadle.model import rotary
+from treadle.model import products, rotary
 from treadle.model.attention import AttentionCall
 from treadle.model.kernels import library, rowwise, trust
 from treadle.model.probe import why_plain
-from treadle.model.speed import slim_forwards, slim_layers
+from treadle.model.speed import overridden, slim_forwards, slim_layers
+from treadle.rollout.native.linear import few_row_forwards
 
 import runs
 import tiny
@@ -39,6 +40,44 @@ def test_only_a_rotation_of_whole_halves_takes_the_kernel(monkeypatch, kind, set
     assert not seen
     torch.testing.assert_close(model(tokens, treadle_attend=None, use_cache=False).logits, expected, rtol=0, atol=1e-5)
     assert len(seen) == calls
+
+
+@pytest.mark.parametrize(
+    ("task", "kind", "more"),
+    [
+        (treadle.SFT, "qwen2", {"micro_batch_tokens": 16}),
+        (treadle.DPO, "llama", {"lora": {"rank": 2}, "activation_checkpointing": True}),
+        (treadle.GRPO, "gemma2", {}),
+    ],
+    ids=["biases and chunks", "adapters", "sampling"],
+)
+def test_a_run_is_the_same_by_either_product_routine(monkeypatch, tmp_path, task, kind, more):
+    model, calls, kernel = tiny.save(tmp_path / "model", kind), [], products.product
+    monkeypatch.setattr(products, "product", lambda *inputs, **add: calls.append(1) or kernel(*inputs, **add))
+
+    def run(ours):
+        monkeypatch.setattr(products, "kernel_is_faster", lambda: ours)
+        optim = {"name": "sgd", "lr": 0.1, "schedule": "constant"}
+        metrics = treadle.train(runs.options(task, model, tmp_path / str(ours), steps=3, optim=optim, **more)).metrics
+        assert bool(calls) == ours
+        return metrics["loss"], metrics["grad_norm"]
+
+    assert run(False) == pytest.approx(run(True), rel=1e-4, abs=1e-6)
+
+
+def test_our_linear_layer_gives_way_to_an_override_and_comes_back(monkeypatch):
+    monkeypatch.setattr(products, "kernel_is_faster", lambda: True)
+    model = tiny.model()
+    slim_layers(model, CPU)
+    ours = model.lm_head.forward
+    assert isinstance(ours, products.LinearForward)
+    with overridden(few_row_forwards(model)):
+        assert model.lm_head.forward is not ours
+    assert model.lm_head.forward is ours
+    x = torch.ones(2, model.lm_head.in_features)
+    assert model.lm_head(x[:0]).shape == (0, tiny.VOCABULARY)
+    with torch.autocast("cpu"):
+        assert model.lm_head(x).dtype == torch.bfloat16
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from treadle.model.kernels import attention, library, rowwise, trust
+from treadle.model.kernels.product import product
 
 pytestmark = pytest.mark.skipif(not (library.instructions() and shutil.which("g++")), reason="needs x86 Linux and g++")
 seeds, threads = st.integers(0, 1000), st.integers(1, 4)
@@ -62,6 +63,30 @@ def test_few_rows_is_a_linear_layer_whose_rows_do_not_depend_on_each_other(
         ours = rowwise.few_rows(x, weight, bias if biased else None)
     assert_near([ours], [F.linear(*exact(x, weight, bias * biased))])
     assert torch.equal(rowwise.few_rows(x[:, -1], weight, bias if biased else None), ours[:, -1])
+
+
+@given(
+    sizes=st.tuples(st.integers(1, 130), st.integers(1, 450), st.integers(1, 1300)),
+    layouts=st.tuples(*[st.sampled_from(["rows", "columns", "part", "gaps", "repeated"])] * 2),
+    add=st.booleans(),
+    seed=seeds,
+    count=threads,
+)
+@example((97, 385, 10_000), ("columns", "columns"), False, 0, 2)
+@example((97, 385, 1153), ("rows", "rows"), True, 0, 4)
+def test_a_product_is_exact_on_integers_and_rounds_alike_on_any_threads(build, sizes, layouts, add, seed, count):
+    def matrix(layout, rows, columns):
+        values = torch.randint(-9, 10, (rows, 2 * columns)).float()
+        part = values[:, columns:]
+        views = {"rows": part.contiguous(), "columns": part.T.contiguous().T, "part": part, "gaps": values[:, ::2]}
+        return views.get(layout, part[0].expand(rows, columns))
+
+    with seeded_on(seed, count):
+        left, right = matrix(layouts[0], *sizes[:2]), matrix(layouts[1], *sizes[1:])
+        before = matrix("rows", *sizes[::2]) if add else torch.full(sizes[::2], torch.nan)
+        whole, rounded = product(left, right, before.clone(), add=add), product(left / 7, right)
+    assert torch.equal(whole.double(), left.double() @ right.double() + (before if add else 0))
+    assert torch.equal(product(left[-1:] / 7, right), rounded[-1:])
 
 
 @given(st.integers(1, 150), st.integers(1, 400), st.sampled_from([1e-3, 1, 100]), seeds, threads)
@@ -144,5 +169,5 @@ def test_a_value_that_is_not_finite_is_never_hidden(build, bad):
     ranges = attention.Ranges(places, slot=places, first=places, until=3, position=places)
     results = [attention.attend(ranges, x, (ones, ones), 1, None), attention.attend(ranges, ones, (x, ones), 1, None)]
     results += [rowwise.gate(x, ones), rowwise.rms_norm(x, torch.ones(24), 1e-6)]
-    results += [rowwise.softmax_(x[0, 0].clone(), torch.zeros(3))[0]]
-    assert [bool(result.isfinite().all()) for result in results] == [False] * 5
+    results += [rowwise.softmax_(x[0, 0].clone(), torch.zeros(3))[0], product(x[0, 0], ones[0, 0].T)]
+    assert [bool(result.isfinite().all()) for result in results] == [False] * 6

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from treadle.model.kernels import rowwise
 from treadle.model.kernels.trust import suits
+from treadle.model.products import add_product, has_own_forward, linear, multiply
 
 
 def rms_norm(module: Any, x: Tensor) -> Tensor:
@@ -50,14 +51,14 @@ def swiglu(module: Any, x: Tensor) -> Tensor:
     if not torch.is_grad_enabled():
         return down(_gate(gate(x), up(x)))
     if x.is_cpu and not torch.is_autocast_enabled("cpu") and all(map(_is_bare, linears)):
-        return _FeedForward.apply(x, *(linear.weight for linear in linears))
+        return _FeedForward.apply(x, *(layer.weight for layer in linears))
     return down(_Gate.apply(gate(x), up(x)))
 
 
-def _is_bare(linear: nn.Module) -> bool:
+def _is_bare(layer: nn.Module) -> bool:
     """Whether calling it is one product and nothing else: no bias, adapter, shard or hook."""
-    plain = type(linear) is nn.Linear and linear.bias is None and type(linear.weight) is nn.Parameter
-    return plain and not (linear._forward_hooks or linear._forward_pre_hooks or "forward" in vars(linear))
+    plain = type(layer) is nn.Linear and layer.bias is None and type(layer.weight) is nn.Parameter
+    return plain and not (layer._forward_hooks or layer._forward_pre_hooks or has_own_forward(layer))
 
 
 def _gate(gate: Tensor, up: Tensor) -> Tensor:
@@ -78,25 +79,26 @@ class _FeedForward(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, *weights: Tensor) -> Tensor:
-        gate, up = (F.linear(x, weight) for weight in weights[:2])
+        gate, up = (linear(x, weight) for weight in weights[:2])
         ctx.weights = weights
         ctx.save_for_backward(x, gate, up)
-        return F.linear(_gate(gate, up), weights[2])
+        return linear(_gate(gate, up), weights[2])
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         x, gate, up, output_grad = (tensor.flatten(0, -2) for tensor in (*ctx.saved_tensors, upstream))
         to_gate, to_up, down = ctx.weights
-        gate_grad, up_grad, inner = _gate_backward(output_grad @ down, gate, up, again=True)
-        _add_product(down, output_grad, inner)
-        _add_product(to_gate, gate_grad, x)
-        _add_product(to_up, up_grad, x)
-        return (gate_grad @ to_gate).addmm_(up_grad, to_up).view_as(upstream), None, None, None
+        gate_grad, up_grad, inner = _gate_backward(multiply(output_grad, down), gate, up, again=True)
+        _add_gradient(down, output_grad, inner)
+        _add_gradient(to_gate, gate_grad, x)
+        _add_gradient(to_up, up_grad, x)
+        return add_product(multiply(gate_grad, to_gate), up_grad, to_up).view_as(upstream), None, None, None
 
 
-def _add_product(weight: Tensor, output_grad: Tensor, inputs: Tensor) -> None:
+def _add_gradient(weight: Tensor, output_grad: Tensor, inputs: Tensor) -> None:
     if weight.requires_grad:
-        weight.grad = output_grad.T @ inputs if weight.grad is None else weight.grad.addmm_(output_grad.T, inputs)
+        factors = (output_grad.T, inputs)
+        weight.grad = multiply(*factors) if weight.grad is None else add_product(weight.grad, *factors)
 
 
 class _Gate(torch.autograd.Function):

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from treadle.model.kernels import rowwise
 from treadle.model.kernels.trust import suits
+from treadle.model.products import add_product, multiply
 
 ROWS = 256
 
@@ -65,7 +66,7 @@ class _Sweep:
         with torch.autocast(hidden.device.type, enabled=False):
             for start in range(0, len(hidden), self.size):
                 rows = slice(start, min(start + self.size, len(hidden)))
-                logits = torch.mm(hidden[rows], weight.T, out=buffer[: rows.stop - start]).float()
+                logits = multiply(hidden[rows], weight.T, out=buffer[: rows.stop - start]).float()
                 if self.bias is not None:
                     logits += self.bias
                 slope = None
@@ -102,9 +103,9 @@ class _Sweep:
             bias_grad.addmv_(error.T, weights)
         error = error.to(self.weight.dtype)
         if hidden_grad is not None:
-            hidden_grad[rows] = (error @ self.weight) * weights[:, None]
+            hidden_grad[rows] = multiply(error, self.weight) * weights[:, None]
         if weight_grad is not None and error.dtype == torch.float32:
-            weight_grad.addmm_(error.T, self.hidden[rows] * weights[:, None])
+            add_product(weight_grad, error.T, self.hidden[rows] * weights[:, None])
         elif weight_grad is not None:
             largest = weights.abs().max().clamp(min=1e-30)
             weight_grad.addcmul_(error.T @ (self.hidden[rows] * (weights / largest)[:, None]).to(error.dtype), largest)

@@ -1,4 +1,4 @@
-"""Cheaper ways to run a model's norms, feed-forward blocks and rotations. Its classes and weights stay as they are."""
+"""Cheaper ways to run a model's products, norms, feed-forward blocks and rotations. Its classes and weights stay."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from treadle.model import blocks, rotary
+from treadle.model import blocks, products, rotary
 from treadle.model.backbone import Model
 from treadle.model.kernels import trust
 
@@ -38,27 +38,32 @@ def slim_layers(model: Model, device: torch.device) -> None:
 @contextmanager
 def overridden(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
     """For a while, these modules have these functions as their `forward`, unless they have one of their own."""
-    bare = [module for module in forwards if "forward" not in vars(module)]
-    for module in bare:
+    before = {module: vars(module).get("forward") for module in forwards if not products.has_own_forward(module)}
+    for module in before:
         vars(module)["forward"] = forwards[module]
     try:
         yield
     finally:
-        for module in bare:
+        for module, forward in before.items():
             del vars(module)["forward"]
+            if forward is not None:
+                vars(module)["forward"] = forward
 
 
 def slim_forwards(model: Model, device: torch.device) -> dict[nn.Module, Callable[..., Any]]:
     """A cheaper `forward` for each module that still has its class's own, if the class passes a check."""
     forwards: dict[nn.Module, Callable[..., Any]] = {}
+    kernels = device.type == "cpu" and trust.trusted()
     for module in model.modules():
         if "forward" in vars(module):
             continue
-        if _is_rms_norm(module):
+        if type(module) is nn.Linear and kernels and products.kernel_is_faster():
+            forwards[module] = products.LinearForward(module)
+        elif _is_rms_norm(module):
             forwards[module] = partial(blocks.rms_norm, module)
         elif _is_swiglu(module):
             forwards[module] = partial(blocks.swiglu, module)
-        elif device.type == "cpu" and trust.trusted() and rotary.can_fuse(module):
+        elif kernels and rotary.can_fuse(module):
             forwards[module] = partial(rotary.attention, module)
     return forwards
 

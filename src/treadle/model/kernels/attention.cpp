@@ -107,7 +107,8 @@ struct Tile {
     }
 
     INLINE Ints sees(const Key& key, int v) const {
-        return (tokens[v] >= key.first) & (tokens[v] < key.until) & (positions[v] - key.position < int32_t(shape.window));
+        Ints near = positions[v] - key.position < int32_t(shape.window);
+        return (tokens[v] >= key.first) & (tokens[v] < key.until) & near;
     }
 
     // out[j] = rows[j] . table, for each key j. Meanwhile the next rows and `soon[j]` are fetched, a little at a time.
@@ -142,7 +143,8 @@ struct Tile {
             for (long d = 0; d < width; d += 2 * LANES) {
                 Vec sums[ROWS][2] = {};
                 const float* of_keys = (const float*)(weights + j * V);
-                multiply(sums, [&](int i, long q) { return of_keys[i * V * LANES + q]; }, rows + d / LANES, stride, lanes);
+                multiply(sums, [&](int i, long q) { return of_keys[i * V * LANES + q]; }, rows + d / LANES, stride,
+                         lanes);
                 UNROLL for (int i = 0; i < ROWS; i++) UNROLL for (int v = 0; v < 2; v++) {
                     if (j + i >= block.count) continue;
                     float* to = grads.at(block.numbers[j + i], kv_head) + d + v * LANES;
@@ -196,7 +198,8 @@ void forward_all(const Shape& shape, float* output, float* log_masses, float sca
     const long tiles = Tile<V>::count(shape), kv_heads = shape.heads / shape.group;
 #pragma omp parallel for schedule(dynamic)
     for (long item = 0; item < kv_heads * tiles; item++)
-        forward(Tile<V>(shape, item / tiles, item % tiles), {output, shape.heads * shape.value_width, shape.value_width},
+        forward(Tile<V>(shape, item / tiles, item % tiles),
+                {output, shape.heads * shape.value_width, shape.value_width},
                 {log_masses, shape.heads, 1}, scale);
 }
 

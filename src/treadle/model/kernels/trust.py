@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from treadle.model.kernels import attention, library, rowwise
+from treadle.model.kernels.product import product
 
 logger = logging.getLogger(__name__)
 
@@ -53,6 +54,8 @@ def _comparisons() -> Iterator[tuple[Tensor, Tensor]]:
 
     x, other, upstream, weight, scales = noise(21, 52), noise(21, 52), noise(21, 52), noise(52), noise(21).detach()
     yield rowwise.few_rows(x, other, scales), F.linear(x, other, scales)
+    yield product(x, other.T), x @ other.T
+    yield product(x.T, other, torch.ones(52, 52, dtype=torch.float32), add=True), x.T @ other + 1
 
     normed = F.rms_norm(x, (52,), weight, 0.1)
     yield rowwise.rms_norm(x, weight, 0.1, scales), normed

@@ -71,7 +71,8 @@ INLINE Vec decay(Vec x) {
     Vec shifted = x * 1.44269504f + ROUND, whole = shifted - ROUND;
     Vec rest = x - whole * 0.693359375f + whole * 2.12194440e-4f;  // x - whole * ln 2, with ln 2 in two parts
     Vec series = splat(1.0f / 5040);
-    UNROLL for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) series = series * rest + term;
+    UNROLL for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f})
+        series = series * rest + term;
     return x < -60 ? Vec{} : series * (Vec)(((Ints)shifted + 127) << 23);
 }
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from treadle.model.kernels import rowwise
 from treadle.model.kernels.trust import suits
+from treadle.model.products import has_own_forward, linear
 
 WORTH_PACKING = 16  # decoding steps
 
@@ -33,7 +34,7 @@ def few_row_forwards(model: nn.Module, *, pack: bool = False) -> dict[nn.Module,
         return forwards
     onednn = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
     for layer in model.modules():
-        if type(layer) is not nn.Linear or "forward" in vars(layer):  # someone else's override
+        if type(layer) is not nn.Linear or has_own_forward(layer):
             continue
         weight, tensors = layer.weight, list(layer.parameters())
         if suits(*tensors) and all(each.is_contiguous() for each in tensors) and not weight.shape[1] % 4:
@@ -45,7 +46,7 @@ def few_row_forwards(model: nn.Module, *, pack: bool = False) -> dict[nn.Module,
 
 def _by_kernel(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
     few = inputs.numel() <= _MOST_ROWS * inputs.shape[-1] and suits(inputs, weight)
-    return rowwise.few_rows(inputs, weight, bias) if few else F.linear(inputs, weight, bias)
+    return rowwise.few_rows(inputs, weight, bias) if few else linear(inputs, weight, bias)
 
 
 class _ByOneDnn:
