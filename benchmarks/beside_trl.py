@@ -28,7 +28,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LR, GROUP, SHOTS, WARM_UP = 1e-6, 8, 2, 1
 NEW_TOKENS = {"grpo": 32, "grpo-long": 192}
 BATCH = {"sft": 8, "grpo": 2, "grpo-long": 2, "dpo": 2}
-TRL_MICRO_BATCHES = {"sft": [1, 2], "grpo": [1, 4], "grpo-long": [1, 4], "dpo": [1]}
+TRL_MICRO_BATCHES = {"sft": [1, 2, 4], "grpo": [1, 4, 8], "grpo-long": [1, 4, 8], "dpo": [1]}
 STEPS = {"sft": 4, "grpo": 2, "grpo-long": 2, "dpo": 2}
 ROLES = {"human": "user", "gpt": "assistant", "system": "system"}
 

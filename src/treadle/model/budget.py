@@ -8,7 +8,7 @@ from treadle.engine.layout import Layout
 from treadle.model.backbone import Model
 
 # On a CPU, products reach their full rate at a few hundred rows, and more rows only cost memory.
-_CPU_BYTES = 0.9e9
+_CPU_BYTES = 1.25e9
 _FEWEST, _MOST = 256, 16384
 
 
