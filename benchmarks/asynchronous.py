@@ -58,7 +58,7 @@ def run(options, staleness, steps, skipped):
     """The first `skipped` prompts stand in for the other run's longer warm-up."""
     warm_up = staleness + 1
     stories = [{"prompt": f"A story about {', '.join(row['words'])}.\n\n"} for row in questions(500, 0)]
-    rollout = {"group_size": 6, "max_new_tokens": options.new_tokens}
+    rollout = {"group_size": options.group_size, "max_new_tokens": options.new_tokens}
     if options.workload == "tools":
         Slow.asked.clear()
         rollout = {"group_size": 4, "max_new_tokens": 32, "environment": Slow}
@@ -100,7 +100,8 @@ def main():
     parser.add_argument("--steps", type=int, default=8, help="timed steps")
     parser.add_argument("--staleness", type=int, help="by default 2, and 8 with tools")
     parser.add_argument("--sync_every", type=int, default=1)
-    parser.add_argument("--new_tokens", type=int, default=20)
+    parser.add_argument("--new_tokens", type=int, default=40)
+    parser.add_argument("--group_size", type=int, default=2)
     options = parser.parse_args()
     staleness = options.staleness or (8 if options.workload == "tools" else 2)
     synchronous, asynchronous = run(options, 0, options.steps, 2 * staleness), run(options, staleness, options.steps, 0)
