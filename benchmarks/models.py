@@ -25,10 +25,10 @@ from treadle.errors import InputError
 from treadle.inference.native.probe import fallback_reason
 from treadle.model.forward.logprob_model import LogProbModel
 from treadle.model.forward.micro_batcher import MicroBatcher, ObjectiveBatch
-from treadle.model.forward.probe import capabilities_of
-from treadle.model.forward.tiny_model import VOCABULARY, tiny_model
 from treadle.model.loading.source import find_model
 from treadle.model.objective import TokenBatch
+from treadle.model.probing.probe import capabilities_of
+from treadle.model.probing.tiny_model import VOCABULARY, tiny_model
 from treadle.tasks.sft import CrossEntropy
 
 CPU = torch.device("cpu")
@@ -43,17 +43,17 @@ def gradient(model):
 
 def gradient_error(model, capabilities):
     random = np.random.default_rng(1)
-    trunk = random.integers(1, VOCABULARY, 23)
+    trunk = random.integers(1, VOCABULARY, 70)
     rows = [
         np.append(trunk[:shared], random.integers(1, VOCABULARY, own))
-        for shared, own in ((23, 50), (23, 4), (9, 9), (0, 7))
+        for shared, own in ((70, 50), (70, 4), (70, 2), (40, 9), (9, 9), (0, 7))
     ]
     batch = TokenBatch.of([Example(n, (Sample(row, np.arange(len(row)) > 2),)) for n, row in enumerate(rows)])
     for row in map(torch.from_numpy, rows):
         logits = model(input_ids=row[None], use_cache=False).logits[0, 2:-1]
         (torch.nn.functional.cross_entropy(logits, row[3:], reduction="sum") / batch.token_count).backward()
     expected, models = gradient(model), {"policy": LogProbModel(model, capabilities, dropout=False)}
-    batcher = MicroBatcher(models, 31)
+    batcher = MicroBatcher(models, 31 if capabilities.chunks else 1000)
     engine = Engine(models, batcher.forward, split=batcher.split, device="cpu", precision="float32")
     engine.run(ObjectiveBatch(batch, {"policy": CrossEntropy()}))
     return float((gradient(model) - expected).norm() / expected.norm())
@@ -70,7 +70,7 @@ def verdict(kind):
             return kind, None, str(error), 0
         can = capabilities_of(skeleton, CPU)
         names = [*can.names, *["chunked head"] * can.head, *["sampling"] * (fallback_reason(skeleton, CPU) is None)]
-        return kind, names, can.why_not, gradient_error(tiny_model(skeleton), can) if can.packing else 0
+        return kind, names, can.why_not, gradient_error(tiny_model(skeleton), can) if can.names else 0
 
 
 def main():

@@ -5,8 +5,8 @@ import json
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-from treadle.model.forward.tiny_model import shrunk
 from treadle.model.loading.tokenizer import byte_tokenizer
+from treadle.model.probing.tiny_model import shrunk
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m['role'] }}\n{{ m['content'] }}<|im_end|>\n{% endfor %}"

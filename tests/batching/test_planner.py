@@ -32,15 +32,18 @@ def context(forest, place):
     return [k for k in range(place + 1) if forest.until[k] > place]
 
 
-@given(batches, st.integers(1, 60), st.integers(1, 3), st.booleans())
-def test_every_scored_token_is_read_once_with_exactly_its_own_context(batch, budget, size, fallback):
+@given(batches, st.integers(1, 60), st.integers(1, 3), st.sampled_from([0, 1, 3]))
+def test_every_scored_token_is_read_once_with_exactly_its_own_context(batch, budget, size, grain):
     paths = paths_of(batch)
     units = [paths[start : start + size] for start in range(0, len(paths), size)]
-    chunks = plan(units, budget, share=not fallback, cut=not fallback)
+    chunks = plan(units, budget, grain=grain, cut=grain == 1)
     found, homes = {}, {}
     for chunk in (chunk for chunk in chunks if not chunk.ahead):
         forest, reads = chunk.forest, chunk.forest.reads_between(chunk.start, chunk.stop)
-        assert fallback or chunk.stop - chunk.start <= budget
+        assert grain != 1 or chunk.stop - chunk.start <= budget
+        assert grain < 2 or all(
+            each.stop - each.start > 1 for each in forest.segments() if forest.positions[each.start]
+        )
         for place, target, owner, index in zip(
             forest.reads[reads], forest.targets[reads], forest.samples[reads], forest.index[reads], strict=True
         ):

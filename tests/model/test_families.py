@@ -4,25 +4,27 @@ import copy
 import json
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 import transformers
 
 import treadle
 from treadle import DPO, GRPO, SFT
+from treadle.data.sample import Example
 from treadle.engine.engine import Engine
 from treadle.inference.native.sampler import NativeSampler
 from treadle.inference.sampler import Sampling
 from treadle.model.attention import interface
 from treadle.model.backbone import tower_weights
-from treadle.model.forward import tiny_model
 from treadle.model.forward.logprob_model import LogProbModel
 from treadle.model.forward.micro_batcher import MicroBatcher, ObjectiveBatch
-from treadle.model.forward.probe import capabilities_of
 from treadle.model.forward.speed import fuse_layers
 from treadle.model.loading.prepare import checkpoint_activations
 from treadle.model.loading.source import find_model
 from treadle.model.objective import TokenBatch
+from treadle.model.probing import tiny_model
+from treadle.model.probing.probe import capabilities_of
 from treadle.model.recurrent.forest import ForestScan
 from treadle.tasks.sft import CrossEntropy
 
@@ -37,6 +39,13 @@ HYBRIDS = ["qwen3_5_text", "qwen3_next", "lfm2", "granitemoehybrid", "nemotron_h
 TEXT = [*HYBRIDS, "gpt_oss", "deepseek_v3", "llama4_text", "gemma4_text", "gemma3n_text", "cohere2"]
 MULTIMODAL = ["qwen3_5", "gemma3", "gemma4", "llama4", "mistral3", "smolvlm"]
 PLAIN = {"name": "sgd", "lr": 0.01, "clip_norm": 10, "schedule": "constant"}
+LONG_PAIRS = [row | {"prompt": "word " * 14 * (number % 2) + row["prompt"]} for number, row in enumerate(runs.pairs())]
+
+
+def run_batch(module, batch, budget):
+    batcher = MicroBatcher({"policy": module}, budget)
+    engine = Engine({"policy": module}, batcher.forward, split=batcher.split, device="cpu", precision="float32")
+    engine.run(ObjectiveBatch(batch, {"policy": CrossEntropy()}))
 
 
 def assert_plain_loops_gradient(model, budgets):
@@ -47,10 +56,7 @@ def assert_plain_loops_gradient(model, budgets):
     for budget in budgets:
         if budget == 30:
             checkpoint_activations(ours)
-        models = {"policy": LogProbModel(ours, capabilities_of(ours, CPU), dropout=False)}
-        batcher = MicroBatcher(models, budget)
-        engine = Engine(models, batcher.forward, split=batcher.split, device="cpu", precision="float32")
-        engine.run(ObjectiveBatch(batch, {"policy": CrossEntropy()}))
+        run_batch(LogProbModel(ours, capabilities_of(ours, CPU), dropout=False), batch, budget)
         assert reference.relative_error(reference.gradient(ours), expected) < 1e-4, budget
 
 
@@ -81,6 +87,35 @@ def test_so_do_the_paths_of_a_gpu_and_of_a_machine_without_the_kernels(no_kernel
     assert_stock_logprobs(tiny.of_family(kind))
 
 
+@pytest.mark.parametrize("kind", ["mpt", "deepseek_v32", "qwen4_text", "inkling_text"])
+def test_a_model_whose_attention_is_its_own_shares_prefixes_through_its_cache(kind):
+    model, random = tiny.of_family(kind).train(), np.random.default_rng(0)
+    trunk, can = random.integers(0, 256, 70), capabilities_of(model, CPU)
+    samples = [
+        reference.sample(trunk[:shared], random.integers(0, 256, own))
+        for shared, own in ((70, 9), (70, 1), (64, 2), (40, 5), (9, 9))
+    ]
+    batch = TokenBatch.of([Example(0, tuple(samples))])
+    loss = -sum(reference.logprobs(model, each).sum() for each in samples) / batch.token_count
+    expected, embedded = reference.gradient(model, loss), []
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: embedded.append(inputs[0].numel()))
+    run_batch(LogProbModel(model, can), batch, 1000)
+    assert reference.relative_error(reference.gradient(model), expected) < 1e-4
+    assert can.names == ["sharing"]
+    assert sum(embedded) == sum(len(each.tokens) - 1 for each in samples) - (64 + 32 + 32)
+
+
+def test_activation_checkpointing_turns_that_sharing_off_and_says_so(folders, tmp_path):
+    shared, again = (
+        runs.options(DPO, folders["bloom"], tmp_path / str(on), LONG_PAIRS, steps=1, activation_checkpointing=on)
+        for on in (False, True)
+    )
+    shared, again = treadle.train(shared).metrics, treadle.train(again).metrics
+    assert again["grad_norm"] == pytest.approx(shared["grad_norm"], rel=1e-4)
+    assert shared["shared_tokens"] > 0 == again["shared_tokens"]
+    assert "does not work with --activation_checkpointing" in (tmp_path / "True" / "summary.json").read_text()
+
+
 def test_an_attention_keyword_that_is_not_known_turns_packing_off(monkeypatch):
     monkeypatch.setattr(interface, "_KNOWN", interface._KNOWN - {"s_aux"})
     can = capabilities_of(tiny.of_family("gpt_oss", rms_norm_eps=2e-5), CPU)
@@ -105,7 +140,7 @@ def folders(tmp_path_factory):
 
 def test_whole_runs_agree_on_two_ranks_resume_exactly_and_export_their_own_class(folders, tmp_path):
     kinds = ["qwen3_next", "lfm2", "granitemoehybrid", "gemma3n_text", *MULTIMODAL, "hyperclovax"]
-    cases = [(SFT, kind, {}) for kind in kinds] + [(DPO, "bloom", {}), (GRPO, "qwen3_5", {})]
+    cases = [(SFT, kind, {}) for kind in kinds] + [(DPO, "bloom", {"rows": LONG_PAIRS}), (GRPO, "qwen3_5", {})]
     cases += [(SFT, kind, {"lora": {"rank": 2}}) for kind in ("gpt_oss", "deepseek_v3", "nemotron_h", "gemma3")]
     settings = {"steps": 2, "optim": PLAIN, "micro_batch_tokens": 48}
     alone = [

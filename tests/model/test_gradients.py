@@ -11,12 +11,12 @@ from treadle.model.attention import forest as forest_attention
 from treadle.model.forward import head
 from treadle.model.forward.logprob_model import LogProbModel
 from treadle.model.forward.micro_batcher import MicroBatcher, ObjectiveBatch, read_scores
-from treadle.model.forward.probe import capabilities_of
 from treadle.model.forward.speed import fuse_layers
 from treadle.model.loading.lora import add_lora
 from treadle.model.loading.prepare import checkpoint_activations
 from treadle.model.objective import TokenBatch
 from treadle.model.options import LoraOptions
+from treadle.model.probing.probe import capabilities_of
 from treadle.tasks.sft import CrossEntropy
 
 import reference

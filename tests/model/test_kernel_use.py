@@ -15,8 +15,8 @@ from treadle.inference.native.linear import few_row_forwards
 from treadle.model.attention.interface import AttentionCall
 from treadle.model.cpu import matmul, rotary
 from treadle.model.cpu.kernels import library, ops, probe
-from treadle.model.forward.probe import capabilities_of
 from treadle.model.forward.speed import fuse_layers, fused_forwards, overridden
+from treadle.model.probing.probe import capabilities_of
 
 import runs
 import tiny

@@ -74,18 +74,24 @@ def common_prefix(left: Path, right: Path) -> int:
     return int(differences[0]) if len(differences) else length
 
 
-def shared_tokens(paths: Sequence[Path]) -> list[int]:
-    """For each path, the length of its common prefix with the path before it."""
-    return [0, *(common_prefix(left, right) for left, right in pairwise(paths))][: len(paths)]
+def shared_tokens(paths: Sequence[Path], grain: int = 1) -> list[int]:
+    """For each path, how many tokens it shares with the path before it: a multiple of `grain`, or with 0, none.
+
+    With a `grain` over 1, no segment is a single token. Models decode those with kernels that have no gradient.
+    """
+    if not grain:
+        return [0] * len(paths)
+    common = (max(common_prefix(left, right) - 2 * (grain > 1), 0) for left, right in pairwise(paths))
+    return [0, *(length - length % grain for length in common)][: len(paths)]
 
 
-def grow(paths: Sequence[Path], *, share: bool = True) -> Forest:
-    """Build a forest by merging the paths' common prefixes. Without `share`, each path is a tree of its own."""
+def grow(paths: Sequence[Path], *, grain: int = 1) -> Forest:
+    """Build a forest by merging the paths' common prefixes, `grain` tokens at a time. With 0, none is merged."""
     paths = sorted(paths, key=sort_key)
     tokens, positions, until, users = np.zeros((4, sum(len(path.tokens) for path in paths)), np.int64)
     size, reads = 0, []
     places = np.empty(0, np.int64)  # where each token of the latest path lies in the row
-    for path, shared in zip(paths, shared_tokens(paths) if share else [0] * len(paths), strict=True):
+    for path, shared in zip(paths, shared_tokens(paths, grain), strict=True):
         start, size = size, size + len(path.tokens) - shared
         tokens[start:size] = path.tokens[shared:]
         positions[start:size] = np.arange(shared, len(path.tokens))

@@ -65,7 +65,7 @@ def plan(
     budget: int,
     *,
     gradients: bool = True,
-    share: bool = True,
+    grain: int = 1,
     cut: bool = True,
     spread: int = 1,
     mix: bool = True,
@@ -76,15 +76,16 @@ def plan(
     again in reverse (ChunkFlow, arXiv 2503.02356). Without `cut`, a unit over the budget is a
     micro-batch of its own. Where fewer than `spread` micro-batches would do, up to that many even ones are made.
     With `mix`, short units fill up a long one's first chunk, which then has another shape than when it ran ahead.
+    Prefixes are shared `grain` tokens at a time, or with 0, not at all.
     """
     live = sorted_units(units)
-    alone, shared = _sizes(live, share)
+    alone, shared = _sizes(live, grain)
     bounds = _partition(alone, shared, budget, cut)
     if len(bounds) <= spread and live and alone.max() <= budget:
         lower = range(int(alone.max()), budget + 1)
         least = bisect_left(lower, True, key=lambda size: len(_partition(alone, shared, size, False)) <= spread + 1)
         bounds = _partition(alone, shared, lower[least], False) if least < len(lower) else bounds
-    forests = [(_forest(live[first:stop], share), 0) for first, stop in pairwise(bounds)]
+    forests = [(_forest(live[first:stop], grain), 0) for first, stop in pairwise(bounds)]
     if mix and cut and gradients and any(len(forest) > budget for forest, _ in forests):
         uncut = _partition(alone, shared, budget, False)
         forests = min(_mixed(live, uncut, budget), _mixed(live, bounds, budget), forests, key=partial(_total, budget))
@@ -99,8 +100,8 @@ def plan(
     return chunks
 
 
-def _forest(units: list[Unit], share: bool = True) -> Forest:
-    return grow([path for unit in units for path in unit], share=share)
+def _forest(units: list[Unit], grain: int = 1) -> Forest:
+    return grow([path for unit in units for path in unit], grain=grain)
 
 
 def _mixed(units: list[Unit], bounds: list[int], budget: int) -> list[tuple[Forest, int]]:
@@ -112,7 +113,7 @@ def _mixed(units: list[Unit], bounds: list[int], budget: int) -> list[tuple[Fore
         guests = short.take(-len(forest) % budget)
         result.append((concatenate(front := _forest(guests), forest), len(front)) if guests else (forest, 0))
     left = short.remaining()
-    rest = pairwise(_partition(*_sizes(left, True), budget, False))
+    rest = pairwise(_partition(*_sizes(left, 1), budget, False))
     return result + [(_forest(left[first:stop]), 0) for first, stop in rest]
 
 
@@ -125,10 +126,10 @@ def _total(budget: int, forests: list[tuple[Forest, int]]) -> float:
     return float(_costs(budget, *np.array([(len(forest), guests) for forest, guests in forests]).T).sum())
 
 
-def _sizes(units: list[Unit], share: bool) -> tuple[Ints, Ints]:
+def _sizes(units: list[Unit], grain: int) -> tuple[Ints, Ints]:
     """Each unit's number of tokens, and how many of them it shares with the unit before it."""
-    alone = np.array([unit_size(unit, share) for unit in units])
-    return alone, share * np.array(shared_tokens([unit[0] for unit in units]))
+    alone = np.array([unit_size(unit, grain) for unit in units])
+    return alone, np.array(shared_tokens([unit[0] for unit in units], grain))
 
 
 def _partition(alone: Ints, shared: Ints, budget: int, cut: bool) -> list[int]:

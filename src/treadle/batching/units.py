@@ -14,9 +14,9 @@ def sorted_units(units: Sequence[Sequence[Path]]) -> list[Unit]:
     return sorted((unit for unit in live if unit), key=lambda unit: sort_key(unit[0]))
 
 
-def unit_size(unit: Unit, share: bool = True) -> int:
+def unit_size(unit: Unit, grain: int = 1) -> int:
     """The tokens in a forest of this sorted unit alone."""
-    return sum(len(path.tokens) for path in unit) - (sum(shared_tokens(unit)) if share else 0)
+    return sum(len(path.tokens) for path in unit) - sum(shared_tokens(unit, grain))
 
 
 class UnitPool:

@@ -101,7 +101,7 @@ class _SizedRun:
     def work(self) -> workload.Workload:
         can, by_example = self.sizes.capabilities, self.sizes.task.objective.unit == "example"
         cut = can.chunks and self.sizes.layout.pp == 1
-        return workload.workload(self.batches, self.budget, by_example=by_example, packed=can.sharing, cut=cut)
+        return workload.workload(self.batches, self.budget, by_example=by_example, grain=can.grain, cut=cut)
 
     @cached_property
     def parts(self) -> memory.Parts:

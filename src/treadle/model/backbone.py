@@ -64,9 +64,10 @@ def hidden_states(
     return _scaled(model, output[0][0])
 
 
-def stock_hidden_states(model: Model, inputs: dict[str, Any]) -> Tensor:
-    """The same for one sample, by the stock forward pass. Any input beside `input_ids` is for images."""
-    return _scaled(model, (model.base_model if len(inputs) > 1 else body_of(model))(**inputs, use_cache=False)[0][0])
+def stock_hidden_states(model: Model, inputs: dict[str, Any], *, towers: bool = False) -> tuple[Tensor, Any]:
+    """The same for one sample by the stock forward pass, and that pass's whole result."""
+    result = (model.base_model if towers else body_of(model))(**{"use_cache": False, **inputs})
+    return _scaled(model, result[0][0]), result
 
 
 def _scaled(model: Model, hidden: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from treadle.model.backbone import Model, layers_of, stock_hidden_states
 from treadle.model.forward.half import is_expert_stack
-from treadle.model.forward.tiny_model import tiny_model
+from treadle.model.probing.tiny_model import tiny_model
 from treadle.model.running import Routing, current_routing, routed
 from treadle.model.shape import shape_of
 
@@ -44,7 +44,7 @@ def obstacle(model: Model) -> str | None:
 
     def run(given: Tensor | None) -> tuple[Tensor, Routing]:
         with torch.no_grad(), routed(routing := Routing(given)):
-            return stock_hidden_states(small, tokens), routing
+            return stock_hidden_states(small, tokens)[0], routing
 
     expected, routing = run(None)
     if len(routing.chosen) != count:

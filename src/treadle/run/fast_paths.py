@@ -12,12 +12,12 @@ from treadle.model.backbone import Model
 from treadle.model.capabilities import NONE, Capabilities
 from treadle.model.forward import compiled, half
 from treadle.model.forward.logprob_model import PACKING, LogProbModel
-from treadle.model.forward.probe import capabilities_of
 from treadle.model.forward.speed import can_compile, compile_blocks, fuse_layers
 from treadle.model.images.probe import vision_of
 from treadle.model.images.vision import Vision
 from treadle.model.loading.copies import has_scalar_head
 from treadle.model.loading.prepare import checkpoint_activations
+from treadle.model.probing.probe import capabilities_of
 from treadle.tasks.options import LanguageOptions, replays_routing
 from treadle.tasks.task import POLICY, REFERENCE, ModelRole, Task
 
@@ -30,6 +30,9 @@ def on_fastest_paths(
     for name, role in roles.items():
         can, layout = _announced(role.model, device), task.context.mesh.layout
         can = replace(can, compiles=can.compiles and layout.cp == layout.ep == 1)
+        if task.options.activation_checkpointing and can != can.checkpointed():
+            fallbacks.fell_back("Prefix sharing", "on the fallback it does not work with --activation_checkpointing")
+            can = can.checkpointed()
         if vision := vision_of(role.model, task.context.tokenizer):
             can = _with_images(can, vision)
         fast = can.packing
@@ -68,7 +71,8 @@ def _announced(model: Model, device: torch.device) -> Capabilities:
     """The model's capabilities. Says which it lacks, and why."""
     name, can = type(model).__name__, capabilities_of(model, device)
     if not can.packing:
-        fallbacks.fell_back(PACKING, f"{name} takes the fallback path, one sample at a time: {can.why_not}")
+        how = "one sample at a time" + can.sharing * ", with prefixes shared through its own cache"
+        fallbacks.fell_back(PACKING, f"{name} takes the fallback path, {how}: {can.why_not}")
     elif not can.chunks:
         lacking = "Cutting long samples" if can.sharing else "Prefix sharing"
         fallbacks.fell_back(lacking, f"with it, {name} fails its check: {can.why_not}")
@@ -78,7 +82,7 @@ def _announced(model: Model, device: torch.device) -> Capabilities:
 
 
 def _with_images(can: Capabilities, vision: Vision) -> Capabilities:
-    if not (vision.packs and can.head):
+    if not (vision.packs and can.packing and can.head):
         return replace(NONE, head=can.head)
     if vision.bidirectional:
         fallbacks.fell_back("Cutting long samples", "an image's tokens see each other in both directions")

@@ -14,9 +14,9 @@ from treadle.commands.verify.stock import other_models, starting_model
 from treadle.commands.verify.trial import Trial
 from treadle.data.images.reader import FILES as PROCESSOR_FILES
 from treadle.model.backbone import layers_of
-from treadle.model.forward.tiny_model import keep_first_layers
 from treadle.model.loading.lora import has_lora, merge_lora
 from treadle.model.loading.source import ModelSource
+from treadle.model.probing.tiny_model import keep_first_layers
 from treadle.tasks.registry import PPO
 
 # For each trained parameter, in memory as on the disk: AdamW's state in three checkpoints, exports and gradients.

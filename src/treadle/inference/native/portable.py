@@ -15,8 +15,8 @@ from treadle.inference.native.retained import Retained
 from treadle.inference.native.sequences import Decoding, TokenWriter, has_images
 from treadle.model.backbone import Model
 from treadle.model.forward.speed import fused_forwards, overridden
-from treadle.model.forward.survey import survey
 from treadle.model.images.probe import vision_of
+from treadle.model.probing.survey import survey
 
 PATH = "paged sampling"
 _LEAST_PAGE_BYTES = 128  # a model with no attention keeps no keys, but its pages are still listed

@@ -10,7 +10,7 @@ from treadle.inference.native.sequences import Decoding, TokenWriter
 from treadle.inference.sampler import Sampling
 from treadle.model.backbone import Model
 from treadle.model.forward.speed import fused_forwards, overridden
-from treadle.model.forward.tiny_model import WINDOW, CannotShrink, quietly, tiny_model
+from treadle.model.probing.tiny_model import WINDOW, CannotShrink, quietly, tiny_model
 from treadle.model.shape import shape_of
 
 _TOLERANCE = 1e-4

@@ -161,7 +161,7 @@ def _micro_batch(shape: Shape, setup: Setup) -> MicroBatch:
         length = min(shape.length, shape.tokens - start)
         unscored = length - max(round(shape.scored * length), 1)
         samples.append(Sample(np.zeros(length + 1, np.int64), np.arange(length + 1) > unscored))
-    chunk = Chunk(grow(paths_of(samples), share=False), (0, shape.tokens))
+    chunk = Chunk(grow(paths_of(samples), grain=0), (0, shape.tokens))
     return MicroBatch(chunk, CarriedState(), TokenBatch.of([Example(0, tuple(samples))]), _Sum(setup.unit))
 
 

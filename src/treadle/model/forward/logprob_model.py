@@ -26,6 +26,7 @@ from treadle.model.forward.compiled import compile_layers
 from treadle.model.forward.experts import Balance
 from treadle.model.forward.head import Head, with_column
 from treadle.model.forward.softmax import CompiledSoftmax, plain_logprobs
+from treadle.model.forward.stock_passes import Inputs, stock_passes
 from treadle.model.forward.teacher import TEACHER, TeacherHead
 from treadle.model.images.vision import Vision
 from treadle.model.objective import Objective, Scores, TokenBatch
@@ -259,7 +260,7 @@ class LogProbModel(nn.Module):
     def _hidden(self, micro: MicroBatch, attention: ForestAttention) -> Tensor:
         """The hidden states at the positions that predict a scored token: [reads, width]."""
         if not self.capabilities.packing:
-            return self._one_at_a_time(micro, lambda inputs, where: stock_hidden_states(self.model, inputs)[where])
+            return self._fallback(micro, self._stock_hidden)
         reads = self._inputs(micro)[2]
         sparse = len(reads) and self.device.type == "cpu" and self.stages is None and not self.vision
         with _sparse_if_tied(self.model) if sparse else nullcontext():
@@ -295,38 +296,40 @@ class LogProbModel(nn.Module):
             inputs["position_ids"] = self._tensor(np.ascontiguousarray(positions[:, None, own]))
         return inputs
 
-    def _one_at_a_time(self, micro: MicroBatch, forward: Callable[[dict[str, Any], Tensor], Tensor]) -> Tensor:
-        """The fallback. `forward` takes a sample's inputs, and the places in it whose outputs are wanted."""
-        forest, outputs = micro.chunk.forest, []
-        for sample in forest.segments():
-            where = forest.reads[forest.reads_between(sample.start, sample.stop)] - sample.start
-            tokens = forest.tokens[sample.start : sample.stop]
-            inputs = self.vision.stock_inputs(tokens) if self.vision else {"input_ids": self._tensor(tokens)[None]}
-            outputs.append(forward(inputs, self._tensor(where)))
-        zeros = self._tensor(np.zeros(2, np.int64))
-        fillers = [forward({"input_ids": zeros[None]}, zeros[:0]) for _ in range(micro.passes - len(outputs))]
-        return torch.cat(outputs + fillers)
+    def _fallback(self, micro: MicroBatch, forward: Callable[[Inputs, Ints], tuple[Tensor, Any]]) -> Tensor:
+        outputs = list(stock_passes(micro.chunk.forest, self._stock_inputs, forward))
+        zeros = np.zeros(2, np.int64)
+        filler = {"input_ids": self._tensor(zeros)[None], "use_cache": False}
+        return torch.cat(outputs + [forward(filler, zeros[:0])[0] for _ in range(micro.passes - len(outputs))])
+
+    def _stock_inputs(self, tokens: Ints) -> Inputs:
+        return self.vision.stock_inputs(tokens) if self.vision else {"input_ids": self._tensor(tokens)[None]}
+
+    def _stock_hidden(self, inputs: Inputs, places: Ints) -> tuple[Tensor, Any]:
+        pictures = self.vision and inputs.keys() - {"input_ids", "use_cache"}
+        hidden, result = stock_hidden_states(self.model, inputs, towers=bool(pictures))
+        return hidden[self._tensor(places)], result
 
     def _by_stock_head(self, micro: MicroBatch, attention: ForestAttention) -> tuple[Tensor, Tensor | None]:
         """Log-probs and entropies from the model's own logits, where it changes them in a way that `Head` does not."""
         chunk, forest = micro.chunk, micro.chunk.forest
         reads = forest.reads_between(chunk.start, chunk.stop)
         if self.capabilities.packing:
-            tokens, positions, where = self._inputs(micro)
+            tokens, positions, _ = self._inputs(micro)
             with our_operations(self.model, Pass(attention, positions)):
                 inputs = {"input_ids": tokens[None], "position_ids": positions[None], "treadle_attend": attention}
-                logits = self._stock_logits(inputs, where)
+                logits, _ = self._stock_logits({**inputs, "use_cache": False}, self._places(chunk))
         else:
-            logits = self._one_at_a_time(micro, self._stock_logits)
+            logits = self._fallback(micro, self._stock_logits)
         targets = self._tensor(forest.targets[reads, None])
         chosen, entropy = plain_logprobs(logits, targets, self.temperature or 1.0, self.temperature is not None)
         return with_column(chosen, self._from_logits(micro, reads, logits)) if micro.from_logits else chosen, entropy
 
-    def _stock_logits(self, inputs: dict[str, Any], where: Tensor) -> Tensor:
-        inputs = {**inputs, "use_cache": False}
+    def _stock_logits(self, inputs: Inputs, places: Ints) -> tuple[Tensor, Any]:
+        where = self._tensor(places)
         if "logits_to_keep" in inspect.signature(self.model.forward).parameters:
-            return self.model(**inputs, logits_to_keep=where).logits[0].float()
-        return self.model(**inputs).logits[0, where].float()
+            return (result := self.model(**inputs, logits_to_keep=where)).logits[0].float(), result
+        return (result := self.model(**inputs)).logits[0, where].float(), result
 
     def _head(self, micro: MicroBatch) -> Head:
         def from_logits(rows: slice, logits: Tensor) -> Tensor:

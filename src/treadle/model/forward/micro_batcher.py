@@ -128,7 +128,7 @@ class MicroBatcher:
         own = shares(units, mesh.shares, self._costs[name])[mesh.share]
         cut = can.chunks and layout.pp == 1
         planned = partial(
-            plan, own, self.budget, gradients=torch.is_grad_enabled(), share=can.sharing, cut=cut, mix=self._mixes[name]
+            plan, own, self.budget, gradients=torch.is_grad_enabled(), grain=can.grain, cut=cut, mix=self._mixes[name]
         )
         tokens = sum(len(path.tokens) for unit in own for path in unit)
         chunks = planned(spread=min(_PIPELINE_FILL * layout.pp, tokens // _WORTH_A_PASS) if layout.pp > 1 else 1)
@@ -138,7 +138,7 @@ class MicroBatcher:
         return in_step(chunks, self._peers([chunk.ahead for chunk in chunks]))
 
     def _passes(self, chunks: list[Chunk], name: str) -> list[int]:
-        """Each sample of the fallback gathers the layers anew, so ranks that share them must make as many passes."""
+        """Each pass of the fallback gathers the layers anew, so ranks that share them must make as many passes."""
         if self.models[name].capabilities.packing or self._mesh.layout.dp == 1:
             return [0] * len(chunks)
         return list(map(max, *self._peers([len(chunk.forest.segments()) for chunk in chunks])))

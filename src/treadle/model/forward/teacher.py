@@ -9,7 +9,7 @@ from treadle.engine.hardware import full_precision
 from treadle.errors import require
 from treadle.model.backbone import Model, logits, stock_hidden_states
 from treadle.model.cpu.matmul import linear
-from treadle.model.forward.tiny_model import VOCABULARY, tiny_model
+from treadle.model.probing.tiny_model import VOCABULARY, tiny_model
 from treadle.model.shape import shape_of
 
 TEACHER = "teacher"  # the model's name in the engine, and the column of its hidden states
@@ -28,7 +28,8 @@ class TeacherHead:
         """Take it before the model is placed on its devices."""
         small, tokens = tiny_model(model), torch.arange(VOCABULARY)[None, :8]
         with torch.no_grad(), full_precision():
-            ours, stock = logits(small, stock_hidden_states(small, {"input_ids": tokens})), small(tokens).logits[0]
+            hidden, _ = stock_hidden_states(small, {"input_ids": tokens})
+            ours, stock = logits(small, hidden), small(tokens).logits[0]
         require(
             torch.allclose(ours, stock, atol=1e-4),
             f"{type(model).__name__} cannot be a teacher: it changes its logits in a way that treadle does not know.",

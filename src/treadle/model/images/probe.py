@@ -21,9 +21,9 @@ from treadle.errors import first_line
 from treadle.model.backbone import Model
 from treadle.model.capabilities import ALL, NONE
 from treadle.model.forward.logprob_model import CarriedState, LogProbModel, MicroBatch
-from treadle.model.forward.tiny_model import quietly, tiny_model
 from treadle.model.images.vision import Vision
 from treadle.model.objective import TokenBatch
+from treadle.model.probing.tiny_model import quietly, tiny_model
 
 PATH = "Packing images"
 _VERDICTS: dict[tuple[object, ...], dict[str, Any]] = {}
@@ -75,6 +75,6 @@ def _samples(images: ImageReader) -> tuple[Sample, ...]:
 def _logprobs(vision: Vision, samples: tuple[Sample, ...]) -> Tensor:
     module = LogProbModel(vision.model, ALL if vision.packs else NONE, vision=vision)
     batch = TokenBatch.of([Example(0, samples)])
-    (chunk,) = plan([paths_of(samples)], 1 << 20, gradients=False, share=vision.packs, cut=False)
+    (chunk,) = plan([paths_of(samples)], 1 << 20, gradients=False, grain=int(vision.packs), cut=False)
     scores = module(MicroBatch(chunk, CarriedState(), batch, None)).outputs
     return scores.values[scores.index.argsort()]

@@ -17,8 +17,8 @@ from treadle.distributed.exchange import all_to_all, gather_for_one_loss
 from treadle.engine.hardware import upload
 from treadle.model.attention.interface import Attend, AttentionCall
 from treadle.model.backbone import Model
-from treadle.model.forward.survey import survey
-from treadle.model.forward.tiny_model import tiny_model
+from treadle.model.probing.survey import survey
+from treadle.model.probing.tiny_model import tiny_model
 from treadle.model.shape import shape_of
 
 

@@ -18,10 +18,10 @@ from treadle.engine.mesh_engine import PartialGrads
 from treadle.errors import require
 from treadle.model.backbone import Model, layers_of
 from treadle.model.forward.logprob_model import LogProbModel
-from treadle.model.forward.probe import capabilities_of
 from treadle.model.loading.prepare import settle
 from treadle.model.parallel import context, experts, sequence, tensor_parallel, vocabulary
 from treadle.model.parallel.stages import Stages, runs_in_stages, stage_bounds
+from treadle.model.probing.probe import capabilities_of
 
 _KEPT_SHARE = 0.1
 

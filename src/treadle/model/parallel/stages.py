@@ -13,7 +13,7 @@ from treadle.batching.planner import Chunk
 from treadle.model.attention.forest import ForestAttention
 from treadle.model.attention.interface import Attend
 from treadle.model.backbone import Model, hidden_states, layers_of
-from treadle.model.forward.tiny_model import tiny_model
+from treadle.model.probing.tiny_model import tiny_model
 
 _SCORED_SHARE = 0.8  # of a typical batch's tokens, which is where the head runs
 

@@ -12,10 +12,10 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from treadle.errors import require
 from treadle.model.backbone import Model, layers_of
 from treadle.model.cpu.matmul import linear as apply_linear
-from treadle.model.forward.tiny_model import tiny_model
 from treadle.model.loading.quantize import stored_method
 from treadle.model.parallel.sequence import blocks_of, split_sequence
 from treadle.model.parallel.stages import probe_row
+from treadle.model.probing.tiny_model import tiny_model
 from treadle.model.shape import shape_of
 
 _STYLES: dict[str, Callable[[], Any]] = {

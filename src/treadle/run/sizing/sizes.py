@@ -18,13 +18,13 @@ from treadle.model.counting.operations import Count
 from treadle.model.counting.passes import Setup, Shape, count_pass
 from treadle.model.forward.budget import FEWEST, MOST, default_budget
 from treadle.model.forward.head import ROWS, gpu_part_rows
-from treadle.model.forward.probe import capabilities_of
 from treadle.model.loading.source import ModelSource
 from treadle.model.parallel.experts import stacks_of
 from treadle.model.parallel.placement import kept_whole
 from treadle.model.parallel.stages import stage_bounds
 from treadle.model.parallel.tensor_parallel import split_weights
 from treadle.model.parallel.vocabulary import tables_to_split
+from treadle.model.probing.probe import capabilities_of
 from treadle.model.shape import shape_of
 from treadle.report.units import gigabytes
 from treadle.run.sizing.fake_ranks import held_shares
@@ -75,7 +75,8 @@ class Sizes:
 
     @cached_property
     def capabilities(self) -> Capabilities:
-        return capabilities_of(self.policy, torch.device("cpu"))
+        can = capabilities_of(self.policy, torch.device("cpu"))
+        return can.checkpointed() if self.options.activation_checkpointing else can
 
     @property
     def trained(self) -> list[str]:

@@ -77,13 +77,13 @@ def survey(task: Task[LanguageOptions], steps: int | None) -> Batches:
     return Batches(surveyed, prompt_tokens, longest if whole_run else max(longest, task.longest_sample()))
 
 
-def workload(batches: Batches, budget: int, *, by_example: bool, packed: bool, cut: bool) -> Workload:
+def workload(batches: Batches, budget: int, *, by_example: bool, grain: int, cut: bool) -> Workload:
     """`by_example` keeps an example's samples together, as a loss on pairs does."""
     chunks, most, scored, depth = [], 0, 0.0, 0
     for examples in batches.steps:
         units = [paths_of(example.samples) for example in examples]
         units = units if by_example else [[path] for path in chain(*units)]
-        chunks += (planned := plan(units, budget, share=packed, cut=cut))
+        chunks += (planned := plan(units, budget, grain=grain, cut=cut))
         most = max(most, len(planned))
     trained = [chunk for chunk in chunks if not chunk.ahead]
     sizes = [chunk.stop - chunk.start for chunk in trained]

@@ -23,7 +23,7 @@ from treadle.inference.native.scheduler import Scheduler, Slot, Span
 from treadle.inference.native.sequences import Decoding, TokenWriter
 from treadle.model import backbone
 from treadle.model.forward.compiled import compile_layers
-from treadle.model.forward.survey import survey
+from treadle.model.probing.survey import survey
 from treadle.model.shape import shape_of
 
 COMPILED = "compiled decoding"

@@ -35,9 +35,13 @@ _FREE = {
     **_all(8, "num_experts num_local_experts n_routed_experts moe_num_experts hidden_size_per_layer_input"),
     **_all(2, "num_experts_per_tok num_experts_per_token moe_topk moe_k top_k_experts zero_expert_num"),
     **_all(WINDOW, "sliding_window window_size attention_chunk_size attention_window_size floor_scale"),
+    **_all(WINDOW, "sliding_window_size keep_window_size block_size"),
+    **_all(8, "index_topk indexer_budget"),
+    **_all(2, "n_input_layers n_recurrent_layers n_output_layers"),
     **_all(4, "laurel_rank adapter_rank"),
     **_all(1, "n_group topk_group"),
     "attn_logit_softcapping": 2.0,
+    "initializer_range": 1.0,  # the weights are drawn anew, but nGPT's layers divide by this
     "final_logit_softcapping": 3.0,
 }
 _HEADS = {
@@ -45,7 +49,7 @@ _HEADS = {
     **_all(2, "linear_num_key_heads"),
 }
 _WIDTHS = {
-    **_all(_WIDTH, "hidden_size word_embed_proj_dim embedding_size lru_width"),
+    **_all(_WIDTH, "hidden_size word_embed_proj_dim embedding_size embedding_dim lru_width"),
     **_all(8, "head_dim qk_rope_head_dim qk_nope_head_dim v_head_dim linear_key_head_dim linear_value_head_dim"),
     **_all(8, "mamba_n_heads mamba_num_heads mamba_d_head mamba_head_dim mamba_d_state ssm_state_size state_size"),
     **_all(2, "n_groups mamba_n_groups"),
@@ -59,7 +63,7 @@ _WIDTHS = {
 }
 _TOWER = {
     **_all(16, "hidden_size intermediate_size"),
-    **_all(2, "num_hidden_layers depth"),
+    **_all(2, "num_hidden_layers depth num_blocks"),
     **_all(1, "num_attention_heads num_heads num_key_value_heads"),
 }
 
@@ -139,7 +143,10 @@ def shrunk(config: Any, sizes: dict[str, Any] = _FREE | _HEADS | _WIDTHS) -> Any
     text, shape = config.get_text_config(), shape_of(config)
     if "num_attention_heads" in sizes:
         sizes = sizes | _all(4 if shape.kv_heads == shape.heads else 2, "num_key_value_heads swa_num_key_value_heads")
-    keep_first_layers(text, 2)
+    keep_first_layers(text, 6 if hasattr(text, "n_recurrent_layers") else 2)
+    for name in text.sub_configs:  # towers that are inside the language model
+        if hasattr(tower := getattr(text, name), "hidden_size"):
+            tower.update({name: size for name, size in _TOWER.items() if hasattr(tower, name)})
     overrides = _take_overrides(text)
     for name, size in sizes.items():
         if (before := getattr(text, name, None)) and not isinstance(getattr(type(text), name, None), property):
@@ -172,6 +179,8 @@ def keep_first_layers(config: Any, least: int) -> int:
     per_layer = {name: kinds for name, kinds in vars(config).items() if isinstance(kinds, list) and len(kinds) == depth}
     lists = [*per_layer.values(), *(getattr(config, name, None) or () for name in ("layer_types", "layers_block_type"))]
     firsts = [kinds.index(kind) for kinds in lists for kind in kinds if isinstance(kind, str) or kinds.index(kind) < 8]
+    if getattr(config, "attn_layer_period", None) and (kinds := lists[-1]) and kinds.count("hybrid") > 1:
+        firsts.append(kinds.index("hybrid", kinds.index("hybrid") + 1))  # Zamba ties these layers, so it needs two
     dense = [getattr(config, name, None) or 0 for name in ("first_k_dense_replace", "num_dense_layers")]
     keep = min(depth, max(least, max(firsts + dense) + 1))
     if getattr(config, "num_kv_shared_layers", 0):  # the last layers read the keys and values of earlier ones

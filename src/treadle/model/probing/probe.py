@@ -12,17 +12,18 @@ from treadle.batching.planner import paths_of, plan
 from treadle.data.sample import Example, Sample
 from treadle.engine.hardware import full_precision, out_of_memory
 from treadle.model.backbone import Model, layers_of
-from treadle.model.capabilities import ALL, NONE, Capabilities
+from treadle.model.capabilities import ALL, CACHE_GRAIN, NONE, Capabilities
 from treadle.model.forward.logprob_model import CarriedState, LogProbModel, MicroBatch
 from treadle.model.forward.speed import fuse_layers
-from treadle.model.forward.survey import survey
-from treadle.model.forward.tiny_model import VOCABULARY, WINDOW, CannotShrink, quietly, tiny_model
 from treadle.model.loading.copies import has_scalar_head
 from treadle.model.objective import Scores, TokenBatch, Unit
+from treadle.model.probing.survey import survey
+from treadle.model.probing.tiny_model import VOCABULARY, WINDOW, CannotShrink, quietly, tiny_model
 from treadle.model.shape import shape_of
 from treadle.model.token_rows import frozen_part
 
 _VERDICTS: dict[tuple[object, ...], Capabilities] = {}
+_TRUNK = WINDOW + 2
 # From the most to the least. Each is tried only where the one before it has failed.
 _LAYOUTS = (ALL, replace(ALL, chunks=False), replace(ALL, sharing=False, chunks=False))
 
@@ -62,36 +63,40 @@ def _probe(model: Model, device: torch.device) -> Capabilities:
 
     def fault(trial: Capabilities) -> str | None:
         try:
-            found = _run(small, trial)
+            trunk = _TRUNK if trial.grain <= 1 else 2 * CACHE_GRAIN + 2
+            expected = stock if trunk == _TRUNK else _run(small, NONE, trunk)
+            found = _run(small, trial, trunk)
         except Exception as error:  # whatever the reason, the fallback is the safe answer
             return str(error) if isinstance(error, NotImplementedError) else "its layers do not run on a packed batch"
-        same = all((ours - theirs).norm() <= 1e-4 * theirs.norm() for ours, theirs in zip(found, stock, strict=True))
+        same = all((ours - theirs).norm() <= 1e-4 * theirs.norm() for ours, theirs in zip(found, expected, strict=True))
         return None if same else "a packed batch gives other results than its stock forward pass"
 
-    why_not = (
-        "its position encoding depends on the longest sample in a batch" if shape_of(model.config).longrope else ""
-    )
-    head = fault(replace(NONE, head=True)) is None
-    for layout in () if why_not else _LAYOUTS:
+    head, why_not = fault(replace(NONE, head=True)) is None, ""
+    if shape_of(model.config).longrope:
+        return replace(NONE, head=head, why_not="its position encoding depends on the longest sample in a batch")
+    for layout in _LAYOUTS:
         if (reason := fault(replace(layout, head=head))) is None:
             calls = survey(small)
             compiles = not calls.states and len(calls.attention) == len(layers_of(small))
             return replace(layout, head=head, compiles=compiles, why_not=why_not)
         why_not = reason
-    return replace(NONE, head=head, why_not=why_not)
+    by_cache = replace(NONE, sharing=True, head=head, why_not=why_not)
+    if model.config._attn_implementation == "sdpa":  # the fallback runs the model's own choice
+        small.set_attn_implementation("sdpa")
+    return replace(by_cache, sharing=fault(by_cache) is None)
 
 
-def _run(model: Model, capabilities: Capabilities) -> tuple[Tensor, Tensor]:
-    """Outputs and gradients for two trees, with a branch, a sample longer than the window, and a cut."""
+def _run(model: Model, capabilities: Capabilities, trunk: int = _TRUNK) -> tuple[Tensor, Tensor]:
+    """Outputs and gradients for two trees, with branches within `trunk` tokens, samples past the window, a cut."""
     module = LogProbModel(model, capabilities, scalar=has_scalar_head(model))
-    tokens = np.random.default_rng(0).integers(1, VOCABULARY, size=(3, 4 * WINDOW))
-    tokens[1, : WINDOW + 2] = tokens[0, : WINDOW + 2]
+    tokens = np.random.default_rng(0).integers(1, VOCABULARY, size=(4, trunk + 3 * WINDOW - 2))
+    tokens[1, :trunk], tokens[2, : trunk // 2 + 1] = tokens[0, :trunk], tokens[0, : trunk // 2 + 1]
     samples = tuple(Sample(row, np.arange(len(row)) > 0) for row in tokens)
     batch = TokenBatch.of([Example(0, samples)])
     objective, carried = _Sum(batch.token_count), CarriedState()
     module.zero_grad()
     with fallbacks.unnoticed():
-        for chunk in plan([paths_of(samples)], 7 * WINDOW, share=capabilities.sharing, cut=capabilities.chunks):
+        for chunk in plan([paths_of(samples)], 7 * WINDOW, grain=capabilities.grain, cut=capabilities.chunks):
             loss = module(MicroBatch(chunk, carried, batch, objective)).loss
             if loss is not None:
                 loss.backward()

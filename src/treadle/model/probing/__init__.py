@@ -1,0 +1,1 @@
+"""Finding out what a model can do, by running a tiny copy of it."""
