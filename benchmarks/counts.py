@@ -10,6 +10,7 @@ from unittest import mock
 
 import torch
 import transformers
+from inductor_kernels import fused_kernels
 
 from treadle.inference.native.cuda import generation, plan
 from treadle.inference.native.cuda.weights import SamplingCopy
@@ -17,7 +18,8 @@ from treadle.inference.native.scheduler import Scheduler
 from treadle.inference.native.sequences import Decoding, TokenWriter
 from treadle.inference.sampler import Sampling
 from treadle.model import backbone
-from treadle.model.counting.operations import Counter
+from treadle.model.counting import passes
+from treadle.model.counting.operations import Counter, Kernel
 from treadle.model.counting.passes import Setup, Shape, count_pass
 from treadle.model.forward import half
 from treadle.model.loading.lora import add_lora
@@ -56,7 +58,16 @@ def training(case):
         add_lora(model, LoraOptions(rank))
     half.skip_adapter_casts(model)
     half.group_experts(model, torch.bfloat16)
-    count = count_pass(model, Setup(head_rows=4096), Shape(TOKENS, LENGTH))
+    setup, shape, layers = Setup(head_rows=4096), Shape(TOKENS, LENGTH), backbone.layers_of(model)
+    count = count_pass(model, setup, shape)
+    # Within the layers, the compiler's own fusions replace those that the count assumes. Autograd then adds each
+    # weight's gradient to that of the micro-batches before.
+    additions = [Kernel("other", 0, 3 * weight.nbytes) for weight in layers[1].parameters() if weight.requires_grad]
+    count.kernels = [
+        *(kernel for kernel in count.kernels if kernel.kind != "other"),
+        *(kernel for kernel in passes._count(model, setup, shape, depth=0).kernels if kernel.kind == "other"),
+        *(fused_kernels(model, TOKENS) + additions) * len(layers),
+    ]
     flops, bandwidth = listed_flops("H100"), Hardware.named("h100").bandwidth
     times = [(kernel.kind, max(kernel.flops / flops, kernel.bytes / bandwidth)) for kernel in count.kernels]
     seconds = sum(each for _, each in times)

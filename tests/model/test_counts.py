@@ -1,6 +1,6 @@
 """The budgets for a GPU, held by counting the real code at real sizes on the meta device."""
 
-import runpy
+import importlib
 from pathlib import Path
 
 import pytest
@@ -12,17 +12,19 @@ from treadle.model.counting.operations import Counter
 import tiny
 
 
-@pytest.fixture(scope="module")
-def counts():
+@pytest.fixture
+def counts(monkeypatch):
     pytest.importorskip("triton")
-    return runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "counts.py"))
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    return vars(importlib.import_module("counts"))
 
 
-@pytest.mark.parametrize(("case", "reached"), [("1B SFT", 0.65), ("8B LoRA", 0.70), ("30B experts", 0.38)])
-def test_a_micro_batch_never_waits_for_the_device_and_its_matmuls_lose_no_ground(counts, case, reached):
-    """The target for their share of the time is 0.75, and is not met. See docs/performance.md."""
+@pytest.mark.filterwarnings("ignore:Dynamo detected a call")
+@pytest.mark.parametrize(("case", "least"), [("1B SFT", 0.75), ("8B LoRA", 0.75), ("30B experts", 0.41)])
+def test_a_micro_batch_never_waits_for_the_device_and_is_mostly_matmuls(counts, case, least):
+    """The experts miss the target of 0.75, and must lose no ground. See docs/performance.md."""
     count, _, matmul_share = counts["training"](case)
-    assert count.syncs == 0 and matmul_share >= reached
+    assert count.syncs == 0 and matmul_share >= least
 
 
 @pytest.mark.parametrize("length", [256, 4096])

@@ -14,6 +14,11 @@ from treadle.errors import first_line
 
 logger = logging.getLogger(__name__)
 
+OPTIONS: dict[str, Any] = {
+    "fallback_random": True,  # dropout draws what it would uncompiled, so a chunk's second run repeats its first
+    "emulate_precision_casts": True,  # it rounds alike with gradients and without, however it is fused
+}
+
 
 class Compiled:
     """A compiled function. After its first failure it is given up, and the run says so under the name `path`."""
@@ -57,11 +62,7 @@ def aside() -> AbstractContextManager[Any]:
 
 @cache
 def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
-    options: dict[str, Any] = {
-        "fallback_random": True,  # dropout draws what it would uncompiled, so a chunk's second run repeats its first
-        "emulate_precision_casts": True,  # it rounds alike with gradients and without, however it is fused
-    }
-    return torch.compile(function, dynamic=True, fullgraph=True, options=options)
+    return torch.compile(function, dynamic=True, fullgraph=True, options=OPTIONS)
 
 
 @contextmanager

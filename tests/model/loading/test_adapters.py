@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM
 
 import treadle
 from treadle import SFT, InputError
+from treadle.model.loading.lora import add_lora
 from treadle.model.loading.source import find_model
 
 import runs
@@ -142,3 +143,12 @@ def test_a_hub_adapter_with_a_config_json_is_an_adapter_and_has_its_own_tokenize
             258,
         ]
         torch.testing.assert_close(logits(model), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("kind", "layer"), [("deepseek_v4", "o_a_proj"), ("llama4_text", "router")])
+def test_a_linear_layer_with_another_kind_of_output_gets_no_adapter(kind, layer):
+    model = tiny.of_family(kind)
+    with pytest.raises(InputError, match=f"{layer} is not a plain linear layer"):
+        add_lora(model, treadle.LoraOptions(2, targets=layer))
+    add_lora(model, treadle.LoraOptions(2))
+    assert model(TOKENS).logits.isfinite().all() and not any(f"{layer}.lora_" in name for name in model.state_dict())

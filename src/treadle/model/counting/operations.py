@@ -123,6 +123,8 @@ class Counter(TorchDispatchMode):
         if name in _MATMULS:
             left, right = args[1:3] if "add" in name else args[:2]
             self.kernel("matmul", 2.0 * left.numel() * right.shape[-1], inputs + outputs)
+        elif name == "index_add_":  # it reads and writes only the rows that it adds to
+            self.kernel("other", 0, [inputs[-1]] * 3)
         elif fusible or name in _LOOKUPS:
             written, read = sum(map(_bytes, outputs)), sum(_sources(inputs).values())
             self.count.kernels.append(Kernel("other", 0, written + (read if fusible else min(read, written))))

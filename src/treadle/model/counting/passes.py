@@ -99,9 +99,7 @@ def _count(model: Model, setup: Setup, shape: Shape, depth: int) -> Count:
     stand_ins = _StandIns(setup, counter)
     module = _Counted(_prepared(model, setup, counter, stand_ins), setup, counter, shape.farther)
     trained = [weight for weight in module.parameters() if weight.requires_grad]
-    # A CPU adds the head's gradient straight to the one that it has, which is the same as allocating it once.
-    head = None if module.scalar or half or not setup.cpu else module.model.get_output_embeddings().weight
-    for weight in (weight for weight in trained if weight is not head):
+    for weight in trained:
         weight.grad = torch.empty_like(weight)
     micro_batch = _micro_batch(shape, setup)
     with counter, torch.set_grad_enabled(bool(trained)):
@@ -110,7 +108,6 @@ def _count(model: Model, setup: Setup, shape: Shape, depth: int) -> Count:
         stand_ins.cached.clear()
         if trained:
             loss.backward()
-    counter.count.peak -= head.nbytes if head is not None and head.requires_grad else 0
     return counter.count
 
 

@@ -51,7 +51,7 @@ class Head:
     def loss(self, hidden: Tensor, targets: Tensor, row_loss: RowLoss) -> Tensor:
         """The sum of a per-token loss. Its gradient is taken while the logits are at hand, which saves a matmul.
 
-        In float32 on a CPU, the weight may receive its share at once. So the backward pass must follow, unscaled.
+        Except in float16, the weight may receive its share at once. So the backward pass must follow, unscaled.
         """
         return _Loss.apply(self, targets, row_loss, *self._inputs(hidden))
 
@@ -205,16 +205,18 @@ class _Loss(torch.autograd.Function):
             return torch.autograd.grad(loss, leaf)[0]
 
         sweep, ctx.weight = _Sweep(head, targets, *inputs), head.linear.weight
-        into = _accumulated_grad(ctx.weight) if sweep.hidden.is_cpu and sweep.hidden.dtype == torch.float32 else None
+        into = _accumulated_grad(ctx.weight) if sweep.hidden.dtype != torch.float16 else None
         ctx.grads, ctx.accumulated = sweep.run(upstream_of, ctx.needs_input_grad[3:], into), into is not None
         return torch.stack(losses).sum()
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         grads = vars(ctx).pop("grads")
-        if not upstream.is_cpu or upstream != 1:
-            if ctx.accumulated:
-                raise RuntimeError("The head's weight has its gradient already, so the loss cannot be scaled.")
+        if ctx.accumulated:
+            torch._assert_async(
+                upstream == 1, "The head's weight has its gradient already, so the loss cannot be scaled."
+            )
+        elif not upstream.is_cpu or upstream != 1:
             grads = [grad if grad is None else grad.mul_(upstream) for grad in grads]
         return None, None, None, *_assign_weight_grad(grads, ctx.weight)
 

@@ -2,8 +2,8 @@
 
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -23,6 +23,7 @@ from treadle.model.attention.forest import ForestAttention, KeysValues
 from treadle.model.backbone import Model, hidden_states, our_operations, stock_hidden_states, tower_weights
 from treadle.model.capabilities import ALL, Capabilities
 from treadle.model.forward.compiled import compile_layers
+from treadle.model.forward.embedding import adding_rows
 from treadle.model.forward.experts import Balance
 from treadle.model.forward.head import Head, with_column
 from treadle.model.forward.softmax import CompiledSoftmax, plain_logprobs
@@ -262,9 +263,7 @@ class LogProbModel(nn.Module):
         if not self.capabilities.packing:
             return self._fallback(micro, self._stock_hidden)
         reads = self._inputs(micro)[2]
-        sparse = len(reads) and self.device.type == "cpu" and self.stages is None and not self.vision
-        with _sparse_if_tied(self.model) if sparse else nullcontext():
-            hidden = self._row(micro, attention).index_select(0, reads)
+        hidden = self._row(micro, attention).index_select(0, reads)
         if self.sharded and not len(reads) and not self.scalar:
             # Ranks that sum their gradients must have gradients for the same weights.
             head = self.model.get_output_embeddings().parameters()
@@ -283,7 +282,8 @@ class LogProbModel(nn.Module):
         attend = self.split.attention(attention, micro.chunk.stop - micro.chunk.start)
         fallbacks.ran(PACKING)
         if self.stages is None:
-            return hidden_states(self.model, tokens, positions, attend, self._image_inputs(micro.chunk))
+            with adding_rows(self.model):
+                return hidden_states(self.model, tokens, positions, attend, self._image_inputs(micro.chunk))
         return self.stages.run(micro.stage, micro.incoming, tokens, positions, attend)
 
     def _image_inputs(self, chunk: Chunk) -> dict[str, Any] | None:
@@ -354,18 +354,6 @@ class LogProbModel(nn.Module):
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return upload(array, self.device)
-
-
-@contextmanager
-def _sparse_if_tied(model: Model) -> Iterator[None]:
-    """Make a tied embedding's gradient sparse, so that its few rows are added to the head's, with no second table."""
-    table, head = model.get_input_embeddings(), model.get_output_embeddings()
-    tied = isinstance(table, nn.Embedding) and head is not None and head.weight is table.weight
-    table.sparse = tied and type(table.weight) is nn.Parameter and table.weight.dtype == torch.float32
-    try:
-        yield
-    finally:
-        table.sparse = False
 
 
 def _in_run_precision(hidden: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from treadle.model.backbone import Model, tower_weights
 from treadle.model.loading.copies import has_scalar_head
 from treadle.model.loading.vocabulary import merge_rows, note_untied
 from treadle.model.options import LoraOptions
-from treadle.model.quantized import dequantize
+from treadle.model.quantized import QuantizedLinear, dequantize
 from treadle.model.token_rows import TokenRows
 
 # peft refuses an adapter on their out_proj, whose weight a fused kernel reads directly.
@@ -42,7 +42,10 @@ def add_lora(model: Model, options: LoraOptions, *, towers: bool = False, expert
             )
     default, apart = targets == "all-linear", tower_weights(model)
     stacks = {name for name, weight in model.named_parameters() if weight.ndim == 3 and _is_expert_stack(name)}
-    left_out = [
+    unfit = [name for name, module in model.named_modules() if _does_more_than_linear(module)]
+    named = [name for name in unfit if not default and any(f".{name}".endswith(f".{each}") for each in targets)]
+    require(not named, f"--lora.targets: {named and named[0]} is not a plain linear layer, so it takes no adapter.")
+    left_out = unfit + [
         name
         for name, module in model.named_modules()
         if (apart & set(module.parameters(recurse=False)) and (default or not towers))
@@ -137,6 +140,18 @@ def _unwrapped(name: str) -> str:
 
 def _is_expert_stack(name: str) -> bool:
     return name.split(".")[-2] == "experts"
+
+
+def _does_more_than_linear(module: nn.Module) -> bool:
+    """Whether it is a subclass of `nn.Linear` with another kind of output, as some routers and grouped layers are."""
+    if not isinstance(module, nn.Linear) or type(module) is nn.Linear or isinstance(module, QuantizedLinear):
+        return False
+    weights = {name: torch.empty(weight.shape, device="meta") for name, weight in module.named_parameters()}
+    try:
+        output = torch.func.functional_call(module, weights, torch.empty(3, module.in_features, device="meta"))
+        return output.shape != (3, module.out_features)
+    except Exception:  # it takes another input, or gives a tuple
+        return True
 
 
 def _is_linear(module: nn.Module) -> bool:
