@@ -37,15 +37,18 @@ def main():
     parser.add_argument("--data", required=True)
     parser.add_argument("--pairs", required=True)
     parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--precision", default="auto")
+    parser.add_argument("--steps", type=int, default=3)
     given = parser.parse_args()
     print("| Run | Planned GB | Measured GB | Error | Planned s a step | Measured |\n|---|---|---|---|---|---|")
     for name in given.cases or CASES:
         with tempfile.TemporaryDirectory() as out:
             flags = [word.format(**vars(given), benchmarks=Path(__file__).parent) for word in CASES[name].split()]
-            flags += ["--model", given.model, "--steps", "3", "--out", out, "--log.level", "error"]
+            flags += ["--model", given.model, "--steps", str(given.steps), "--precision", given.precision]
+            flags += ["--out", out, "--log.level", "error"]
             plan = json.loads(treadle("plan", *flags, "--json")[0].splitlines()[-1])
             planned, measured = plan["peak_bytes"], treadle(*flags)[1]
-            seconds = json.loads(Path(out, "summary.json").read_text())["totals"]["step_seconds"] / 3
+            seconds = json.loads(Path(out, "summary.json").read_text())["totals"]["step_seconds"] / given.steps
         sizes = f"{planned / 1e9:.2f} | {measured / 1e9:.2f} | {planned / measured - 1:+.0%}"
         print(f"| `{name}` | {sizes} | {plan['step_seconds']:.1f} | {seconds:.1f} |", flush=True)
 

@@ -67,6 +67,15 @@ def full_precision() -> Iterator[None]:
             matmul.allow_tf32 = True
 
 
+def limit_cpu_matmul_cache() -> None:
+    """Call it before the first 16-bit matmul. oneDNN keeps about a megabyte for each of its last 1,024 shapes.
+
+    Each micro-batch has new shapes, so a run would grow by a gigabyte that it never uses again.
+    """
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # its own cache, and torch's above it
+        os.environ.setdefault(name, "96")
+
+
 def keep_freed_memory(*, frugal: bool = False) -> None:
     """Stop glibc from returning freed activations to the system, or each micro-batch faults every page in again.
 

@@ -46,6 +46,11 @@ class TokenRows(nn.Module):
         """The tokens' rows as they now are, in float32."""
         return self.weight[self.ids.to(self.weight.device)].detach().float() + self.delta.detach()
 
+    def merged(self, device: torch.device, dtype: torch.dtype) -> Tensor:
+        """A copy of the table with the trained rows in it."""
+        table = self.weight.detach().to(device, dtype, copy=True)
+        return table.index_copy_(0, self.ids.to(device), self.rows().to(table))
+
 
 def frozen_part(layer: Any) -> Any:
     """The layer without any trained token rows."""

@@ -6,6 +6,8 @@ import time
 import psutil
 import torch
 
+from treadle.model.cpu.matmul import matmul
+
 GIB = 2**30
 
 # Dense 16-bit TFLOP/s. The first entry whose words are all in the device's name holds.
@@ -46,14 +48,14 @@ def listed_flops(name: str) -> float | None:
 
 
 def _measured_flops(dtype: torch.dtype) -> float:
-    """The best rate of a few matmuls that are large enough to occupy every thread."""
+    """The best rate of a few matmuls that are large enough to occupy every thread, by the routine that runs use."""
     rows, width = 256 * min(torch.get_num_threads(), 32), 768
     # Constants, since random numbers would move the run's random state.
     left, right, out = (torch.ones(n, width, dtype=dtype, device="cpu") for n in (rows, width, rows))
     seconds: list[float] = []
     while len(seconds) < 8 and sum(seconds) < 0.2:  # a CPU that emulates the type is very slow
         start = time.perf_counter()
-        torch.mm(left, right, out=out)
+        matmul(left, right, out)
         seconds.append(time.perf_counter() - start)
     return 2 * rows * width * width / min(seconds)
 

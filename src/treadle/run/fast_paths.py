@@ -28,8 +28,7 @@ def on_fastest_paths(
     device, compiling, models = task.context.device, _compiles(task), {}
     cuda = device.type == "cuda"
     for name, role in roles.items():
-        can, layout = _announced(role.model, device), task.context.mesh.layout
-        can = replace(can, compiles=can.compiles and layout.cp == layout.ep == 1)
+        can = _in_layout(_announced(role.model, device), task)
         if task.options.activation_checkpointing and can != can.checkpointed():
             fallbacks.fell_back("Prefix sharing", "on the fallback it does not work with --activation_checkpointing")
             can = can.checkpointed()
@@ -67,6 +66,17 @@ def on_fastest_paths(
     return models
 
 
+def compiles_whole_layers(task: Task[LanguageOptions], can: Capabilities) -> bool:
+    """Whether the task would on CUDA, for a model with these capabilities."""
+    wanted = task.options.compile is not False and not _compile_conflict(task.options, cuda=True)
+    return wanted and can.packing and _in_layout(can, task).compiles
+
+
+def _in_layout(can: Capabilities, task: Task[LanguageOptions]) -> Capabilities:
+    layout = task.context.mesh.layout
+    return replace(can, compiles=can.compiles and layout.cp == layout.ep == 1)
+
+
 def _announced(model: Model, device: torch.device) -> Capabilities:
     """The model's capabilities. Says which it lacks, and why."""
     name, can = type(model).__name__, capabilities_of(model, device)
@@ -102,16 +112,20 @@ def _compiles(task: Task[LanguageOptions]) -> bool:
     options, device = task.options, task.context.device
     if not (device.type == "cuda" if options.compile is None else options.compile):
         return False
-    if replays_routing(options):
-        reason = "it does not work with --rollout.reuse_routing"
-    elif options.deterministic and device.type == "cuda":
-        reason = "it tunes its kernels anew in each process, so a --deterministic run would not repeat"
-    elif device.type != "cuda" and not can_compile(device):  # on CUDA, the first layer tells
+    reason = _compile_conflict(options, cuda=device.type == "cuda")
+    if not reason and device.type != "cuda" and not can_compile(device):  # on CUDA, the first layer tells
         reason = "it does not work on this machine"
-    else:
-        return True
-    fallbacks.fell_back(compiled.PATH, reason)
-    return False
+    if reason:
+        fallbacks.fell_back(compiled.PATH, reason)
+    return not reason
+
+
+def _compile_conflict(options: LanguageOptions, *, cuda: bool) -> str | None:
+    if replays_routing(options):
+        return "it does not work with --rollout.reuse_routing"
+    if options.deterministic and cuda:
+        return "it tunes its kernels anew in each process, so a --deterministic run would not repeat"
+    return None
 
 
 def keep_in_precision(models: dict[str, Model], dtype: torch.dtype, sharded: bool) -> None:

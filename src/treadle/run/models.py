@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from treadle.engine.engine import Engine
-from treadle.engine.hardware import choose_dtype, keep_freed_memory
+from treadle.engine.hardware import choose_dtype, keep_freed_memory, limit_cpu_matmul_cache
 from treadle.engine.mesh_engine import MeshEngine
 from treadle.engine.offload import Offload
 from treadle.engine.options import OptimOptions
@@ -30,6 +30,7 @@ def load_models(
     """Load the weights. `budget` is the tokens in a micro-batch, or None for what suits the device."""
     options, device, mesh = task.options, task.context.device, task.context.mesh
     dtype = choose_dtype(options.precision, device)
+    limit_cpu_matmul_cache()
     builder = ModelBuilder(task, source, dtype)
     weightless = weightless_copy(builder.start) if task.needs_weightless_copy else None
     roles = task.models(builder)

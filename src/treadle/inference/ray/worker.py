@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 
-from treadle.engine.hardware import keep_freed_memory
+from treadle.engine.hardware import keep_freed_memory, limit_cpu_matmul_cache
 from treadle.errors import TreadleError
 from treadle.inference.native.sampler import NativeSampler
 from treadle.inference.ray.transport import Bucket, Channel, Contents, Rendezvous, checksums, contents
@@ -51,6 +51,7 @@ class Worker:
         if setup.gpu is not None:
             os.environ["CUDA_VISIBLE_DEVICES"] = setup.gpu
         keep_freed_memory()
+        limit_cpu_matmul_cache()
         self._setup, self._device = setup, torch.device(setup.device)
         model, tokenizer = pickle.loads(setup.model)
         self._model = model.requires_grad_(False).to(self._device)

@@ -45,7 +45,7 @@ class Setup:
     """How a model runs. The defaults are a GPU's."""
 
     dtype: torch.dtype = torch.bfloat16
-    cpu: bool = False  # with our CPU kernels, which fuse about what a compiler does
+    cpu_kernels: bool = False  # ours, which fuse about what a compiler does
     compiled: bool = True
     capabilities: Capabilities = ALL
     checkpointing: bool = False
@@ -95,7 +95,7 @@ def _count(model: Model, setup: Setup, shape: Shape, depth: int) -> Count:
     memo[id(layers)] = copy.deepcopy(layers[:depth], memo)
     model = copy.deepcopy(model, memo)
     model.config.get_text_config().num_hidden_layers = depth
-    counter, half = Counter(fusing=setup.compiled or setup.cpu), setup.dtype != torch.float32
+    counter, half = Counter(fusing=setup.compiled or setup.cpu_kernels), setup.dtype != torch.float32
     stand_ins = _StandIns(setup, counter)
     module = _Counted(_prepared(model, setup, counter, stand_ins), setup, counter, shape.farther)
     trained = [weight for weight in module.parameters() if weight.requires_grad]

@@ -50,8 +50,7 @@ def merged_view(model: Model, stored: torch.dtype | None = None) -> Model:
     def read(path: str, key: str) -> Tensor:
         module = model.get_submodule(path)
         if stored and isinstance(module, TokenRows) and key == "weight":
-            table = module.weight.detach().to("cpu", stored, copy=True)
-            return table.index_copy_(0, module.ids.cpu(), module.rows().to("cpu", stored))
+            return module.merged(torch.device("cpu"), stored)
         changed = hasattr(module, "base_layer") or isinstance(module, QuantizedLinear)
         value = value_of(getattr(merged(path) if changed else module, key))
         value = value.to("cpu", copy=is_mapped(value))

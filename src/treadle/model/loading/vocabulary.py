@@ -101,8 +101,7 @@ def merge_rows(model: Model) -> None:
         if isinstance(layer, TokenRows):
             key = (layer.weight, layer.delta)  # the same for a tied embedding and head
             if key not in merged:
-                table = layer.weight.detach().to(torch.float32, copy=True)
-                merged[key] = nn.Parameter(table.index_copy_(0, layer.ids.to(table.device), layer.rows()))
+                merged[key] = nn.Parameter(layer.merged(layer.weight.device, torch.float32))
             layer.base_layer.weight = merged[key]
             model.set_submodule(path, layer.base_layer)
     model.__dict__.pop("trained_rows", None)

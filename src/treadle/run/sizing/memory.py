@@ -9,7 +9,7 @@ from treadle.tasks.options import is_reinforcement
 
 Parts = dict[str, float]  # bytes, by what holds them
 
-_HEAP = 1.3  # what glibc's heap takes, with its gaps, for each byte of activations and gradients
+_GAPS = 0.55  # in glibc's heap, for each byte of activations, as real runs show
 
 
 def peak(sizes: Sizes, batches: Batches, work: Workload, *, process: int, saves: bool) -> Parts:
@@ -25,7 +25,7 @@ def peak(sizes: Sizes, batches: Batches, work: Workload, *, process: int, saves:
         phases = [training | {"sampler": kept}, sampling]
     else:  # the heap keeps what training has freed, and only partly uses it again
         standing["Python and libraries"] = process
-        training["gaps in the heap"] = (_HEAP - 1) * sum(training.values())
+        training["gaps in the heap"] = _GAPS * training["activations"]
         training["copy for a checkpoint"] = (saves and sizes.options.save.background) * (
             state.gradients + state.optimizer
         )

@@ -27,10 +27,11 @@ from treadle.model.parallel.vocabulary import tables_to_split
 from treadle.model.probing.probe import capabilities_of
 from treadle.model.shape import shape_of
 from treadle.report.units import gigabytes
+from treadle.run.fast_paths import compiles_whole_layers
 from treadle.run.sizing.fake_ranks import held_shares
 from treadle.run.sizing.hardware import Hardware, local_ranks
 from treadle.run.sizing.weightless import weightless_models
-from treadle.tasks.options import LanguageOptions, is_reinforcement, replays_routing
+from treadle.tasks.options import LanguageOptions, is_reinforcement
 from treadle.tasks.task import Task
 
 logger = logging.getLogger(__name__)
@@ -187,18 +188,11 @@ class Sizes:
     def _setup(self, name: str) -> Setup:
         options, kind = self.options, self.hardware.kind
         can = capabilities_of(self.roles[name].model, torch.device("cpu"))
-        compiles = (
-            options.compile is not False
-            and not options.deterministic
-            and not replays_routing(options)
-            and self.layout.cp == self.layout.ep == 1
-            and can.compiles
-        )
         vocabulary = shape_of(self.policy.config).vocabulary
         return Setup(
             self.dtype,
-            cpu=kind == "cpu",
-            compiled=kind == "cuda" and can.packing and compiles,
+            cpu_kernels=kind == "cpu" and self.dtype == torch.float32,
+            compiled=kind == "cuda" and compiles_whole_layers(self.task, can),
             capabilities=can,
             checkpointing=options.activation_checkpointing,
             head_rows=gpu_part_rows(self.hardware.memory, vocabulary) if kind == "cuda" else ROWS,

@@ -31,7 +31,6 @@ class Workload:
 
     heaviest: Shape
     carried: int  # the most tokens whose keys and values wait for a later chunk
-    accumulates: bool  # whether a step may have several micro-batches
     micro_batches: float  # this and what follows are means over steps
     tokens: float
     repeated: float  # tokens that also run ahead, without gradients
@@ -79,12 +78,11 @@ def survey(task: Task[LanguageOptions], steps: int | None) -> Batches:
 
 def workload(batches: Batches, budget: int, *, by_example: bool, grain: int, cut: bool) -> Workload:
     """`by_example` keeps an example's samples together, as a loss on pairs does."""
-    chunks, most, scored, depth = [], 0, 0.0, 0
+    chunks, scored, depth = [], 0.0, 0
     for examples in batches.steps:
         units = [paths_of(example.samples) for example in examples]
         units = units if by_example else [[path] for path in chain(*units)]
-        chunks += (planned := plan(units, budget, grain=grain, cut=cut))
-        most = max(most, len(planned))
+        chunks += plan(units, budget, grain=grain, cut=cut)
     trained = [chunk for chunk in chunks if not chunk.ahead]
     sizes = [chunk.stop - chunk.start for chunk in trained]
     for chunk in trained:
@@ -97,4 +95,4 @@ def workload(batches: Batches, budget: int, *, by_example: bool, grain: int, cut
     # Samples of this length attend to as many keys for each token as the real ones.
     shape = Shape(tokens, 2 * depth // total + 1, min(scored / total, 1))
     repeated = sum(chunk.stop - chunk.start for chunk in chunks if chunk.ahead)
-    return Workload(shape, carried, most > 1 or carried > 0, len(trained) / steps, total / steps, repeated / steps)
+    return Workload(shape, carried, len(trained) / steps, total / steps, repeated / steps)
