@@ -33,9 +33,14 @@ void tile(const Layer& layer, long first, long gap, const Vec* packed, long stri
     for (long k = 0; k < layer.inputs; k += 4, packed += stride) {
         if (ONE_STREAM) __builtin_prefetch(weights[0] + k * STREAMS + 4096, 0, 0);
         else __builtin_prefetch(weights[0] + k / 4 % STREAMS * gap * layer.inputs + k + 128);
+        Vec inputs[VECTORS];
+        UNROLL for (int v = 0; v < VECTORS; v++) {
+            inputs[v] = packed[v];
+            asm("" : "+v"(inputs[v]));  // in a register, or GCC loads it again for each stream
+        }
         UNROLL for (int i = 0; i < STREAMS; i++) {
             Vec four = repeat_four(weights[i] + k);
-            UNROLL for (int v = 0; v < VECTORS; v++) sums[i][v] += four * packed[v];
+            UNROLL for (int v = 0; v < VECTORS; v++) sums[i][v] += four * inputs[v];
         }
     }
     UNROLL for (int i = 0; i < STREAMS; i++) {
