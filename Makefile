@@ -14,7 +14,9 @@ QUICK := tests/data tests/batching tests/engine tests/checkpoint tests/tasks
 demo: .venv/.base
 	$(BIN)/treadle demo
 
+# The tests start many processes. Where Python writes no bytecode of itself, each would compile the source again.
 test: .venv/.dev
+	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal -m "not wide"
 
 test-wide: .venv/.dev

@@ -75,8 +75,8 @@ def alone(deep, tmp_path_factory):
 
 
 def parameter(size, layout, cases):
-    """Replicas only add one sum of gradients, so their combinations with tp and pp are left to `make test-wide`."""
-    wide = "replicas" in layout and layout.keys() & {"tp", "pp"}
+    """Left to `make test-wide`: replicas with tp or pp, which only adds a sum, and a pair that the triple covers."""
+    wide = ("replicas" in layout and layout.keys() & {"tp", "pp"}) or layout.keys() == {"tp", "pp"}
     return pytest.param(size, layout, cases, id=str(layout), marks=[pytest.mark.wide] if wide else [])
 
 

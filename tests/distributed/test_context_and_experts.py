@@ -49,16 +49,18 @@ def in_turn(layouts, cases):
 
 
 OTHERS = ("replicas", "tp", "pp")
+SINGLE = [
+    ({"cp": 2}, [*DENSE, "balanced, from scratch", "grpo on the sampler's routing", *SINKS]),
+    ({"dp": 2, "ep": 2}, SPARSE | SINKS | OWN_ROUTING),
+]
+PAIRS = [
+    *in_turn([{"cp": 4}, *({"cp": 2, other: 2} for other in ("dp", *OTHERS))], DENSE),
+    *in_turn([{"dp": 4, "ep": 2}, *({"dp": 2, "ep": 2, other: 2} for other in ("cp", *OTHERS))], SPARSE),
+]
 LAYOUTS = [
-    (
-        2,
-        [
-            ({"cp": 2}, [*DENSE, "balanced, from scratch", "grpo on the sampler's routing", *SINKS]),
-            ({"dp": 2, "ep": 2}, SPARSE | SINKS | OWN_ROUTING),
-        ],
-    ),
-    (4, in_turn([{"cp": 4}, *({"cp": 2, other: 2} for other in ("dp", *OTHERS))], DENSE)),
-    (4, in_turn([{"dp": 4, "ep": 2}, *({"dp": 2, "ep": 2, other: 2} for other in ("cp", *OTHERS))], SPARSE)),
+    pytest.param(2, SINGLE, id="alone"),
+    pytest.param(4, [(layout, cases[:1]) for layout, cases in PAIRS], id="in pairs"),
+    pytest.param(4, [(layout, cases[1:]) for layout, cases in PAIRS], id="in pairs, again", marks=pytest.mark.wide),
 ]
 
 
@@ -86,7 +88,7 @@ def assert_same_update(ours, options):
         assert {key: row[key] for key in same} == pytest.approx(same, rel=1e-4, abs=1e-5), ours
 
 
-@pytest.mark.parametrize(("size", "layouts"), LAYOUTS, ids=["alone", "cp in pairs", "ep in pairs"])
+@pytest.mark.parametrize(("size", "layouts"), LAYOUTS)
 def test_a_step_moves_the_weights_as_it_does_in_one_process(alone, tmp_path, size, layouts):
     spread = [
         (

@@ -10,6 +10,7 @@ SCRIPT = Path(__file__).parents[2] / "benchmarks" / "gpu.py"
 
 
 @pytest.mark.anywhere
+@pytest.mark.wide
 def test_every_case_gives_a_line_beside_transformers():
     lines = subprocess.run([sys.executable, SCRIPT, "--toy"], check=True, capture_output=True, text=True).stdout
     sides = [tuple(line.split()[:2]) for line in lines.splitlines()]

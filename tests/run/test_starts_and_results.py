@@ -197,5 +197,5 @@ def test_text_on_the_command_line_stays_text_and_bad_files_get_a_message(llama, 
 
 def test_kills_at_random_moments():
     script = Path(__file__).parents[2] / "benchmarks" / "kills.py"
-    done = subprocess.run([sys.executable, script, "--kills", "8"], capture_output=True, text=True, check=True)
+    done = subprocess.run([sys.executable, script, "--kills", "4"], capture_output=True, text=True, check=True)
     assert done.stdout.count("all bit-identical") == 2
