@@ -1,3 +1,4 @@
+import enum
 import errno
 import hashlib
 import json
@@ -14,6 +15,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.distributed.checkpoint.filesystem import FileSystem
+from torch.distributed.checkpoint.metadata import _MEM_FORMAT_ENCODING
 
 import treadle
 from treadle import SFT, InputError, SaveOptions, TreadleError
@@ -115,6 +117,35 @@ def test_loading_runs_no_code_from_a_checkpoint(stopped, tmp_path):
     with pytest.raises(InputError, match="asks to run"):
         treadle.train(stopped)
     assert not (tmp_path / "ran").exists()
+
+
+class ByGetattr(pickle.Pickler):
+    """Pickles an enum's member as Python 3.11.2 does, which is Debian 12's."""
+
+    def reducer_override(self, value):
+        return (getattr, (type(value), value.name)) if isinstance(value, enum.Enum) else NotImplemented
+
+
+def test_an_index_that_was_written_by_debians_python_is_read(tmp_path):
+    Snapshot.of({}, {"a": torch.arange(3)}, copy=False).write(tmp_path / "done", tmp_path / "scratch")
+    index = tmp_path / "done" / ".metadata"
+    metadata = pickle.loads(index.read_bytes())
+    with index.open("wb") as file:
+        ByGetattr(file).dump(metadata)
+    assert b"getattr" in index.read_bytes()
+    assert Checkpoint(tmp_path / "done").read()["a"].tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("owner", [torch.Size, _MEM_FORMAT_ENCODING])
+def test_an_index_can_read_no_attribute_but_an_enums_member(tmp_path, owner):
+    class Payload:
+        def __reduce__(self):
+            return getattr, (owner, "__subclasses__")
+
+    Snapshot.of({}, {"a": torch.arange(3)}, copy=False).write(tmp_path / "done", tmp_path / "scratch")
+    (tmp_path / "done" / ".metadata").write_bytes(pickle.dumps(Payload()))
+    with pytest.raises(InputError, match="asks to read the attribute __subclasses__"):
+        Checkpoint(tmp_path / "done").read()
 
 
 @pytest.mark.parametrize("background", [False, True])

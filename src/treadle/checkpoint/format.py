@@ -13,6 +13,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from enum import Enum
 from functools import cached_property, reduce
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -185,6 +186,8 @@ class _IndexUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if module.partition(".")[0] == "pathlib":  # where it was written, on any system
             return PurePosixPath
+        if (module, name) == ("builtins", "getattr"):
+            return _enum_member
         dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
         # Any record that torch defines for its index, since a newer torch may add some.
         kind = vars(dcp.metadata).get(name)
@@ -192,6 +195,15 @@ class _IndexUnpickler(pickle.Unpickler):
         if dtype or record or f"{module}.{name}" in self._HELPERS:
             return super().find_class(module, name)
         raise InputError(f"The checkpoint's index asks to run {module}.{name}, which treadle never writes. Not loaded.")
+
+
+def _enum_member(kind: object, name: str) -> Enum:
+    """Stand in for `getattr`, by which the first releases of Python 3.11 pickle a member of an enum."""
+    if isinstance(kind, type) and issubclass(kind, Enum) and name in kind.__members__:
+        return kind[name]
+    raise InputError(
+        f"The checkpoint's index asks to read the attribute {name}, which treadle never writes. Not loaded."
+    )
 
 
 def _sha256(file: Path) -> str:
