@@ -57,7 +57,7 @@ def training(case):
     if rank:
         add_lora(model, LoraOptions(rank))
     half.skip_adapter_casts(model)
-    half.group_experts(model, torch.bfloat16)
+    half.group_experts(model, torch.bfloat16, model.device)
     setup, shape, layers = Setup(head_rows=4096), Shape(TOKENS, LENGTH), backbone.layers_of(model)
     count = count_pass(model, setup, shape)
     # Within the layers, the compiler's own fusions replace those that the count assumes. Autograd then adds each

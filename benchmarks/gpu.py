@@ -46,6 +46,8 @@ MODELS = {  # the type, the sizes, and whether the embeddings are tied
     "Qwen2.5 1.5B": ("qwen2", (151936, 1536, 8960, 28, 12, 2), True),
     "toy": ("llama", (512, 64, 128, 2, 2, 1), True),
 }
+# Imported once, for all forks. peft and the Trainer import bitsandbytes, which starts CUDA, so no fork could use it.
+PRELOAD = ["__main__", "treadle.run.language"]
 LR, GROUP, SECONDS = 1e-6, 8, 540
 
 
@@ -281,7 +283,7 @@ def send_ceilings(toy, pipe):
 def in_process(function, *arguments, seconds):
     """What the function sends, or None where it fails or runs out of time."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["__main__", "peft", "transformers.trainer", "treadle.run.language"])
+    context.set_forkserver_preload(PRELOAD)
     ours, theirs = context.Pipe()
     process = context.Process(target=function, args=(*arguments, theirs))
     process.start()

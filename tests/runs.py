@@ -19,7 +19,9 @@ from treadle.distributed.launch import PRELOAD
 
 import tiny
 
-PRELOAD += ["peft", "pytest", "datasets", *(f"transformers.models.{k}.modeling_{k}" for k in ("llama", "qwen3"))]
+if torch.version.cuda is None:  # peft imports bitsandbytes, which starts CUDA, and a fork could then not use it
+    PRELOAD += ["peft"]
+PRELOAD += ["pytest", "datasets", *(f"transformers.models.{k}.modeling_{k}" for k in ("llama", "qwen3"))]
 QUIET = treadle.LogOptions(tensorboard=False, peak_tflops=1)
 
 

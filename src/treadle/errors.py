@@ -1,6 +1,7 @@
 """The errors that end a run with one message, and the exit status of each."""
 
 from importlib import import_module
+from pathlib import Path
 from types import ModuleType
 
 
@@ -10,6 +11,17 @@ class TreadleError(Exception):
 
 class InputError(TreadleError):
     """The user's input was refused: the message says what is wrong, where, and what to do. Exit status 2."""
+
+
+class RankOutOfMemory(TreadleError):
+    """A rank ran out of memory. The run in `folder` goes on with smaller micro-batches once it is started again."""
+
+    def __init__(self, message: str, folder: Path) -> None:
+        super().__init__(message, folder)  # so that it can be pickled
+        self.folder = folder
+
+    def __str__(self) -> str:
+        return self.args[0]
 
 
 class Stopped(BaseException):

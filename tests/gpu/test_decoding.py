@@ -204,8 +204,11 @@ def test_graphs_survive_a_cleared_autocast_cache_and_weights_that_move(paths):
 
 def test_the_budget_ignores_free_memory_and_a_large_workspace_is_given_back(monkeypatch, paths):
     model = built()
-    budget, ballast = cache.default_budget(model), torch.empty(2**28, device="cuda")
-    assert cache.default_budget(model) == budget
+    budget, ballast = (
+        cache.default_budget(model.device, cache.training_bytes(model.parameters())),
+        torch.empty(2**28, device="cuda"),
+    )
+    assert cache.default_budget(model.device, cache.training_bytes(model.parameters())) == budget
     del ballast
     monkeypatch.setattr("treadle.inference.native.cuda.generation._KEPT_SHARE", 0)
     sampler, held = sampler_of(model), []

@@ -81,8 +81,7 @@ def test_all_layers_and_lengths_share_one_compiled_graph(unprobed, monkeypatch):
         "treadle.model.compiler._compile", lambda f: torch.compile(f, backend=counter, dynamic=True, fullgraph=True)
     )
     model, requests = decoding.with_lora(tiny.model("qwen2", **SMALL)), [Request([7], 0)]
-    with torch.compiler.set_stance("force_eager"):
-        completions = NativeSampler(model, TOKENIZER).sample(requests, Sampling(3))
+    completions = NativeSampler(model, TOKENIZER).sample(requests, Sampling(3))
     assert decoding.gaps(model, requests, completions).max() < 1e-4
     assert {"compiled decoding", "merged LoRA"} <= fallbacks.paths_run() and counter.frame_count == 1
     assert sum(node.target is torch.nn.functional.linear for node in counter.graphs[0].graph.nodes) == 4
@@ -169,7 +168,9 @@ def test_a_steps_plan_shows_each_row_each_of_its_pages_once(prompts, sizes):
         patch.setattr(plan, "LEAST_SHARED", least_shared)
         patch.setattr(plan, "_LEAST_PIECE", 1)
         patch.setattr(plan, "most_parts", lambda rows: parts)
-        planned = plan.of_step(scheduler.running, plan.Tiling(tile, programs), scratch=1000).with_room(200)
+        step = plan.of_step(scheduler.running, plan.Tiling(tile, programs), scratch=1000)
+        planned = step.of_fillers(200, scratch=1000)
+        planned.fill(step)
     table, tiles = planned.table.numpy(), [plan.Tile(*each) for each in planned.tiles[: planned.tile_count].tolist()]
     for number, (offset, start, used) in enumerate(planned.tails.tolist()):
         own = [each for each in tiles if each.first <= number < each.first + each.tokens]

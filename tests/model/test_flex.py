@@ -63,7 +63,9 @@ def uncompiled(monkeypatch):
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])
 def test_its_forward_pass_gives_the_stock_log_probs_across_chunks(kind, uncompiled, monkeypatch):
-    monkeypatch.setattr(flex_probe, "_probe", lambda kernel: None)  # which needs a backward pass, and so a GPU
+    monkeypatch.setattr(
+        flex_probe, "_probe", lambda kernel: flex.Verdict()
+    )  # which needs a backward pass, and so a GPU
     model, examples = tiny.model(kind), reference.chats()
     models = {"policy": LogProbModel(model, flex=True)}
     scoring = MicroBatcher(models, 30)
@@ -79,7 +81,7 @@ def test_its_forward_pass_gives_the_stock_log_probs_across_chunks(kind, uncompil
     ("fault", "verdict"), [("none", None), ("gradient", "other results"), ("real", "does not compile")]
 )
 def test_the_probe_trusts_a_kernel_only_if_its_gradients_are_right_too(uncompiled, monkeypatch, fault, verdict):
-    def stand_in(query, key, value, mask, scale, softcap, sinks):
+    def stand_in(query, key, value, mask, scale, softcap, sinks, tiles):
         seen = mask.mask_mod(0, 0, torch.arange(query.shape[2])[:, None], torch.arange(key.shape[2]))
         key = key + (key.detach() - key) * (0.01 if fault == "gradient" else 0)
         return F.scaled_dot_product_attention(query, key, value, seen, scale=scale, enable_gqa=True).transpose(1, 2)
@@ -87,12 +89,14 @@ def test_the_probe_trusts_a_kernel_only_if_its_gradients_are_right_too(uncompile
     if fault != "real":  # which has no backward pass on a CPU
         monkeypatch.setattr(flex, "attend", stand_in)
     query, key = torch.zeros(1, 4, 3, 8), torch.zeros(1, 2, 3, 8)
-    found = flex_probe.why_not_flex(AttentionCall(0, query, key, key, 0.3, None, None, 0.0))
+    found = flex_probe.probe_flex(AttentionCall(0, query, key, key, 0.3, None, None, 0.0)).why_not
     assert found is None if verdict is None else verdict in found
 
 
 def test_a_kernel_that_fails_in_the_middle_of_a_run_is_given_up_aloud(uncompiled, monkeypatch):
-    monkeypatch.setattr(flex_probe, "_probe", lambda kernel: None)  # and on a CPU it refuses to take gradients
+    monkeypatch.setattr(
+        flex_probe, "_probe", lambda kernel: flex.Verdict()
+    )  # and on a CPU it refuses to take gradients
     model, job = tiny.model(), ObjectiveBatch(TokenBatch.of(reference.chats()), {"policy": CrossEntropy()})
     gradients = []
     with notices.scope():

@@ -13,7 +13,7 @@ from treadle.commands.prompt_file import RepliesFile, read_prompts
 from treadle.data.formats.chat import prompt_tokens
 from treadle.data.formats.messages import Message
 from treadle.data.options import DataOptions
-from treadle.engine.hardware import choose_device, choose_dtype
+from treadle.engine.hardware import choose_device, choose_dtype, use_expandable_segments
 from treadle.engine.options import Device, Precision
 from treadle.errors import require
 from treadle.inference.native.sampler import NativeSampler
@@ -50,6 +50,7 @@ class LoadedModel:
             weight.data = weight.data.to(dtype)
         self.stop_tokens = stop_tokens(loaded, self.tokenizer)
         self.decode = Decoder(self.tokenizer, self.stop_tokens)
+        use_expandable_segments(where)
         self.sampler = NativeSampler(loaded.to(where), self.tokenizer)
 
 

@@ -24,7 +24,7 @@ from treadle.distributed.joining import join_ranks, lost_contact, under_torchrun
 from treadle.distributed.layout import Layout, given_ranks
 from treadle.distributed.mesh import Mesh, join_mesh
 from treadle.distributed.pickling import pickler
-from treadle.errors import InputError, TreadleError
+from treadle.errors import InputError, RankOutOfMemory, TreadleError
 from treadle.signals import stop_signals, stop_signals_to
 
 T = TypeVar("T")
@@ -91,7 +91,8 @@ def launch(size: int, device: str, seconds: float, work: Callable[[], T]) -> T:
                 process.join()
                 pipe.close()
     failed = sorted((ending for ending in endings.values() if ending.error), key=lambda ending: ending.secondary)
-    if signals and (not endings or (failed and failed[0].secondary)):
+    would_restart = failed and isinstance(failed[0].error, RankOutOfMemory)
+    if signals and (not endings or would_restart or (failed and failed[0].secondary)):
         raise KeyboardInterrupt if signals[0] == signal.SIGINT else SystemExit(128 + signals[0])
     if failed and failed[0].error is not None:
         raise failed[0].error

@@ -28,10 +28,9 @@ def choose_dtype(precision: Precision, device: torch.device) -> torch.dtype:
     if precision != "auto":
         return getattr(torch, precision)
     if device.type == "cuda":
-        fast = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        fast = device.type == "cpu" and torch.cpu._is_amx_tile_supported() and torch.cpu._init_amx()
-    return torch.bfloat16 if fast else torch.float32
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    has_amx = device.type == "cpu" and torch.cpu._is_amx_tile_supported() and torch.cpu._init_amx()
+    return torch.bfloat16 if has_amx else torch.float32
 
 
 def autocast_kind(tensor: Tensor) -> str:
@@ -47,10 +46,15 @@ def upload(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
     return tensor.to(device)
 
 
-def make_deterministic() -> None:
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS reads it when it first runs
-    torch.use_deterministic_algorithms(True)
-    torch.backends.cudnn.benchmark = False
+def use_expandable_segments(device: torch.device) -> None:
+    """Let CUDA's allocator grow its blocks in place, since micro-batches of every size would fragment fixed ones.
+
+    A user's own settings for the allocator are left alone. Windows cannot do it, and that includes WSL.
+    """
+    configured = {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys()
+    on_linux = platform.system() == "Linux" and "microsoft" not in platform.release().lower()
+    if device.type == "cuda" and on_linux and not configured:
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
 
 
 @contextmanager
@@ -98,6 +102,11 @@ def out_of_memory(error: BaseException) -> bool:
     """Whether a device ran out of memory. Only CUDA has an exception type for it."""
     signs = ("MPS backend out of memory", "DefaultCPUAllocator: can't allocate memory")
     return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
+
+
+def out_of_shared_memory(error: BaseException) -> bool:
+    """Whether a Triton kernel needs more shared memory than the GPU has. Inductor passes on only the message."""
+    return "out of resource" in str(error)
 
 
 def total_memory(device: torch.device) -> int:

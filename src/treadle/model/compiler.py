@@ -1,23 +1,34 @@
-"""torch.compile as treadle uses it: one graph for every length, and a fall-back that is announced."""
+"""torch.compile as treadle uses it: one graph for every length, checked before use, with an announced fall-back."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 
 from treadle import fallbacks
-from treadle.engine.hardware import out_of_memory
+from treadle.engine.hardware import out_of_memory, out_of_shared_memory
 from treadle.errors import first_line
+from treadle.model.running import current_pass
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
+Form = TypeVar("Form")
+
+EXAMPLE_TOKENS = 1103  # in the example on which a layer is compiled; no block size divides it
 OPTIONS: dict[str, Any] = {
     "fallback_random": True,  # dropout draws what it would uncompiled, so a chunk's second run repeats its first
     "emulate_precision_casts": True,  # it rounds alike with gradients and without, however it is fused
+    "triton.mix_order_reduction": False,  # it holds only from 4,096 tokens on, so a shorter row would compile again
 }
+
+
+class WrongResult(Exception):
+    """A check has found that compiled code cannot be trusted. The message says why."""
 
 
 class Compiled:
@@ -27,32 +38,86 @@ class Compiled:
         self.path = path
         self.failure: str | None = None
         self._function = function
+        self._checked: set[Hashable] = set()
 
-    def run(self, *args: Any, **kwargs: Any) -> Any:
-        """The compiled function's result, or None once it has been given up."""
-        result = self.attempt(*args, **kwargs)
-        if result is not None:
-            fallbacks.ran(self.path)
-        return result
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Call the compiled function with no check and no fall-back."""
+        with _settings():
+            return _compile(self._function)(*args, **kwargs)
 
-    def attempt(self, *args: Any, **kwargs: Any) -> Any:
-        """Like `run`, for a result that is still to be checked: the path does not count as having run."""
-        if self.failure:
+    def run(self, call: Callable[[], T], check: Callable[[], None] = lambda: None, kind: Hashable = None) -> T | None:
+        """Return the result of `call`, which calls this object, or None once the compiled function is given up.
+
+        `check` runs before the first call of each `kind`, and before any call that needs a new graph. It must call this
+        object on an example of a fixed size, and may raise `WrongResult`. Inductor shapes its sums by the sizes that it
+        first sees, so a graph that was compiled for whichever batch came first would round differently after a resume.
+        """
+        forward = current_pass()
+        ran_compiled = forward.ran_compiled if forward else set()
+        # Activation checkpointing must repeat a layer's first run, even if a later layer has since given compiling up.
+        if self.failure and (self, kind) not in ran_compiled:
             return None
         try:
-            with _settings():
-                return _compile(self._function)(*args, **kwargs)
+            result = self._checked_call(call, check, kind)
+        except WrongResult as error:
+            self.give_up(str(error))
+            return None
         except Exception as error:  # the compiler's errors have no common class
             # Activation checkpointing ends its second run early with an exception of its own.
             if out_of_memory(error) or type(error).__module__ == "torch.utils.checkpoint":
                 raise
             logger.debug("%s does not compile.", self.path, exc_info=True)
-            self.give_up(f"it does not compile here ({first_line(getattr(error, 'inner_exception', error))})")
+            self.give_up(does_not_compile(error))
             return None
+        ran_compiled.add((self, kind))
+        fallbacks.ran(self.path)
+        return result
+
+    def _checked_call(self, call: Callable[[], T], check: Callable[[], None], kind: Hashable) -> T:
+        if kind in self._checked:
+            try:
+                with torch._dynamo.config.patch(error_on_recompile=True):
+                    return call()
+            except torch._dynamo.exc.RecompileError:
+                pass
+        check()
+        self._checked.add(kind)
+        return call()
 
     def give_up(self, reason: str) -> None:
         self.failure = reason
         fallbacks.fell_back(self.path, reason)
+
+
+def does_not_compile(error: Exception) -> str:
+    """Word one of the compiler's errors as the reason for a fall-back."""
+    cause = getattr(error, "inner_exception", error)
+    return f"it does not compile here ({first_line(cause)})"
+
+
+def first_that_fits(forms: Sequence[Form], attempt: Callable[[Form], object]) -> Form:
+    """Try a kernel's forms from the largest to the smallest, and return the first that fits the GPU's shared memory."""
+    for form in forms[:-1]:
+        try:
+            attempt(form)
+        except Exception as error:
+            if not out_of_shared_memory(error):
+                raise
+        else:
+            return form
+    attempt(forms[-1])
+    return forms[-1]
+
+
+def resized(tensor: Tensor, axis: int, length: int) -> Tensor:
+    """Cut or repeat a tensor to this length along one axis. The copy has the layout that the compiler saw in it."""
+    shape = list(tensor.shape)
+    shape[axis] = length
+    outermost_first = sorted(range(tensor.ndim), key=lambda dim: -tensor.stride(dim))
+    copy = torch.empty_permuted(shape, outermost_first, dtype=tensor.dtype, device=tensor.device)
+    places = torch.arange(length, device=tensor.device) % tensor.shape[axis]
+    copy.copy_(tensor.detach().index_select(axis, places))
+    return copy.requires_grad_(tensor.requires_grad)
 
 
 def aside() -> AbstractContextManager[Any]:

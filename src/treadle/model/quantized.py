@@ -101,21 +101,15 @@ class QuantizedLinear(nn.Linear):
             yield part, out
 
     def dequantized(self, dtype: torch.dtype) -> Tensor:
-        shape, scales = (self.out_features, self.in_features), self.scales.data.view(torch.float32)
-        if self.codes.is_meta:
-            return self.codes.new_empty(shape, dtype=dtype)
-        if self.kind == "bfloat16":
-            return self.codes.data.view(torch.bfloat16).to(dtype)
-        if self.kind == "int8":
-            return (self.codes * (scales / 127)[:, None]).to(dtype)
-        library = bitsandbytes()
-        state = library.QuantState(scales, torch.Size(shape), None, self.block, self.kind, dtype)
-        return library.dequantize_4bit(self.codes.data.view(-1, 1), state).view(shape)
+        return _dequantized(self.codes.data, self.scales.data, self.kind, self.block, self.in_features, dtype)
 
     def forward(self, input: Tensor) -> Tensor:
         kind = autocast_kind(input)
         x = input.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else input
-        output = _Product.apply(x, self)
+        if torch.compiler.is_compiling():
+            output = _opaque_matmul(x, self.codes, self.scales, self.kind, self.block, self.in_features, True)
+        else:
+            output = _Product.apply(x, self)
         return output if self.bias is None else output + self.bias.to(output.dtype)
 
     def plain(self) -> nn.Linear:
@@ -138,6 +132,49 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
         return ctx.layer.input_gradient(upstream.flatten(0, -2)).view(*upstream.shape[:-1], -1), None
+
+
+def _dequantized(codes: Tensor, scales: Tensor, kind: str, block: int, width: int, dtype: torch.dtype) -> Tensor:
+    """Return the weight of a `QuantizedLinear` that has `width` input features."""
+    shape = (len(codes), width)
+    scales = scales.view(torch.float32)
+    if codes.is_meta:
+        return codes.new_empty(shape, dtype=dtype)
+    if kind == "bfloat16":
+        return codes.view(torch.bfloat16).to(dtype)
+    if kind == "int8":
+        return (codes * (scales / 127)[:, None]).to(dtype)
+    library = bitsandbytes()
+    state = library.QuantState(scales, torch.Size(shape), None, block, kind, dtype)
+    return library.dequantize_4bit(codes.view(-1, 1), state).view(shape)
+
+
+@torch.library.custom_op("treadle::quantized_matmul", mutates_args=())
+def _opaque_matmul(
+    x: Tensor, codes: Tensor, scales: Tensor, kind: str, block: int, width: int, transposed: bool
+) -> Tensor:
+    """Multiply by a quantised weight in one operation, so that the compiler cannot keep the widened weight."""
+    weight = _dequantized(codes, scales, kind, block, width, x.dtype)
+    return x @ (weight.T if transposed else weight)
+
+
+@_opaque_matmul.register_fake
+def _(x: Tensor, codes: Tensor, scales: Tensor, kind: str, block: int, width: int, transposed: bool) -> Tensor:
+    return x.new_empty(*x.shape[:-1], len(codes) if transposed else width)
+
+
+def _keep_codes(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _, codes, scales, *ctx.settings = inputs
+    ctx.save_for_backward(codes, scales)
+
+
+def _opaque_backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    kind, block, width, transposed = ctx.settings
+    gradient = _opaque_matmul(upstream, *ctx.saved_tensors, kind, block, width, not transposed)
+    return gradient, None, None, None, None, None, None
+
+
+_opaque_matmul.register_autograd(_opaque_backward, setup_context=_keep_codes)
 
 
 def dequantize(model: nn.Module) -> None:

@@ -1,6 +1,6 @@
 """The forward pass of ours that this thread is in. The operations that we replace find their caller here."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -32,6 +32,7 @@ class Pass:
     positions: Tensor  # [tokens]
     calls: int = 0
     routing: Routing | None = field(default_factory=_routing.get)  # kept here for a layer that is run again
+    ran_compiled: set[Hashable] = field(default_factory=set)  # the calls that such a layer must again make compiled
 
     def number(self) -> int:
         """Operations are numbered in the order in which they run, since a layer may have several, or run twice."""

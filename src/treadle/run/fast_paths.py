@@ -11,8 +11,9 @@ from treadle.model import routing
 from treadle.model.backbone import Model
 from treadle.model.capabilities import NONE, Capabilities
 from treadle.model.forward import compiled, half
+from treadle.model.forward.compiled_blocks import can_compile, compile_blocks
 from treadle.model.forward.logprob_model import PACKING, LogProbModel
-from treadle.model.forward.speed import can_compile, compile_blocks, fuse_layers
+from treadle.model.forward.speed import fuse_layers
 from treadle.model.images.probe import vision_of
 from treadle.model.images.vision import Vision
 from treadle.model.loading.copies import has_scalar_head
@@ -59,16 +60,19 @@ def on_fastest_paths(
                 "Compiling whole layers", "they have recurrences, several attentions, image masks, or cp or ep inside"
             )
             compile_blocks(role.model)
-        elif task.options.compile and compiling and not (fast and cuda):
+        elif compiling and fast and not cuda:
             compile_blocks(role.model)
+        elif compiling and not fast and task.options.compile:
+            fallbacks.fell_back(compiled.PATH, "the model takes the fallback path")
     if cuda or dtype == torch.bfloat16:
-        keep_in_precision({name: role.model for name, role in roles.items()}, dtype, task.context.mesh.layout.splits)
+        bare = {name: role.model for name, role in roles.items()}
+        keep_in_precision(bare, dtype, device, task.context.mesh.layout.splits)
     return models
 
 
 def compiles_whole_layers(task: Task[LanguageOptions], can: Capabilities) -> bool:
     """Whether the task would on CUDA, for a model with these capabilities."""
-    wanted = task.options.compile is not False and not _compile_conflict(task.options, cuda=True)
+    wanted = task.options.compile is not False and not _compile_conflict(task.options)
     return wanted and can.packing and _in_layout(can, task).compiles
 
 
@@ -112,7 +116,7 @@ def _compiles(task: Task[LanguageOptions]) -> bool:
     options, device = task.options, task.context.device
     if not (device.type == "cuda" if options.compile is None else options.compile):
         return False
-    reason = _compile_conflict(options, cuda=device.type == "cuda")
+    reason = _compile_conflict(options)
     if not reason and device.type != "cuda" and not can_compile(device):  # on CUDA, the first layer tells
         reason = "it does not work on this machine"
     if reason:
@@ -120,17 +124,15 @@ def _compiles(task: Task[LanguageOptions]) -> bool:
     return not reason
 
 
-def _compile_conflict(options: LanguageOptions, *, cuda: bool) -> str | None:
+def _compile_conflict(options: LanguageOptions) -> str | None:
     if replays_routing(options):
         return "it does not work with --rollout.reuse_routing"
-    if options.deterministic and cuda:
-        return "it tunes its kernels anew in each process, so a --deterministic run would not repeat"
     return None
 
 
-def keep_in_precision(models: dict[str, Model], dtype: torch.dtype, sharded: bool) -> None:
+def keep_in_precision(models: dict[str, Model], dtype: torch.dtype, device: torch.device, sharded: bool) -> None:
     for name, model in models.items():
-        half.group_experts(model, dtype)
+        half.group_experts(model, dtype, device)
         if dtype != torch.float32:
             half.skip_adapter_casts(model)
             if name != POLICY and not sharded and not any(weight.requires_grad for weight in model.parameters()):

@@ -16,7 +16,7 @@ from treadle.checkpoint.restore import TOKENIZER, restore
 from treadle.distributed.launch import spread
 from treadle.distributed.layout import Layout, choose_layout, given_ranks
 from treadle.distributed.mesh import Mesh
-from treadle.engine.hardware import choose_device, return_freed_memory
+from treadle.engine.hardware import choose_device, return_freed_memory, use_expandable_segments
 from treadle.errors import require
 from treadle.inference.options import SyncOptions
 from treadle.loop.callback import Callback
@@ -39,6 +39,7 @@ from treadle.run.expert_balance import ExpertFrequencies, ExpertLoads, aux_loss_
 from treadle.run.inputs import open_inputs, task_class, with_loaded_objective
 from treadle.run.lifecycle import LoopParts, Result, Run, open_run, require_validation
 from treadle.run.models import load_models
+from treadle.run.out_of_memory import restarting
 from treadle.run.results import write_adapter, write_model
 from treadle.run.sizing.sizes import require_room
 from treadle.run.special_tokens import announce_rows
@@ -61,7 +62,11 @@ def train(
     """
     saved_rollouts = is_reinforcement(options) and options.rollout.saved is not None
     require(options.data.train is not None or saved_rollouts, "--data.train is missing.")
-    result = _on_ranks(options, partial(_train, _with_objective(options, objective), callbacks))
+
+    def start(options: LanguageOptions) -> Result:
+        return _on_ranks(options, partial(_train, _with_objective(options, objective), callbacks))
+
+    result = restarting(start, options)
     if is_reinforcement(options) and options.rollout.only:
         return result
     return LanguageResult.of(result, choose_device(options.device))
@@ -166,6 +171,7 @@ def _train(options: LanguageOptions, callbacks: Sequence[Callback], mesh: Mesh) 
             begin=partial(_write_start, run, tokenizer, source if own_base and not from_memory else None),
             before_save=cache(keep_base) if own_base and from_memory else lambda: None,
             export=partial(_export, run, policy.model, tokenizer, options.export) if task.trains else None,
+            micro_batch_size=lambda: batcher.budget,
             shrink=batcher.shrink,
             pinned=lambda: pinned | first_release.pin(run) | {"micro_batch_tokens": [asked, batcher.budget]},
             benchmarks=evaluations.benchmarks,
@@ -186,6 +192,7 @@ def _evaluate(options: LanguageOptions, mesh: Mesh) -> dict[str, float]:
         )
         context = Context(tokenizer, corpus, choose_device(options.device), mesh, resources, files=files)
         task = new_task(options, context, source)
+        use_expandable_segments(context.device)
         folder = mesh.ranks.decide(partial(results_folder, options.out))
         logger.info("Evaluating the weights of %s.", source.name)
         optim = replace(options.optim, schedule="constant")
@@ -245,9 +252,10 @@ def _write_start(run: Run, tokenizer: Any, base: ModelSource | None) -> None:
 
 
 def _export(run: Run, policy: Model, tokenizer: Any, options: ExportOptions, checkpoint: Checkpoint) -> None:
-    """Write model/, and under LoRA adapter/. A sharded model is read back from the checkpoint."""
+    """Write model/, and under LoRA adapter/. A model that is sharded or rounded is read back from the checkpoint."""
     return_freed_memory()
-    model = restore(checkpoint, lazy=True) if run.mesh.layout.splits else policy
+    is_exact = not (run.mesh.layout.splits or policy.storage.rounds_frozen)
+    model = policy if is_exact else restore(checkpoint, lazy=True)
     if has_lora(model):
         write_adapter(model, tokenizer, checkpoint, run.folder.path / "adapter", options.dtype)
     if options.merged:

@@ -17,8 +17,9 @@ from treadle.checkpoint.folder import RunFolder
 from treadle.checkpoint.format import Checkpoint
 from treadle.distributed.layout import Layout
 from treadle.distributed.mesh import Mesh
+from treadle.engine.determinism import deterministic
 from treadle.engine.engine import Engine
-from treadle.engine.hardware import make_deterministic
+from treadle.engine.hardware import choose_device, use_expandable_segments
 from treadle.engine.options import OptimOptions
 from treadle.engine.randomness import seed_everything
 from treadle.errors import require
@@ -38,6 +39,7 @@ from treadle.report.metrics_file import METRICS
 from treadle.report.reporters import reporters
 from treadle.report.run_log import console_log, run_log
 from treadle.report.secrets import redact
+from treadle.run.out_of_memory import OutOfMemoryMarks
 from treadle.run.settings import differences, repeatable_settings, stored_settings
 from treadle.seeds import derive_seed
 from treadle.tasks.options import RunOptions
@@ -79,6 +81,7 @@ class LoopParts:
     valid_identity: str  # metrics on other data cannot be compared with the best so far
     begin: Callable[[], None]  # called once any saved state is loaded and the folder is there
     export: Callable[[Checkpoint], None] | None  # writes model/; the engine holds that checkpoint's weights
+    micro_batch_size: Callable[[], int]
     shrink: Callable[[], str | None]  # makes the micro-batches smaller, and says to what
     pinned: Callable[[], dict[str, Any]]  # what a resume finds again in `Run.pinned`
     benchmarks: Evaluators = field(default_factory=dict)
@@ -117,6 +120,7 @@ class Run:
         """A checksum of the identity, and of the settings that a resume may change and that change its updates."""
         settings = jsonl.flatten(stored_settings(self.options), ".")
         deciding = {flag: value for flag, value in settings.items() if not flag.startswith(_BESIDE_THE_UPDATES)}
+        deciding["deterministic"] = bool(self.options.deterministic)  # stored journals have the default as false
         return hashlib.sha256(json_text([self._identity, deciding]).encode()).hexdigest()
 
     def schedule(self, steps_in: Callable[[int], int | None], default_lr: float, *, exact: bool = True) -> OptimOptions:
@@ -178,9 +182,12 @@ class Run:
         same_size = self.pinned.get("batch_size", resolved.batch_size) == resolved.batch_size
         pinned = {"decay_steps": resolved.optim.decay_steps, "batch_size": resolved.batch_size if same_size else None}
         evaluation = Evaluation(parts.valid, parts.test, parts.benchmarks, resolved.eval, resolved.seed)
+        alone = self.mesh.layout == Layout()
+        marks = OutOfMemoryMarks(parts.micro_batch_size, parts.shrink)
         everything = {
             **parts.callbacks,
             **(reporters(resolved.log, resolved.wandb, resolved.profile, settings) if ranks.first else {}),
+            **({} if alone else {"out of memory": marks}),
             **_named(callbacks),
             "recording": Recording(),
             "guard": Guard(resolved.guard),
@@ -215,8 +222,7 @@ class Run:
                 evaluation.test(self.state)
             folder.mark(finished=self.state.step, exported=result.step if result.step != self.state.step else None)
 
-        if self.mesh.layout == Layout():
-            engine.shrink = shrink
+        engine.shrink = shrink if alone else marks.mark_and_raise
         seed_everything(derive_seed(resolved.seed, "training", self.mesh.stream, self.state.step), engine.device)
         if folder.checkpoint:
             with self.timers("setup/resume"):
@@ -271,10 +277,10 @@ def open_run(options: RunOptions, mesh: Mesh) -> Iterator[Run]:
     path = path.absolute()  # a reward function may change the working directory
     with console_log(options.log.level if mesh.ranks.first else "error"), RunFolder(path, mesh.ranks) as folder:
         folder.open()
-        if options.deterministic:
-            make_deterministic()
+        device = choose_device(options.device)
+        use_expandable_segments(device)
         earlier = mesh.ranks.decide(lambda: earlier_notices(path)) if folder.checkpoint else []
-        with notices.scope(earlier):
+        with notices.scope(earlier), deterministic(options.deterministic, device):
             yield Run(options, folder, mesh)
 
 

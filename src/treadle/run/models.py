@@ -17,7 +17,7 @@ from treadle.model.loading.source import ModelSource
 from treadle.model.parallel.placement import place
 from treadle.run.fast_paths import on_fastest_paths
 from treadle.run.sizing.hardware import Hardware
-from treadle.run.sizing.sizes import suited_budget
+from treadle.run.sizing.sizes import Sizes, suited_budget
 from treadle.tasks.options import LanguageOptions
 from treadle.tasks.task import POLICY, LoadedModels, ModelBuilder, Task
 
@@ -41,8 +41,19 @@ def load_models(
         )
     models = on_fastest_paths(task, roles, dtype, aux_loss_weight if task.trains else 0.0)
 
-    suited = partial(suited_budget, task, source, Hardware.here(device), [role.model for role in roles.values()])
-    batcher = MicroBatcher(models, budget or mesh.ranks.decide(suited), shift=0 if task.scalar_head else 1, mesh=mesh)
+    def suited(*, compiles: bool) -> int:
+        hardware = Hardware.here(device)
+        sizes = None if compiles else Sizes(task, source, hardware, compiles=False)
+        return suited_budget(task, source, hardware, [role.model for role in roles.values()], sizes)
+
+    sized_here = device.type == "cuda" and options.micro_batch_tokens is None
+    batcher = MicroBatcher(
+        models,
+        budget or mesh.ranks.decide(partial(suited, compiles=True)),
+        shift=0 if task.scalar_head else 1,
+        mesh=mesh,
+        uncompiled_budget=partial(suited, compiles=False) if sized_here else None,
+    )
     longest = task.longest_sample()
     if longest > batcher.budget and (mesh.layout.pp > 1 or not models[POLICY].capabilities.chunks):
         logger.warning(
@@ -65,4 +76,5 @@ def load_models(
     )
     if device.type == "cpu":
         keep_freed_memory(frugal=bool(options.quantize))
-    return LoadedModels(engine, Offload(engine, enabled=getattr(options, "offload", False)), weightless), batcher
+    offload = Offload(engine, enabled=getattr(options, "offload", False))
+    return LoadedModels(engine, offload, weightless, compiles=options.compile is not False), batcher

@@ -47,11 +47,11 @@ class RunOptions:
     device: Device = "auto"
     """Where to train; auto takes CUDA, then Apple's MPS, then the CPU."""
     precision: Precision = "auto"
-    """Precision of the matmuls; auto takes bfloat16 where it is fast. Trained weights are float32 by default."""
+    """Precision of the matmuls; auto takes bfloat16 where it is fast, and float16 on older GPUs, such as a T4."""
     compile: bool | None = None
     """Compile the model with torch.compile. By default on for a CUDA device, and off elsewhere."""
-    deterministic: bool = False
-    """Use only deterministic GPU kernels, so that a run repeats bit for bit."""
+    deterministic: bool | None = None
+    """Use only deterministic kernels, so that a resume repeats every bit. By default on for a GPU; a CPU needs none."""
     optim: OptimOptions = field(default_factory=OptimOptions)
     parallel: ParallelOptions = field(default_factory=ParallelOptions)
     save: SaveOptions = field(default_factory=SaveOptions)

@@ -136,6 +136,7 @@ class LoadedModels:
     engine: Engine
     offload: Offload
     weightless: Model | None  # a copy of the policy for a sampler to fill, where the task asked for one
+    compiles: bool = True  # whether a sampler on CUDA compiles its layers
 
     def read(self, name: str, examples: Sequence[Example], *, hidden: bool = False) -> Tensor:
         """That model's log-probs, values or `hidden` states at each scored token, without gradients."""

@@ -91,15 +91,11 @@ class Trial:
 
 
 def _train_exactly(run: Callable[[], object], threads: int | None) -> None:
-    """Train with TF32 off. Afterwards undo the run's `--deterministic`, which is set for the whole process."""
+    """Train with TF32 off."""
     if threads:
         torch.set_num_threads(threads)
-    deterministic = torch.are_deterministic_algorithms_enabled()
-    try:
-        with full_precision():
-            run()
-    finally:
-        torch.use_deterministic_algorithms(deterministic)
+    with full_precision():
+        run()
 
 
 @contextmanager

@@ -1,13 +1,15 @@
 """The paged key-value cache. A page holds one token, so no memory is lost at the end of a prefix or a sample."""
 
+from collections.abc import Iterable
+
 import numpy as np
 import psutil
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from treadle.distributed.mesh import local
 from treadle.engine.hardware import total_memory
-from treadle.model import backbone
 from treadle.model.attention.interface import AttentionCall
 
 Pages = NDArray[np.int64]
@@ -63,15 +65,25 @@ class Cache:
         self._layers.clear()
 
 
-def default_budget(model: backbone.Model, copies: int = 0) -> int:
-    """In bytes: half of the memory that the model, its training and the sampler's `copies` leave, or a tenth of all.
+def training_bytes(weights: Iterable[Tensor]) -> int:
+    """Return what this rank holds of these weights, with the gradients and optimizer state of those that train."""
+    total = 0
+    for weight in weights:
+        shard = local(weight)
+        total += shard.nbytes
+        if weight.requires_grad:
+            total += _TRAINING_BYTES * shard.numel()
+    return total
+
+
+def default_budget(device: torch.device, held: int) -> int:
+    """In bytes: half of the memory that is left beside the `held` bytes, or a tenth of all.
 
     What is free at the moment plays no part. A resumed run would find more or less, batch its samples in another way,
     and so round differently.
     """
-    total = total_memory(model.device)
-    held = sum(weight.nbytes + _TRAINING_BYTES * weight.numel() * weight.requires_grad for weight in model.parameters())
-    return max((total - held - copies) // 2, total // 10)
+    total = total_memory(device)
+    return max((total - held) // 2, total // 10)
 
 
 def free_budget(device: torch.device) -> int:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from treadle.inference.native.scheduler import Slot, Span
 from treadle.model.recurrent.interface import RecurrentCall
+from treadle.model.recurrent.packed import Packing
 
 
 def prefill(spans: Sequence[Span], call: RecurrentCall) -> Tensor:
@@ -15,7 +16,7 @@ def prefill(spans: Sequence[Span], call: RecurrentCall) -> Tensor:
     for row, start, stop in spans:
         for first, end in pairwise([start, *(each.stop for each in row.path if start < each.stop < stop), stop]):
             inputs = [each[None, offset : offset + end - first] for each in call.inputs]
-            output, last = call.scan(inputs, row.states_at(first)[call.layer] if first else None)
+            output, last = _scan(call, inputs, row.states_at(first)[call.layer] if first else None)
             row.states_at(end)[call.layer] = last
             outputs.append(output[0])
             offset += end - first
@@ -38,3 +39,12 @@ class Steps:
         for row, view in zip(rows, views, strict=True):
             row.states[call.layer] = view
         return output[:, 0]
+
+
+def _scan(call: RecurrentCall, inputs: Sequence[Tensor], state: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Scan one stretch of a prompt, by the kernel for long rows if the operation has one."""
+    if call.packed_scan is None:
+        return call.scan(inputs, state)
+    packing = Packing([inputs[0].shape[1]], inputs[0].device)
+    output, last = call.packed_scan([tensor[0] for tensor in inputs], state, packing)
+    return output[None], last

@@ -65,7 +65,10 @@ class NativeSampler:
         max_running: int | None = None,
         compile: bool = True,
         check_stop: Callable[[], None] = lambda: None,
+        held_bytes: Callable[[], int] | None = None,
     ) -> None:
+        """`held_bytes` gives the memory that the cache must leave free. By default that is for training this model."""
+        self._held_bytes = held_bytes or (lambda: cache.training_bytes(model.parameters()))
         require(max_running is None or max_running >= 1, f"max_running is {max_running}. It must be at least 1.")
         self._model, self._takes_images = model, images_of(tokenizer) is not None
         self._decode = Decoder(tokenizer)
@@ -86,7 +89,7 @@ class NativeSampler:
             return []
         decodings = [self._decoding(index, request, sampling) for index, request in enumerate(requests)]
         generation = self._generation(self._takes_images and has_images(decodings), sampling.routing)
-        budget = cache.default_budget(self._model, generation.copied_bytes)
+        budget = cache.default_budget(self._model.device, self._held_bytes() + generation.copied_bytes)
         pages = self._most_pages(decodings, generation.page_bytes, budget)
         writer = TokenWriter(sampling, self._decode, on_token, self._check_stop)
         generation.generate(decodings, writer, pages, self._max_running or generation.most_rows)

@@ -27,6 +27,8 @@ def started_workers(
     model: tuple[Model, Any],
     scratch: Path,
     check_stop: Callable[[], None],
+    *,
+    compiles: bool,
 ) -> Iterator[WorkerPool]:
     """A pool that lasts as long as the block. `model` is a weightless copy of the policy, and its tokenizer."""
     count, device, threads = options.count, engine.device.type, torch.get_num_threads()
@@ -43,7 +45,9 @@ def started_workers(
             if options.overlaps_training:
                 torch.set_num_threads(threads)
         pickled, device = pickler().dumps(model), "cpu" if device == "mps" else device
-        setups = [WorkerSetup(pickled, device, engine.dtype, threads, options.cache_bytes, gpu) for gpu in gpus]
+        setups = [
+            WorkerSetup(pickled, device, engine.dtype, threads, options.cache_bytes, gpu, compiles) for gpu in gpus
+        ]
         gpus_each = int(device == "cuda" and not local)
         yield stack.enter_context(
             closing(WorkerPool(ray, setups, gpus_each, sync, scratch, check_stop, options.timeout))

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 
-from treadle.engine.hardware import keep_freed_memory, limit_cpu_matmul_cache
+from treadle.engine.hardware import keep_freed_memory, limit_cpu_matmul_cache, use_expandable_segments
 from treadle.errors import TreadleError
 from treadle.inference.native.sampler import NativeSampler
 from treadle.inference.ray.transport import Bucket, Channel, Contents, Rendezvous, checksums, contents
@@ -33,6 +33,7 @@ class WorkerSetup:
     threads: int
     cache_bytes: int | None
     gpu: str | None = None  # on a local Ray, which knows nothing of the trainer's GPUs
+    compiles: bool = True  # whether the sampler compiles its layers on CUDA
 
 
 @dataclass
@@ -53,12 +54,14 @@ class Worker:
         keep_freed_memory()
         limit_cpu_matmul_cache()
         self._setup, self._device = setup, torch.device(setup.device)
+        use_expandable_segments(self._device)
         model, tokenizer = pickle.loads(setup.model)
         self._model = model.requires_grad_(False).to(self._device)
-        self._sampler = NativeSampler(self._model, tokenizer, cache_bytes=setup.cache_bytes)
+        self._sampler = NativeSampler(self._model, tokenizer, cache_bytes=setup.cache_bytes, compile=setup.compiles)
         self._change = threading.Condition()
         self._inbox: deque[_Running] = deque()
         self._held, self._parked, self._version = True, False, 0
+        self._syncs = 0  # the sampler copies the weights again only when this has changed
         self._idle, self._progress = 0.0, time.perf_counter()  # when it last gave a token, began to wait or went on
         threading.Thread(target=self._serve, name="generation", daemon=True).start()
 
@@ -118,6 +121,7 @@ class Worker:
         sums = checksums({name: self._model.get_parameter(name) for name in checked})
         with self._change:
             self._held, self._version = False, version
+            self._syncs += 1
             self._change.notify_all()
         return sums
 
@@ -178,7 +182,7 @@ class Worker:
         half = self._setup.dtype != torch.float32
         try:
             with torch.autocast(self._device.type, self._setup.dtype if half else None, enabled=half):
-                self._sampler.serve(between_tokens, sampling, on_token, on_done)
+                self._sampler.serve(between_tokens, sampling, on_token, on_done, version=lambda: self._syncs)
         except Exception as error:
             unexpected = TreadleError(f"A worker failed:\n{traceback.format_exc()}")
             for entry in running.values():

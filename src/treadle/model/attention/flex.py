@@ -13,30 +13,52 @@ from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attent
 from treadle.batching.planner import Chunk
 from treadle.engine.hardware import upload
 from treadle.model.attention.interface import AttentionCall
-from treadle.model.compiler import Compiled
+from treadle.model.compiler import Compiled, WrongResult
 
 PATH = "FlexAttention"
 BLOCK = 128
 FEWEST_QUERIES = BLOCK + 1  # fewer would take other kernels than the one that was probed
 
 
+def _square_tiles(size: int) -> dict[str, int]:
+    sides = ("fwd_BLOCK_M", "fwd_BLOCK_N", "bwd_BLOCK_M1", "bwd_BLOCK_N1", "bwd_BLOCK_M2", "bwd_BLOCK_N2")
+    return dict.fromkeys(sides, size) | {"num_stages": 1, "num_warps": 4}
+
+
+# The kernel's options, from the fastest to those that need the least shared memory. With wide heads, torch's own choice
+# does not fit a consumer GPU.
+TILES = {"torch's own": None, "32 by 32": _square_tiles(32), "16 by 16": _square_tiles(16)}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What a probe has found for attention of one size: the key of `TILES` that works, or why none does."""
+
+    tiles: str = next(iter(TILES))
+    why_not: str | None = None
+
+
 class Flex:
     """One model's use of FlexAttention. It is given up where `probe` finds a fault, or the kernel fails."""
 
-    def __init__(self, device: torch.device, window: int | None, probe: Callable[[AttentionCall], str | None]) -> None:
+    def __init__(self, device: torch.device, window: int | None, probe: Callable[[AttentionCall], Verdict]) -> None:
         self.device, self.window = device, window
         self.kernel = Compiled(attend, PATH)
         self._probe = probe
 
-    def takes(self, call: AttentionCall) -> bool:
-        if not self.kernel.failure and (reason := _obstacle(call) or self._probe(call)):
-            self.kernel.give_up(reason)
-        return not self.kernel.failure
+    def __call__(self, call: AttentionCall, inputs: Callable[[], tuple[Tensor, Tensor, BlockMask]]) -> Tensor | None:
+        """Attend in a layer that is not compiled, or return None. `inputs` gives all keys and values, and the mask."""
 
-    def __call__(self, call: AttentionCall, key: Tensor, value: Tensor, mask: BlockMask) -> Tensor | None:
-        """Attention in a layer that is not compiled, or None if the kernel fails."""
-        inputs = (tensor.contiguous() for tensor in (call.query, key, value))  # other strides would be compiled anew
-        return self.kernel.run(*inputs, mask, call.scale, call.softcap, call.sinks)
+        def check() -> None:
+            if reason := _obstacle(call) or self._probe(call).why_not:
+                raise WrongResult(reason)
+
+        def run() -> Tensor:
+            key, value, mask = inputs()
+            dense = [tensor.contiguous() for tensor in (call.query, key, value)]  # other strides would compile anew
+            return self.kernel(*dense, mask, call.scale, call.softcap, call.sinks, self._probe(call).tiles)
+
+        return self.kernel.run(run, check, kind=(call.layer, call.dropout, torch.is_grad_enabled()))
 
 
 @dataclass
@@ -47,6 +69,7 @@ class InCompiledLayer:
     windowed: BlockMask
     window: int | None
     carried: tuple[Tensor, ...]  # the keys and the values of all earlier chunks, if there are any
+    tiles: str
     made: tuple[Tensor, ...] = ()  # this chunk's, after the call
 
     @property
@@ -60,7 +83,7 @@ class InCompiledLayer:
         if self.carried:
             key, value = torch.cat([self.carried[0], key], dim=2), torch.cat([self.carried[1], value], dim=2)
         mask = self.windowed if call.window else self.full
-        return attend(call.query, key, value, mask, call.scale, call.softcap, call.sinks)
+        return attend(call.query, key, value, mask, call.scale, call.softcap, call.sinks, self.tiles)
 
 
 def _obstacle(call: AttentionCall) -> str | None:
@@ -108,11 +131,14 @@ def attend(
     mask: BlockMask,
     scale: float,
     softcap: float | None,
-    sinks: Tensor | None = None,
+    sinks: Tensor | None,
+    tiles: str,
 ) -> Tensor:
     """[1, heads, tokens, head_dim] in, and [1, tokens, heads, head_dim] out."""
     capping = (lambda score, batch, head, q, k: softcap * torch.tanh(score / softcap)) if softcap else None
-    kernel: Any = partial(flex_attention, query, key, value, capping, mask, scale=scale, enable_gqa=True)
+    kernel: Any = partial(
+        flex_attention, query, key, value, capping, mask, scale=scale, enable_gqa=True, kernel_options=TILES[tiles]
+    )
     if sinks is None:
         return kernel().transpose(1, 2)
     output, found = kernel(return_aux=AuxRequest(lse=True))

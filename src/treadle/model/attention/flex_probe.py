@@ -1,8 +1,9 @@
 """Checks that FlexAttention runs here at a model's sizes, and gives the results of segment-by-segment attention."""
 
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from itertools import product
 
 import numpy as np
@@ -11,11 +12,12 @@ from torch import Tensor
 
 from treadle.batching.planner import Chunk, paths_of, plan
 from treadle.data.sample import Sample
-from treadle.engine.hardware import full_precision
-from treadle.model.attention.flex import BLOCK, Flex
+from treadle.engine.hardware import full_precision, out_of_memory
+from treadle.model.attention import flex
+from treadle.model.attention.flex import BLOCK, PATH, TILES, Verdict, block_mask
 from treadle.model.attention.forest import ForestAttention
 from treadle.model.attention.interface import AttentionCall
-from treadle.model.compiler import aside
+from treadle.model.compiler import Compiled, WrongResult, aside, does_not_compile, first_that_fits
 
 
 @dataclass(frozen=True)
@@ -33,33 +35,56 @@ class _Kernel:
     dtype: torch.dtype
 
 
-def why_not_flex(call: AttentionCall) -> str | None:
+def probe_flex(call: AttentionCall) -> Verdict:
+    """Find the largest tiles with which FlexAttention runs such calls, and check its results with them."""
     _, heads, _, width = call.query.shape
     sizes = (heads, call.key.shape[1], width, call.value.shape[3], call.sinks is not None)
     return _probe(_Kernel(*sizes, call.scale, call.softcap, call.key.device, call.key.dtype))
 
 
 @cache
-def _probe(kernel: _Kernel) -> str | None:
-    """Two trees with a branch, over several blocks and two chunks; with and without a window, and gradients."""
+def _probe(kernel: _Kernel) -> Verdict:
+    try:
+        with warnings.catch_warnings(action="ignore"), full_precision(), aside():
+            return Verdict(tiles=first_that_fits(list(TILES), partial(_check, kernel)))
+    except WrongResult as error:
+        return Verdict(why_not=str(error))
+    except Exception as error:  # the compiler's errors have no common class
+        if out_of_memory(error):
+            raise
+        return Verdict(why_not=does_not_compile(error))
+
+
+def _check(kernel: _Kernel, tiles: str) -> None:
+    """Try two trees with a branch, over several blocks and two chunks; with and without a window, and gradients."""
     tokens = np.random.default_rng(0).integers(0, 99, size=(3, 2 * BLOCK + 21))
     tokens[1, : BLOCK + 9] = tokens[0, : BLOCK + 9]
     paths = paths_of([Sample(row, np.arange(len(row)) > 0) for row in tokens])
     chunk = next(chunk for chunk in plan([paths], 4 * BLOCK + 5) if chunk.last)
-    tolerance, flex = 1e-4 if kernel.dtype == torch.float32 else 2e-2, Flex(kernel.device, None, lambda call: None)
+    tolerance = 1e-4 if kernel.dtype == torch.float32 else 2e-2
     for window, gradients in product((None, BLOCK + 30), (True, False)):
-        with warnings.catch_warnings(action="ignore"), torch.set_grad_enabled(gradients), full_precision(), aside():
-            expected, found = (_run(kernel, chunk, window, each) for each in (None, flex))
-        if flex.kernel.failure:
-            return flex.kernel.failure
-        if not all(
-            (ours - theirs).norm() <= tolerance * theirs.norm() for ours, theirs in zip(found, expected, strict=True)
-        ):
-            return "it gives other results than segment-by-segment attention"
-    return None
+        with torch.set_grad_enabled(gradients):
+            found = _run(kernel, chunk, window, partial(_by_flex, chunk, tiles))
+            expected = _run(kernel, chunk, window, partial(_by_segment, chunk))
+        for ours, theirs in zip(found, expected, strict=True):
+            agrees = (ours - theirs).norm() <= tolerance * theirs.norm()
+            if not agrees:
+                raise WrongResult("it gives other results than segment-by-segment attention")
 
 
-def _run(kernel: _Kernel, chunk: Chunk, window: int | None, flex: Flex | None) -> list[Tensor]:
+def _by_flex(chunk: Chunk, tiles: str, call: AttentionCall, carried: tuple[Tensor, ...]) -> Tensor:
+    key = torch.cat([carried[0], call.key], dim=2)
+    value = torch.cat([carried[1], call.value], dim=2)
+    dense = [tensor.contiguous() for tensor in (call.query, key, value)]
+    mask = block_mask(chunk, call.window, key.device)
+    return Compiled(flex.attend, PATH)(*dense, mask, call.scale, call.softcap, call.sinks, tiles)
+
+
+def _by_segment(chunk: Chunk, call: AttentionCall, carried: tuple[Tensor, ...]) -> Tensor:
+    return ForestAttention(chunk, [{0: carried}])(call)
+
+
+def _run(kernel: _Kernel, chunk: Chunk, window: int | None, attention: Callable[..., Tensor]) -> list[Tensor]:
     generator, size, half = torch.Generator().manual_seed(0), chunk.stop - chunk.start, kernel.dtype != torch.float32
 
     def drawn(heads: int, length: int, width: int) -> Tensor:
@@ -70,9 +95,9 @@ def _run(kernel: _Kernel, chunk: Chunk, window: int | None, flex: Flex | None) -
     shapes = [(kernel.heads, size, kernel.width), *((kernel.kv_heads, *side) for side in sides)]
     sinks = torch.linspace(0, 5, kernel.heads, device=kernel.device) if kernel.sinks else None
     query, key, value, *carried = inputs = [drawn(*shape).requires_grad_(torch.is_grad_enabled()) for shape in shapes]
-    attention = ForestAttention(chunk, [{0: (carried[0], carried[1])}], flex=flex)
+    call = AttentionCall(0, query, key, value, kernel.scale, window, kernel.softcap, 0.0, sinks)
     with torch.autocast(kernel.device.type, kernel.dtype if half else None, enabled=half):
-        output = attention(AttentionCall(0, query, key, value, kernel.scale, window, kernel.softcap, 0.0, sinks))
+        output = attention(call, tuple(carried))
     upstream = drawn(kernel.heads, size, kernel.value_width).transpose(1, 2)
     grads = torch.autograd.grad(output, inputs, upstream) if output.requires_grad else ()
     return [tensor.float() for tensor in (output.detach(), *grads)]

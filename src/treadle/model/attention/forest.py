@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -14,12 +14,14 @@ from torch.nn.attention.flex_attention import BlockMask
 from torch.utils.checkpoint import checkpoint
 
 from treadle import fallbacks
-from treadle.batching.forest import Ints
-from treadle.batching.planner import Chunk
+from treadle.batching.forest import Ints, grow
+from treadle.batching.planner import Chunk, paths_of
+from treadle.data.sample import Sample
 from treadle.engine.hardware import upload
 from treadle.model.attention import flex as flex_kernel
 from treadle.model.attention.flex import Flex, InCompiledLayer, block_mask
 from treadle.model.attention.interface import Attend, AttentionCall
+from treadle.model.compiler import EXAMPLE_TOKENS, resized
 from treadle.model.cpu.kernels import attention as kernel
 from treadle.model.recurrent.forest import ForestScan
 from treadle.model.recurrent.interface import RecurrentCall
@@ -73,9 +75,8 @@ class ForestAttention:
         if self._lookahead is not None:
             return self._by_segment(call, chunks)
         window = call.window if call.window and call.window < self._depth else None
-        if self._flex and self._flex.takes(call):
-            key, value = _joined(chunks) if self._carried else chunks[0]
-            output = self._flex(call, key, value, self._mask(window, key.device, call.grid))
+        if self._flex:
+            output = self._flex(call, partial(self._flex_inputs, chunks, window, call.grid))
             if output is not None:
                 return output
         flat = [tensor for pair in chunks for tensor in pair]
@@ -96,19 +97,34 @@ class ForestAttention:
     def _scan(self) -> ForestScan:
         return ForestScan(self._chunk)
 
+    @property
+    def length(self) -> int:
+        return self._chunk.stop - self._chunk.start
+
+    @property
+    def can_be_traced(self) -> bool:
+        """Only FlexAttention can run inside a compiled layer, and it takes no very short micro-batch."""
+        return self._flex is not None
+
     @contextmanager
-    def traced(self, layer: int) -> Iterator[Attend | None]:
-        """This attention for one compiled layer. A micro-batch too short for FlexAttention has no such form."""
-        if self._flex is None:
-            yield None
-            return
+    def traced(self, layer: int, tiles: str) -> Iterator[Attend]:
+        """Give this attention for one compiled layer."""
+        assert self._flex
         window, device = self._flex.window, self._flex.device
         carried = _joined([layers[layer] for layers in self._carried]) if self._carried else ()
-        attend = InCompiledLayer(self._mask(None, device), self._mask(window, device), window, carried)
+        attend = InCompiledLayer(self._mask(None, device), self._mask(window, device), window, carried, tiles)
         yield attend
         if attend.made:
             self._keep(layer, *attend.made)
             fallbacks.ran(flex_kernel.PATH)
+
+    def example(self, layer: int) -> "ForestAttention":
+        """Return the attention of a fixed forest, whose chunk follows an earlier one if this micro-batch does."""
+        chunk = _example_chunk(continues=bool(self._carried))
+        carried: list[KeysValues] = []
+        if self._carried:
+            carried.append({layer: tuple(resized(side, 2, chunk.start) for side in self._carried[0][layer])})
+        return ForestAttention(chunk, carried, flex=self._flex)
 
     def reference(self) -> Attend:
         return ForestAttention(self._chunk, self._carried)
@@ -136,6 +152,12 @@ class ForestAttention:
         )
         return self._ranges[grid]
 
+    def _flex_inputs(
+        self, chunks: list[tuple[Tensor, ...]], window: int | None, grid: int
+    ) -> tuple[Tensor, Tensor, BlockMask]:
+        key, value = _joined(chunks) if self._carried else chunks[0]
+        return key, value, self._mask(window, key.device, grid)
+
     def _mask(self, window: int | None, device: torch.device, grid: int = 1) -> BlockMask:
         if (window, grid) not in self._masks:
             self._masks[window, grid] = block_mask(self._chunk, window, device, grid)
@@ -162,6 +184,18 @@ class ForestAttention:
                 explicit = call.softcap or call.sinks is not None
                 outputs.append(checkpoint(_tile, *inputs, use_reentrant=False) if explicit else _tile(*inputs))
         return torch.cat([output.transpose(1, 2) for output in outputs], dim=1)
+
+
+@cache
+def _example_chunk(*, continues: bool) -> Chunk:
+    """Return the last `EXAMPLE_TOKENS` of a forest that has a tree with two branches, and one with none."""
+    earlier = 301 if continues else 0
+    trunk = np.zeros(earlier + 150, np.int64)
+    rows = [np.append(trunk, np.full(350, 1)), np.append(trunk, np.full(250, 2)), np.full(EXAMPLE_TOKENS - 750, 3)]
+    forest = grow(paths_of([Sample(row, np.ones(len(row), bool)) for row in rows], shift=0))
+    if continues:
+        return Chunk(forest, (0, earlier, len(forest)), number=1)
+    return Chunk(forest, (0, len(forest)))
 
 
 def _joined(chunks: list[tuple[Tensor, ...]]) -> tuple[Tensor, ...]:

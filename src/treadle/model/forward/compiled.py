@@ -1,17 +1,21 @@
 """Whole decoder layers under torch.compile, once for every length. Each is checked against itself uncompiled."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
+from treadle.model.attention.flex import TILES
 from treadle.model.attention.interface import Attend, AttentionCall
 from treadle.model.backbone import Model, layers_of
-from treadle.model.compiler import Compiled, aside
-from treadle.model.running import current_pass
+from treadle.model.compiler import Compiled, first_that_fits, resized
+from treadle.model.forward.compiled_check import check_module
+from treadle.model.running import current_pass, running
 
 PATH = "torch.compile"
 
@@ -20,78 +24,99 @@ PATH = "torch.compile"
 class Traceable(Protocol):
     """An `Attend` function that can also run inside a compiled layer."""
 
+    @property
+    def length(self) -> int:
+        """The number of tokens in the pass."""
+
+    @property
+    def can_be_traced(self) -> bool: ...
+
     def __call__(self, call: AttentionCall) -> Tensor: ...
 
-    def traced(self, layer: int) -> AbstractContextManager[Attend | None]:
-        """That layer's attention in a form that the compiler can follow, or None where this pass has no such form."""
+    def traced(self, layer: int, tiles: str) -> AbstractContextManager[Attend]:
+        """Give that layer's attention in a form that the compiler can follow. `tiles` is a key of `TILES`."""
+
+    def example(self, layer: int) -> "Traceable":
+        """Return the attention of a short pass that needs the same graph, and whose sizes no data decides."""
 
     def reference(self) -> Attend:
-        """The same attention by other means, to check the compiled layer against."""
+        """Return the same attention by other means, to check the compiled layer against."""
 
 
-def compile_layers(model: Model, path: str = PATH) -> None:
-    """The layers share their compiled code, and fall back together. `path` names them in the run's summary."""
-    compiled = Compiled(_forward, path)
+def compile_layers(model: Model, path: str = PATH) -> Compiled:
+    """Compile the model's layers. They share their code and fall back together, under the name `path`."""
+    compiled = Compiled(stock_forward, path)
+    tiles: dict[Hashable, str] = {}
     for index, layer in enumerate(layers_of(model)):
-        layer.forward = _CompiledLayer(layer, index, compiled)
+        layer.forward = _CompiledLayer(layer, index, compiled, tiles)
+    return compiled
 
 
-def _forward(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    return type(layer).forward(layer, *args, **kwargs)
+def stock_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return type(module).forward(module, *args, **kwargs)
 
 
 class _CompiledLayer:
-    """A layer's `forward`."""
+    """A layer's `forward`. `tiles` has the size of attention's tiles that fits the GPU, for each kind of layer."""
 
-    def __init__(self, layer: nn.Module, index: int, compiled: Compiled) -> None:
-        self._layer, self._index, self._compiled = layer, index, compiled
+    def __init__(self, layer: nn.Module, index: int, compiled: Compiled, tiles: dict[Hashable, str]) -> None:
+        self._layer = layer
+        self._index = index
+        self._compiled = compiled
+        self._tiles = tiles
         self._trains = any(weight.requires_grad for weight in layer.parameters())
-        self._checked: set[bool] = set()  # with gradients and without, which are compiled apart
+        self._shapes = tuple(weight.shape for weight in layer.parameters())
 
     def __call__(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         attend = kwargs.get("treadle_attend")
-        if running := current_pass():
-            running.calls = self._index
-        if self._compiled.failure or not isinstance(attend, Traceable):
-            return _forward(self._layer, hidden_states, *args, **kwargs)
-
-        def call(forward: Callable[..., Any], attend: Attend, hidden: Tensor) -> Any:
-            if running := current_pass():
-                running.calls = self._index  # a layer may run several times here, and has one attention
-            return forward(self._layer, hidden, *args, **kwargs | {"treadle_attend": attend})
+        if not (isinstance(attend, Traceable) and attend.can_be_traced):
+            self._set_call_number()
+            return stock_forward(self._layer, hidden_states, *args, **kwargs)
 
         gradients = torch.is_grad_enabled()
         if gradients and self._trains and not hidden_states.requires_grad:
             hidden_states = hidden_states.detach().requires_grad_()  # or the first layer would be compiled apart
-        with attend.traced(self._index) as traced:
-            if traced is not None and gradients not in self._checked:
-                stock = partial(call, _forward, attend.reference())
-                self._check(partial(call, self._compiled.attempt, traced), stock, hidden_states)
-                self._checked.add(gradients)
-            output = None if traced is None else call(self._compiled.run, traced, hidden_states)
-        return call(_forward, attend, hidden_states) if output is None else output
+        kind = (self._shapes, gradients)
 
-    def _check(self, compiled: Callable[[Tensor], Any], stock: Callable[[Tensor], Any], hidden: Tensor) -> None:
-        ours = _results(compiled, hidden)
-        if ours and not all(map(_agree, ours, _results(stock, hidden))):
-            self._compiled.give_up("a compiled layer gives other results than the stock one")
+        def call() -> Any:
+            return self._run_compiled(attend, self._tiles[kind], args, kwargs, hidden_states)
 
+        def check() -> None:
+            known = [self._tiles[kind]] if kind in self._tiles else list(TILES)
+            self._tiles[kind] = first_that_fits(known, partial(self._check, attend, args, kwargs, hidden_states))
 
-def _results(layer: Callable[[Tensor], Any], hidden: Tensor) -> list[Tensor]:
-    """A layer's output and its input's gradient. It leaves no trace in the weights' gradients or the random state."""
-    leaf = hidden.detach().requires_grad_(hidden.requires_grad)
-    with torch.random.fork_rng([hidden.device] if hidden.is_cuda else []), aside():
-        output = layer(leaf)
+        output = self._compiled.run(call, check, kind=(self._index, gradients))
         if output is None:
-            return []
-        results = [output[0] if isinstance(output, tuple) else output]
-        if leaf.requires_grad and torch.is_grad_enabled():
-            results += torch.autograd.grad(results[0], leaf, torch.randn_like(results[0]))
-    return [tensor.detach() for tensor in results]
+            return self._run(stock_forward, attend, args, kwargs, hidden_states)
+        return output
 
+    def _check(self, attend: Traceable, args: Any, kwargs: Any, hidden: Tensor, tiles: str) -> None:
+        """Compile and check the layer on the pass's own inputs, cut or repeated to the length of an example."""
+        example = attend.example(self._index)
 
-def _agree(ours: Tensor, stock: Tensor) -> bool:
-    """On three tokens in four, since rounding may send a token to another expert."""
-    half = stock.dtype != torch.float32 or torch.is_autocast_enabled(stock.device.type)
-    close = (ours.float() - stock).norm(dim=-1) <= (5e-2 if half else 5e-3) * stock.float().norm(dim=-1)
-    return bool(close.float().mean() >= 0.75 or not stock.isfinite().all())
+        def like_example(tensor: Tensor) -> Tensor:
+            if attend.length not in tensor.shape:
+                return tensor
+            return resized(tensor, tensor.shape.index(attend.length), example.length)
+
+        args, kwargs = tree_map_only(Tensor, like_example, (args, kwargs))
+        ranks = -(-attend.length // hidden.shape[1])  # under sequence parallelism, each has a share of the tokens
+        hidden = resized(hidden, 1, -(-example.length // ranks))
+        forward = current_pass()
+        with running(replace(forward, positions=like_example(forward.positions))) if forward else nullcontext():
+            compiled = partial(self._run_compiled, example, tiles, args, kwargs)
+            stock = partial(self._run, stock_forward, example.reference(), args, kwargs)
+            check_module(compiled, stock, hidden, list(self._layer.parameters()))
+
+    def _run_compiled(self, attend: Traceable, tiles: str, args: Any, kwargs: Any, hidden: Tensor) -> Any:
+        with attend.traced(self._index, tiles) as traced:
+            return self._run(self._compiled, traced, args, kwargs, hidden)
+
+    def _run(self, forward: Callable[..., Any], attend: Attend, args: Any, kwargs: Any, hidden: Tensor) -> Any:
+        self._set_call_number()
+        return forward(self._layer, hidden, *args, **kwargs | {"treadle_attend": attend})
+
+    def _set_call_number(self) -> None:
+        """Compiled layers do not count their one attention each, and a layer may run several times in a check."""
+        if forward := current_pass():
+            forward.calls = self._index

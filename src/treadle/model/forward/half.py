@@ -12,6 +12,7 @@ from treadle.engine.hardware import autocast_kind
 from treadle.model.backbone import Model
 
 EXPERTS = "grouped matmul"
+_GROUPING_GPUS = (9, 10)  # major compute capabilities
 
 
 def skip_adapter_casts(model: Model) -> None:
@@ -25,36 +26,45 @@ def is_expert_stack(module: nn.Module) -> bool:
     return {"is_transposed", "num_experts"} <= vars(module).keys()  # as transformers marks them
 
 
-def group_experts(model: Model, dtype: torch.dtype) -> None:
-    """Run each layer's experts as two grouped matmuls in bfloat16. In any other type, torch loops over the experts."""
-    for module in model.modules():
-        if is_expert_stack(module):
-            if dtype == torch.bfloat16:
-                module.forward = partial(_experts, module)
-            else:
-                fallbacks.fell_back(EXPERTS, "it needs --precision bfloat16, so the experts run one by one")
+def group_experts(model: Model, dtype: torch.dtype, device: torch.device) -> None:
+    """Run each layer's experts as two grouped matmuls in 16 bits, and tell the run if torch has no such kernel."""
+    stacks = [module for module in model.modules() if is_expert_stack(module)]
+    reason = _why_experts_loop(dtype, device) if stacks else None
+    if reason:
+        fallbacks.fell_back(EXPERTS, f"{reason}, so the experts run one by one")
+    if dtype != torch.float32:
+        for stack in stacks:
+            stack.forward = partial(_experts, stack, reason is None)
 
 
-def _experts(module: nn.Module, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _why_experts_loop(dtype: torch.dtype, device: torch.device) -> str | None:
+    if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] not in _GROUPING_GPUS:
+        return "torch has that kernel only for Hopper and Blackwell data-centre GPUs"
+    return None if dtype == torch.bfloat16 else "it needs --precision bfloat16"
+
+
+def _experts(module: nn.Module, grouped: bool, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     from transformers.integrations.moe import grouped_mm_experts_forward
 
-    if not torch.is_autocast_enabled(autocast_kind(hidden_states)):
+    kind = autocast_kind(hidden_states)
+    if not torch.is_autocast_enabled(kind):
         return type(module).forward(module, hidden_states, *args, **kwargs)
-    if not torch.compiler.is_compiling():  # a compiled layer is checked against this
+    if grouped and not torch.compiler.is_compiling():  # a compiled layer is checked against this
         fallbacks.ran(EXPERTS)
-    stand_in: Any = _InBfloat16(module)
+    stand_in: Any = _Cast(module, torch.get_autocast_dtype(kind))
     return grouped_mm_experts_forward(stand_in, hidden_states, *args, **kwargs)
 
 
-class _InBfloat16:
+class _Cast:
     """A module whose weights are cast as they are read. Autocast does not know the grouped matmul."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, dtype: torch.dtype) -> None:
         self._module = module
+        self._dtype = dtype
 
     def __getattr__(self, name: str) -> Any:
         value = getattr(self._module, name)
-        return value.bfloat16() if isinstance(value, Tensor) else value
+        return value.to(self._dtype) if isinstance(value, Tensor) else value
 
 
 def narrow_reference(model: Model, others: Iterable[Model], dtype: torch.dtype) -> None:

@@ -18,14 +18,14 @@ from treadle.engine.hardware import autocast_kind, upload
 from treadle.engine.inject import inject
 from treadle.engine.output import Output
 from treadle.model.attention.flex import Flex
-from treadle.model.attention.flex_probe import why_not_flex
+from treadle.model.attention.flex_probe import probe_flex
 from treadle.model.attention.forest import ForestAttention, KeysValues
 from treadle.model.backbone import Model, hidden_states, our_operations, stock_hidden_states, tower_weights
 from treadle.model.capabilities import ALL, Capabilities
 from treadle.model.forward.compiled import compile_layers
 from treadle.model.forward.embedding import adding_rows
 from treadle.model.forward.experts import Balance
-from treadle.model.forward.head import Head, with_column
+from treadle.model.forward.head import Head, part_rows, with_column
 from treadle.model.forward.softmax import CompiledSoftmax, plain_logprobs
 from treadle.model.forward.stock_passes import Inputs, stock_passes
 from treadle.model.forward.teacher import TEACHER, TeacherHead
@@ -89,10 +89,10 @@ class LogProbModel(nn.Module):
         self.model, self.capabilities, self.scalar = model, capabilities, scalar
         self.temperature, self.dropout, self.teacher = temperature, dropout, teacher
         self.device, self.vision = device or model.device, vision
-        self.flex = Flex(self.device, shape_of(model.config).window, why_not_flex) if flex else None
-        self.softmax = CompiledSoftmax() if compiled else None
-        if compiled and capabilities.compiles:
-            compile_layers(model)
+        self.flex = Flex(self.device, shape_of(model.config).window, probe_flex) if flex else None
+        rows = part_rows(self.device, shape_of(model.config).vocabulary)
+        self.softmax = CompiledSoftmax(rows) if compiled else None
+        self._compiled_layers = compile_layers(model) if compiled and capabilities.compiles else None
         self.balance = (
             Balance(model, aux_loss_weight, compiled=compiled and capabilities.compiles) if aux_loss_weight else None
         )
@@ -101,6 +101,13 @@ class LogProbModel(nn.Module):
         self.vocabulary: VocabularySplit | None = None
         self.sharded = self.replays_routing = False
         self.keeps_gradients = self.keeps_weights = False  # whether FSDP leaves them whole between micro-batches
+
+    @property
+    def gave_up_compiling(self) -> bool:
+        """Whether layers or a softmax that were meant to be compiled now run as they are, and so need more memory."""
+        layers_failed = self._compiled_layers is not None and self._compiled_layers.failure is not None
+        softmax_failed = self.softmax is not None and self.softmax.compiled.failure is not None
+        return layers_failed or softmax_failed
 
     def train(self, mode: bool = True) -> Self:
         return super().train(mode and self.dropout)

@@ -1,6 +1,7 @@
 """Cuts a language task's global batch into micro-batches, and gives the engine the forward step for each."""
 
 import copy
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -28,6 +29,8 @@ from treadle.model.forward.logprob_model import CarriedState, LogProbModel, Micr
 from treadle.model.objective import Objective, Scores, TokenBatch, Unit
 from treadle.model.quantized import QuantizedLinear
 from treadle.model.shape import shape_of
+
+logger = logging.getLogger(__name__)
 
 _SMALLEST_BUDGET = 16
 _PIPELINE_FILL = 4  # micro-batches wanted for each pipeline rank
@@ -73,9 +76,19 @@ class MicroBatcher:
     """Splits batches for some named log-prob models, by a token budget that falls when memory runs out."""
 
     def __init__(
-        self, models: Mapping[str, LogProbModel], budget: int, *, shift: int = 1, mesh: Mesh | None = None
+        self,
+        models: Mapping[str, LogProbModel],
+        budget: int,
+        *,
+        shift: int = 1,
+        mesh: Mesh | None = None,
+        uncompiled_budget: Callable[[], int] | None = None,
     ) -> None:
-        """With `shift` 0, a scored token is read at its own position, as a reward model's last token is."""
+        """With `shift` 0, a scored token is read at its own position, as a reward model's last token is.
+
+        `uncompiled_budget` gives the tokens that fit if a model has to give up its compiled code.
+        """
+        self._uncompiled_budget = uncompiled_budget
         self.models, self.budget, self.shift, self._mesh = models, budget, shift, mesh or Mesh()
         self._vocabularies = {name: len(each.model.get_input_embeddings().weight) for name, each in models.items()}
         self._mixes = {name: not module.is_stochastic() for name, module in models.items()}
@@ -83,6 +96,7 @@ class MicroBatcher:
 
     def split(self, request: ObjectiveBatch) -> list[_Scheduled]:
         """This rank's micro-batches."""
+        self._size_again_if_uncompiled()
         paths = paths_of(request.batch.samples, shift=self.shift)
         largest = max((sample.tokens.max() for sample in request.batch.samples), default=0)
         vocabulary = min(self._vocabularies[name] for name in request.objectives)
@@ -122,6 +136,15 @@ class MicroBatcher:
                 boundary = (1, -((chunk.start - chunk.stop) // layout.cp), width)
                 micro_batches.append(_Scheduled(name, inputs, boundary, states, counts, chunk is chunks[-1]))
         return micro_batches
+
+    def _size_again_if_uncompiled(self) -> None:
+        ranks = self._mesh.ranks
+        if self._uncompiled_budget and ranks.any(any(model.gave_up_compiling for model in self.models.values())):
+            fitting = ranks.decide(self._uncompiled_budget)
+            self._uncompiled_budget = None
+            if fitting < self.budget:
+                self.budget = fitting
+                logger.info("Uncompiled layers need more memory, so micro-batches now have %d tokens.", fitting)
 
     def _plan(self, units: list[list[Path]], name: str) -> list[Chunk]:
         mesh, layout, can = self._mesh, self._mesh.layout, self.models[name].capabilities

@@ -4,13 +4,13 @@ Both forms take the same arguments and give the same three results. The third, t
 temperature, which without a cap is softmax - one-hot.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from treadle import fallbacks
-from treadle.model.compiler import Compiled
+from treadle.model.compiler import Compiled, WrongResult, resized
 from treadle.model.cpu.kernels import ops
 from treadle.model.cpu.kernels.probe import kernels_accept
 
@@ -66,25 +66,25 @@ def plain_logprobs(
 class CompiledSoftmax:
     """The form for GPUs, which keeps no float32 copy of the logits. It gives None once it has been given up."""
 
-    def __init__(self) -> None:
-        self._compiled = Compiled(fusible_softmax, PATH)
-        self._checked: set[tuple[Any, ...]] = set()
+    def __init__(self, rows: int) -> None:
+        """It is compiled and checked on this many `rows` of logits, which should be its usual number."""
+        self.compiled = Compiled(fusible_softmax, PATH)
+        self._rows = rows
 
     def __call__(self, logits: Tensor, bias: Tensor | None, targets: Tensor, *settings: Any) -> Results | None:
         if len(logits) == 1:  # which would be compiled apart
             return None
         # Detached, so that no guard tells a view or a parameter from another tensor.
-        inputs = (logits.detach(), None if bias is None else bias.detach(), targets.detach())
-        results: Results | None = self._compiled.attempt(*inputs, *settings)
-        if results and settings not in self._checked:
-            self._checked.add(settings)
-            expected = softmax_in_place(logits[:_CHECKED_ROWS].clone(), bias, targets[:_CHECKED_ROWS], *settings)
-            if not all(map(_agree, results, expected)):
-                self._compiled.give_up("it gives other results than the plain one")
-                return None
-        if results:
-            fallbacks.ran(PATH)
-        return results
+        inputs = (logits.detach(), None if bias is None else bias.detach(), targets.detach().contiguous(), *settings)
+        return self.compiled.run(partial(self.compiled, *inputs), partial(self._check, *inputs), kind=settings)
+
+    def _check(self, logits: Tensor, bias: Tensor | None, targets: Tensor, *settings: Any) -> None:
+        logits = resized(logits, 0, self._rows)
+        targets = resized(targets, 0, self._rows)
+        results = self.compiled(logits, bias, targets, *settings)
+        expected = softmax_in_place(logits[:_CHECKED_ROWS].clone(), bias, targets[:_CHECKED_ROWS], *settings)
+        if not all(map(_agree, results, expected)):
+            raise WrongResult("it gives other results than the plain one")
 
 
 def fusible_softmax(

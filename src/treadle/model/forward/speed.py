@@ -2,39 +2,16 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from treadle.fallbacks import fell_back, ran
+from treadle.fallbacks import fell_back
 from treadle.model.backbone import Model
 from treadle.model.cpu import blocks, lora, matmul, rotary
 from treadle.model.cpu.kernels import probe
-from treadle.model.forward import compiled
-
-
-@cache
-def can_compile(device: torch.device) -> bool:
-    """Whether torch.compile works here: it needs a C++ compiler on a CPU, and Triton on a GPU."""
-    try:
-        torch.compile(lambda x: x.sin() + 1)(torch.ones(2, device=device))
-    except Exception:  # each missing tool has an error of its own
-        return False
-    return True
-
-
-def compile_blocks(model: Model) -> None:
-    """Compile the MLPs and norms, for any row length. Whole layers need FlexAttention, which trains on CUDA alone."""
-    for name, module in model.named_modules():
-        if name.endswith(".mlp") or type(module).__name__.endswith("RMSNorm"):
-            module.compile(dynamic=True)
-    model.get_input_embeddings().register_forward_pre_hook(_note_compiled)
-
-
-def _note_compiled(module: nn.Module, inputs: Any) -> None:
-    ran(compiled.PATH)
 
 
 def fuse_layers(model: Model, device: torch.device) -> None:

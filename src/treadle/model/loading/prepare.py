@@ -31,7 +31,7 @@ from treadle.seeds import derive_seed
 class Storage:
     """The types in which a run holds a model's weights."""
 
-    half_frozen: bool = False  # frozen matrices stay in bfloat16: they are stored so, and the matmuls run in it
+    frozen_dtype: torch.dtype = torch.float32  # of the matrices that do not train
     half_trained: bool = False  # weights train in bfloat16, for an optimizer that rounds stochastically
     quantize: Quantization | None = None
     narrow: bool = False  # the layers' frozen matrices stay in bfloat16, though the matmuls run in float32
@@ -39,13 +39,22 @@ class Storage:
     @classmethod
     def of(cls, source: ModelSource, dtype: torch.dtype, *, frozen: bool, quantize: Quantization | None) -> "Storage":
         """`dtype` is the matmuls'. `frozen` says that the model's own weights do not train."""
-        return cls(frozen and dtype == source.config.dtype == torch.bfloat16, quantize=quantize if frozen else None)
+        if not frozen:
+            return cls()
+        in_16_bits = dtype == torch.float16 or dtype == source.config.dtype == torch.bfloat16
+        return cls(frozen_dtype=dtype if in_16_bits else torch.float32, quantize=quantize)
+
+    @property
+    def rounds_frozen(self) -> bool:
+        """Whether frozen weights may have lost bits, as those of a bfloat16 model do in float16."""
+        return self.frozen_dtype == torch.float16
 
     def dtype_of(self, weight: Tensor) -> torch.dtype:
         if not weight.is_floating_point():
             return weight.dtype
-        half = self.half_trained or (self.half_frozen and weight.ndim > 1 and not weight.requires_grad)
-        return torch.bfloat16 if half else torch.float32
+        if self.half_trained:
+            return torch.bfloat16
+        return self.frozen_dtype if weight.ndim > 1 and not weight.requires_grad else torch.float32
 
 
 def build_model(
@@ -63,9 +72,9 @@ def build_model(
     An adapter is trained further where `lora` has a rank, and merged where it has none. With `lazy`, the weights
     stay in their files and their stored type, for `settle` to read.
     """
-    half = storage.half_frozen or storage.half_trained
+    half = storage.frozen_dtype == torch.bfloat16 or storage.half_trained
     with seeded(derive_seed(seed, "weights"), torch.device("cpu")):
-        if lazy or storage.quantize or storage.narrow:
+        if lazy or storage.quantize or storage.narrow or storage.rounds_frozen:
             model = source.deferred() if source.deferred else source.load(None)
         else:
             model = source.load(torch.bfloat16 if half else torch.float32)
@@ -99,8 +108,15 @@ def build_model(
     elif storage.narrow:
         keep_narrow(model)
     settle((weight for weight in model.parameters() if not lazy or weight.ndim < 2), storage)
+    if storage.frozen_dtype == torch.float16:
+        model.get_input_embeddings().register_forward_hook(_to_float32)
     model.storage = storage
     return model
+
+
+def _to_float32(embedding: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+    """The residual stream has the embeddings' type, and in many models it would overflow in float16."""
+    return output.float()
 
 
 def settle(weights: Iterable[nn.Parameter], storage: Storage, device: torch.device | None = None) -> None:

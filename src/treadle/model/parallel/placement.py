@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.overrides import TorchFunctionMode
 
 from treadle import fallbacks
 from treadle.distributed.host_collectives import AllGather, ReduceScatter
@@ -22,6 +23,7 @@ from treadle.model.loading.prepare import settle
 from treadle.model.parallel import context, experts, sequence, tensor_parallel, vocabulary
 from treadle.model.parallel.stages import Stages, runs_in_stages, stage_bounds
 from treadle.model.probing.probe import capabilities_of
+from treadle.model.quantized import is_quantized
 
 _KEPT_SHARE = 0.1
 
@@ -76,7 +78,9 @@ def place(wrapper: LogProbModel, mesh: Mesh, dtype: torch.dtype) -> PartialGrads
     def shard(module: nn.Module, **settings: Any) -> None:
         if layout.offload:
             settings["offload_policy"] = CPUOffloadPolicy(pin_memory=device.type == "cuda")
-        sharded: Any = fully_shard(module, mesh=mesh.devices["dp"], ignored_params=split, **settings)
+        with _IntegersStayFrozen():
+            sharded: Any = fully_shard(module, mesh=mesh.devices["dp"], ignored_params=split, **settings)
+        _hide_fsdp_from_the_compiler(module)
         sharded.set_gradient_divide_factor(1.0)  # a loss is already divided by the global batch's count
         sharded.set_force_sum_reduction_for_comms(True)
         if module is not wrapper and any(isinstance(part, nn.ModuleList) for part in module.modules()):
@@ -108,6 +112,24 @@ def place(wrapper: LogProbModel, mesh: Mesh, dtype: torch.dtype) -> PartialGrads
         for layer, following in pairwise(own) if device.type == "cuda" and layout.pp == 1 else ():
             layer.set_modules_to_forward_prefetch([following])
     return PartialGrads(summed, tied, early)
+
+
+class _IntegersStayFrozen(TorchFunctionMode):
+    """torch 2.11's FSDP makes each shard a trainable parameter at first, which a quantised weight's codes cannot be."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.requires_grad_ and not args[0].is_floating_point():
+            return args[0]
+        return func(*args, **kwargs or {})
+
+
+def _hide_fsdp_from_the_compiler(module: nn.Module) -> None:
+    """Dynamo makes a symbol of every number on a module that FSDP has marked, and then cannot compile the head size.
+
+    The mark is for compiling across FSDP's hooks. A layer's `forward` is compiled between them, on whole weights.
+    """
+    for part in module.modules():
+        vars(part).pop("_is_fsdp_managed_module", None)
 
 
 def _split_outside_blocks(wrapper: LogProbModel, ranks: Any) -> set[nn.Module] | None:
@@ -142,6 +164,8 @@ def _names(module: nn.Module, weights: set[nn.Parameter]) -> frozenset[str]:
 
 def _precision(layer: nn.Module, device: torch.device, dtype: torch.dtype) -> MixedPrecisionPolicy:
     """Gather in the matmuls' type. Autocast's own copy of a weight would stay, whole, until the backward pass."""
+    if is_quantized(layer):
+        return MixedPrecisionPolicy()  # its matrices are small already, and torch 2.11 would cast their codes
     if dtype == torch.float32 or (device.type == "cpu" and any(isinstance(m, nn.LayerNorm) for m in layer.modules())):
         return MixedPrecisionPolicy()  # the CPU's LayerNorm takes no weights narrower than its input
     return MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)

@@ -11,8 +11,9 @@ from accelerate import init_empty_weights
 from torch import nn
 
 from treadle.errors import TreadleError, first_line
-from treadle.model.backbone import Model, tower_weights
+from treadle.model.backbone import Model, body_of, tower_weights
 from treadle.model.loading.deferred import with_weights
+from treadle.model.recurrent.operations import install
 from treadle.model.shape import shape_of
 
 VOCABULARY = 96
@@ -121,6 +122,7 @@ def _built(kind: type, config: Any, with_towers: bool) -> Model:
     with init_empty_weights(include_buffers=False):
         small = kind(config).eval()
     small.tie_weights()
+    install(type(body_of(small)).__module__)  # or a library of GPU kernels would get this model's CPU tensors
     towers, generator = set() if with_towers else tower_weights(small), torch.Generator().manual_seed(0)
     if sum(weight.numel() for weight in set(small.parameters()) - towers) > _MOST_PARAMETERS:
         raise CannotShrink("it stays too large")

@@ -5,8 +5,6 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 
-import torch
-
 from treadle.engine.engine import Engine
 from treadle.engine.hardware import out_of_memory
 from treadle.errors import TreadleError
@@ -60,7 +58,7 @@ class InProcessBackend(RolloutBackend):
 
     def _sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
         ranks = self.engine.mesh.ranks
-        with self.engine.autocast(), torch.compiler.set_stance("force_eager"):
+        with self.engine.autocast():
             parts = ranks.each(partial(self.sampler.sample, ranks.share_of(requests), sampling))
         return [completion for part in parts for completion in part]
 

@@ -25,12 +25,13 @@ from treadle.engine.randomness import seeded
 from treadle.engine.schedule import Schedule, accumulate
 from treadle.errors import require
 from treadle.loop.callback import Callback
-from treadle.model.forward.speed import can_compile
+from treadle.model.forward.compiled_blocks import can_compile
 from treadle.model.loading.export import publish
 from treadle.model.options import Dtype
 from treadle.run.lifecycle import LoopParts, Result, open_run, require_validation
 from treadle.run.modules.datasets import BatchSource, UserData, digest_of, named_sets
 from treadle.run.modules.steps import ForwardStep, Steps
+from treadle.run.out_of_memory import restarting
 from treadle.seeds import derive_seed
 from treadle.tasks.options import Fit
 
@@ -86,7 +87,7 @@ def fit(
             with seeded(derive_seed(options.seed, "after_load"), device):
                 after_load(module)
 
-    def train(mesh: Mesh) -> Result:
+    def train(options: Fit, mesh: Mesh) -> Result:
         with open_run(options, mesh) as run:
             with run.timers("setup/data"):
                 examples = UserData(data, options.seed)
@@ -127,6 +128,7 @@ def fit(
                     valid_identity=str(compared),
                     begin=partial(loaded, module),
                     export=lambda _: publish(run.folder.path / "model", partial(_save, module, options.export.dtype)),
+                    micro_batch_size=lambda: steps.size,
                     shrink=steps.shrink,
                     pinned=lambda: {"micro_batch_size": [asked, steps.size]},
                 )
@@ -134,7 +136,10 @@ def fit(
                 run.train(replace(options, optim=optim), parts, callbacks, {"frozen": frozen})
             return replace(run.result(), model=None if launched else module)
 
-    result = spread(layout, device, options.parallel.timeout, train)
+    def start(options: Fit) -> Result:
+        return spread(layout, device, options.parallel.timeout, partial(train, options))
+
+    result = restarting(start, options)
     if launched:
         result = replace(result, model=build().to(device))
         if result.step:

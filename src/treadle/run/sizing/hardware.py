@@ -64,7 +64,7 @@ class Hardware:
     def dtype(self, precision: Precision) -> torch.dtype:
         if self.present or precision != "auto":
             return choose_dtype(precision, torch.device(self.kind))
-        return torch.float32 if self.name in _WITHOUT_BFLOAT16 else torch.bfloat16
+        return torch.float16 if self.name in _WITHOUT_BFLOAT16 else torch.bfloat16
 
     def usable(self, layout: Layout) -> float:
         """The bytes that one rank's peak may reach."""

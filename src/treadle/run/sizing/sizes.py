@@ -59,7 +59,11 @@ class State:
 
 
 class Sizes:
-    def __init__(self, task: Task[LanguageOptions], source: ModelSource, hardware: Hardware) -> None:
+    def __init__(
+        self, task: Task[LanguageOptions], source: ModelSource, hardware: Hardware, *, compiles: bool = True
+    ) -> None:
+        """`compiles` is false for a run that has had to give up the compiled code that its options ask for."""
+        self._compiles = compiles
         self.task, self.source, self.hardware = task, source, hardware
         self.options, self.layout = task.options, task.context.mesh.layout
         self.dtype = hardware.dtype(self.options.precision)
@@ -192,7 +196,7 @@ class Sizes:
         return Setup(
             self.dtype,
             cpu_kernels=kind == "cpu" and self.dtype == torch.float32,
-            compiled=kind == "cuda" and compiles_whole_layers(self.task, can),
+            compiled=kind == "cuda" and self._compiles and compiles_whole_layers(self.task, can),
             capabilities=can,
             checkpointing=options.activation_checkpointing,
             head_rows=gpu_part_rows(self.hardware.memory, vocabulary) if kind == "cuda" else ROWS,

@@ -19,7 +19,8 @@ def weightless_models(
     with torch.device("meta"):
         roles = task.models(_Builder(task, source, dtype))
     if cuda:
-        keep_in_precision({name: role.model for name, role in roles.items()}, dtype, task.context.mesh.layout.splits)
+        bare = {name: role.model for name, role in roles.items()}
+        keep_in_precision(bare, dtype, torch.device("meta"), task.context.mesh.layout.splits)
     return roles
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, cast
 from treadle.data.formats.chat import prompt_tokens
 from treadle.inference import sync
 from treadle.inference.gap import GapCheck
+from treadle.inference.native.cache import training_bytes
 from treadle.inference.native.sampler import NativeSampler
 from treadle.inference.ray.cluster import require_ray
 from treadle.inference.ray.start import started_workers
@@ -60,11 +61,28 @@ def in_process_backend(
     """The backend that samples from the policy in the trainer's own ranks. `context.resources` closes it."""
     engine, weightless, rollout = models.engine, models.weightless, rollout or RolloutOptions()
     model = engine.models[POLICY].model if weightless is None else weightless.to(engine.device)
-    sampler = NativeSampler(model, context.tokenizer, cache_bytes=rollout.cache_bytes, check_stop=context.check_stop)
+    sampler = NativeSampler(
+        model,
+        context.tokenizer,
+        cache_bytes=rollout.cache_bytes,
+        compile=models.compiles,
+        check_stop=context.check_stop,
+        held_bytes=partial(_held_bytes, models),
+    )
     background, onload = _background_loop(context, environments), partial(models.offload.use, POLICY)
     return InProcessBackend(
         engine, POLICY, sampler, weightless, background, onload, rollout.multi_turn, not rollout.agent
     )
+
+
+def _held_bytes(models: LoadedModels) -> int:
+    """Return what this rank's device holds beside the sampler: its shards of all models, and any gathered copy."""
+    engine = models.engine
+    weights = {weight for model in engine.models.values() for weight in model.parameters()}
+    held = training_bytes(weight for weight in weights if weight.device.type == engine.device.type)
+    if models.weightless is not None:
+        held += sum(weight.nbytes for weight in models.weightless.parameters())
+    return held
 
 
 def _background_loop(context: Context, environments: Environments | None) -> BackgroundLoop:
@@ -89,7 +107,9 @@ def open_backend(
     service = cast(InferenceService, None)  # only the first rank has one, and only it makes calls
     if ranks.first and rollout.workers:
         sent = (weightless, context.tokenizer)
-        workers = started_workers(rollout.of_workers(), options, engine, sent, folder / "outbox", context.check_stop)
+        workers = started_workers(
+            rollout.of_workers(), options, engine, sent, folder / "outbox", context.check_stop, compiles=models.compiles
+        )
         service = context.resources.enter_context(workers)
     elif ranks.first:
         server = _server_class(rollout)(

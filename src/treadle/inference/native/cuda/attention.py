@@ -47,14 +47,25 @@ class PagedAttention:
     def __call__(self, call: AttentionCall) -> Tensor:
         return self._attend(call.layer, *_arguments(call))
 
+    @property
+    def length(self) -> int:
+        return self.plan.inputs.shape[1]
+
+    @property
+    def can_be_traced(self) -> bool:
+        return True
+
     @contextmanager
-    def traced(self, layer: int) -> Iterator[Attend]:
+    def traced(self, layer: int, tiles: str) -> Iterator[Attend]:
         """The compiler sees one opaque operation, so its graph serves every layer, every plan and every cache."""
         _current.attend = partial(self._attend, layer)
         try:
             yield _traced
         finally:
             del _current.attend
+
+    def example(self, layer: int) -> "PagedAttention":
+        return self  # the first pass is a warm-up of a fixed length
 
     def reference(self) -> Attend:
         return self  # the kernels have a probe of their own

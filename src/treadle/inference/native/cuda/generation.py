@@ -118,7 +118,7 @@ class CudaGeneration:
         autocast = torch.autocast(self._device.type, self._dtype, enabled=bool(self._dtype), cache_enabled=False)
         device = torch.cuda.device(self._device if self._device.type == "cuda" else -1)
         try:
-            with torch.inference_mode(False), torch.no_grad(), autocast, device, torch.compiler.set_stance("default"):
+            with torch.inference_mode(False), torch.no_grad(), autocast, device:
                 yield
         except BaseException:
             self.release()  # the trainer may be about to save
@@ -156,9 +156,7 @@ class CudaGeneration:
         self._graphs.clear()
 
     def _compile(self) -> None:
-        if torch.are_deterministic_algorithms_enabled():
-            fallbacks.fell_back(COMPILED, "it tunes its kernels anew in each process, so a run would not repeat")
-        elif list(self._calls) != list(range(shape_of(self._model.config).layers)):
+        if list(self._calls) != list(range(shape_of(self._model.config).layers)):
             fallbacks.fell_back(COMPILED, "the model's layers do not have one attention each")
         else:
             compile_layers(self._model, COMPILED)
@@ -217,10 +215,10 @@ class CudaGeneration:
         if kind in self._steps and pages <= len(self._steps[kind][0].table):
             self._steps[kind][0].fill(planned)
         else:  # a table lists most pages once, but a short prefix for each of its rows
-            fixed = planned.with_room(max(pages + pages // 4, self._capacity + rows * plan.LEAST_SHARED)).to(
-                self._device
-            )
-            self._steps[kind] = fixed, self._graphs.capture(partial(self._forward, fixed))
+            room = max(pages + pages // 4, self._capacity + rows * plan.LEAST_SHARED)
+            fixed = planned.of_fillers(room, scratch=self._capacity).to(self._device)
+            step = self._graphs.capture(partial(self._forward, fixed), partial(fixed.fill, planned))
+            self._steps[kind] = fixed, step
         return self._steps[kind]
 
     def _seeds(self, rows: Sequence[Slot]) -> Tensor:

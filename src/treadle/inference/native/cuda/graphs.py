@@ -27,33 +27,41 @@ class Graphs:
         self._failure = None if device.type == "cuda" else "the model is not on a CUDA device"
         self._waits: bool | None = None
 
-    def capture(self, step: Step) -> Step:
-        """Something that does what `step` does, for whatever its tensors hold by then. `step` is run a few times."""
+    def capture(self, step: Step, load_inputs: Callable[[], None]) -> Step:
+        """Return a function that does what `step` does, for whatever its tensors hold by then.
+
+        `step` is captured on stand-in inputs. `load_inputs` then puts the real ones into the same tensors, and the
+        graph is checked on those, so that a value which was baked into it shows. `step` is run a few times.
+        """
         if not self._failure:
             try:
-                return self._checked(step)
+                return self._checked(step, load_inputs)
             except Exception as error:  # a model may do anything, and without a graph the step is still right
                 if out_of_memory(error):
                     raise
                 self._failure = first_line(error)
         fallbacks.fell_back(PATH, self._failure)
+        load_inputs()
         return step
 
     def clear(self) -> None:
         """Their memory is freed once the steps that `capture` gave are dropped too."""
         self._graphs.clear()
 
-    def _checked(self, step: Step) -> Step:
+    def _checked(self, step: Step, load_inputs: Callable[[], None]) -> Step:
+        if not self._graphs:
+            # The pools of dropped graphs stay reserved until this call, and a capture can free no memory for itself.
+            torch.cuda.empty_cache()
         graph, side, main = torch.cuda.CUDAGraph(), _side_stream(self._device), torch.cuda.current_stream()
         side.wait_stream(main)
         try:
             with torch.cuda.stream(side):
-                expected = step().float()  # libraries set themselves up on first use, which a graph cannot hold
+                step()  # libraries set themselves up on first use, which a graph cannot hold
                 if self._waits is None:
                     self._waits = _waits_for_device(step)
                 if self._waits:
                     raise NotImplementedError("the model's forward pass waits for the device")
-                # `torch.cuda.graph` would also empty the allocator's cache, which training then has to fill again.
+                # `torch.cuda.graph` would empty the allocator's cache for every graph, and not only for the first.
                 pool = self._graphs[0].pool() if self._graphs else torch.cuda.graph_pool_handle()
                 graph.capture_begin(pool, capture_error_mode="thread_local")
                 try:
@@ -62,6 +70,8 @@ class Graphs:
                     graph.capture_end()
         finally:
             main.wait_stream(side)
+        load_inputs()
+        expected = step().float()
         graph.replay()
         if expected.isfinite().all() and not (output - expected).norm() <= 0.05 * expected.norm():
             raise NotImplementedError("a replayed step gives other results than the step itself")

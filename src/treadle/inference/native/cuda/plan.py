@@ -53,12 +53,18 @@ class Plan:
     def to(self, device: torch.device) -> Self:
         return replace(self, **{name: upload(tensor, device) for name, tensor in self._tensors().items()})
 
-    def with_room(self, pages: int) -> Self:
-        """A step's plan with room for any other of as many rows, whose table is no longer than `pages`."""
-        tiles = len(self.tiles) and self.inputs.shape[1] * most_parts(self.inputs.shape[1])
-        roomy = replace(self, table=self.table.new_zeros(pages), tiles=self.tiles.new_zeros(tiles, 6))
-        roomy.fill(self)
-        return roomy
+    def of_fillers(self, pages: int, scratch: int) -> "Plan":
+        """Return a step of as many rows, which are all fillers. It has room for any table of up to `pages` pages."""
+        assert self.tails is not None
+        rows = self.inputs.shape[1]
+        tiles = rows * most_parts(rows) if len(self.tiles) else 0
+        return Plan(
+            inputs=torch.zeros_like(self.inputs),
+            table=self.table.new_full((pages,), scratch),
+            tiles=self.tiles.new_zeros(tiles, 6),
+            tile_count=torch.zeros_like(self.tile_count),
+            tails=torch.zeros_like(self.tails),
+        )
 
     def fill(self, other: "Plan") -> None:
         """Take the other's values in place, so that a CUDA graph sees them."""

@@ -66,7 +66,8 @@ def _agrees(call: AttentionCall, tiling: plan.Tiling) -> bool:
     expected = [each[start:stop] for each, (_, start, stop) in zip(whole, spans, strict=True)]
     expected += [each[-1:] for each in whole]
     tolerance = max(1e-4, 4 * torch.finfo(call.value.dtype).eps)
-    return torch.allclose(torch.cat([prefilled, stepped]).cpu().double(), torch.cat(expected), tolerance, tolerance)
+    found = torch.cat([prefilled, stepped]).double()
+    return torch.allclose(found, torch.cat(expected).to(device), tolerance, tolerance)
 
 
 def _plain(call: AttentionCall) -> Tensor:

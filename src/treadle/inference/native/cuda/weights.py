@@ -49,7 +49,7 @@ class SamplingCopy:
                 break
         self._has_lora = has_lora(model)
         if dtype:
-            group_experts(self.model, dtype)
+            group_experts(self.model, dtype, model.device)
 
     def refresh(self) -> None:
         """Take the model's weights as they are now. Copies that hold memory stay where they are."""

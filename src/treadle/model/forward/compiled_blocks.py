@@ -1,0 +1,73 @@
+"""MLPs and norms under torch.compile, where whole layers cannot be compiled: on a CPU, or in a hybrid model."""
+
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from treadle.model.attention.forest import ForestAttention
+from treadle.model.backbone import Model, layers_of
+from treadle.model.compiler import EXAMPLE_TOKENS, Compiled, resized
+from treadle.model.forward.compiled import PATH, stock_forward
+from treadle.model.forward.compiled_check import check_module
+from treadle.model.forward.half import is_expert_stack
+from treadle.model.running import current_pass
+
+
+@cache
+def can_compile(device: torch.device) -> bool:
+    """Whether torch.compile works here: it needs a C++ compiler on a CPU, and Triton on a GPU."""
+    try:
+        torch.compile(lambda x: x.sin() + 1)(torch.ones(2, device=device))
+    except Exception:  # each missing tool has an error of its own
+        return False
+    return True
+
+
+def compile_blocks(model: Model) -> None:
+    """Compile the layers' dense MLPs and RMS norms, once for every length. They fall back together."""
+    compiled = Compiled(stock_forward, PATH)
+    for name, module in layers_of(model).named_modules():
+        if _is_dense_mlp(name, module) or _is_rms_norm(module):
+            module.forward = _CompiledBlock(module, compiled)
+
+
+def _is_dense_mlp(name: str, module: nn.Module) -> bool:
+    has_experts = any(is_expert_stack(part) or isinstance(part, nn.ModuleList) for part in module.modules())
+    return name.endswith(".mlp") and not has_experts
+
+
+def _is_rms_norm(module: nn.Module) -> bool:
+    return type(module).__name__.endswith("RMSNorm") and all(weight.ndim == 1 for weight in module.parameters())
+
+
+class _CompiledBlock:
+    """The `forward` of a module that treats each token by itself. Only passes over a forest run it compiled."""
+
+    def __init__(self, block: nn.Module, compiled: Compiled) -> None:
+        self._block = block
+        self._compiled = compiled
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():  # it is a norm inside a compiled MLP
+            return stock_forward(self._block, *args, **kwargs)
+        forward = current_pass()
+        in_forest = forward is not None and isinstance(forward.attend, ForestAttention)
+        if not in_forest or len(args) != 1 or kwargs:
+            return stock_forward(self._block, *args, **kwargs)
+
+        (hidden,) = args
+        rows = hidden.flatten(0, -2).contiguous()[None]  # one layout, so that one graph serves every caller
+        if rows.shape[1] < 2:  # a single row would be compiled apart
+            return stock_forward(self._block, hidden)
+        call = partial(self._compiled, self._block, rows)
+        output = self._compiled.run(call, partial(self._check, rows), kind=(self, torch.is_grad_enabled()))
+        if output is None:
+            return stock_forward(self._block, hidden)
+        return output.view(*hidden.shape[:-1], -1)
+
+    def _check(self, rows: Tensor) -> None:
+        compiled = partial(self._compiled, self._block)
+        stock = partial(stock_forward, self._block)
+        check_module(compiled, stock, resized(rows, 1, EXAMPLE_TOKENS), list(self._block.parameters()))

@@ -1,0 +1,164 @@
+"""The delta rule on CUDA by flash-linear-attention's kernels, which scan many segments in one call."""
+
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from treadle import fallbacks
+from treadle.engine.hardware import full_precision, out_of_memory, upload
+from treadle.errors import first_line
+from treadle.model.compiler import aside
+from treadle.model.recurrent.interface import Scan
+from treadle.model.recurrent.packed import Packing
+
+PATH = "flash-linear-attention"
+
+_DECIDED = "a configuration has won"
+_BLOCK = 64  # tokens that the kernels take at once
+_PROBED_LENGTHS = (2 * _BLOCK + 9, 1, _BLOCK - 3)
+_TOLERANCE = 3e-2  # the kernels round their matmuls' inputs to 16 bits, and the plain function does not
+
+
+@dataclass(frozen=True)
+class DeltaRule:
+    """A delta rule of one kind and size, for which the library builds kernels of its own."""
+
+    key_heads: int
+    key_width: int
+    value_heads: int
+    value_width: int
+    decays_by_feature: bool  # as in Kimi's form; Gated DeltaNet has one decay for each head
+    normalizes: bool  # the queries and the keys
+    dtype: torch.dtype
+    device: torch.device
+
+    def scan(self, inputs: Sequence[Tensor], states: Tensor | None, packing: Packing) -> tuple[Tensor, Tensor]:
+        """Scan packed segments: this is a `PackedScan` over queries, keys, values, decays and betas."""
+        query, key, value, decay, beta = (tensor[None] for tensor in inputs)
+        output, last = _kernel(self.decays_by_feature)(
+            query,
+            key,
+            value,
+            g=decay,
+            beta=beta,
+            initial_state=states,
+            output_final_state=True,
+            use_qk_l2norm_in_kernel=self.normalizes,
+            cu_seqlens=packing.device_bounds,
+            cu_seqlens_cpu=packing.host_bounds,
+            chunk_indices=upload(packing.blocks(_BLOCK), self.device),  # the library would wait for its own upload
+        )
+        fallbacks.ran(PATH)
+        return output[0], last
+
+
+_verdicts: dict[tuple[DeltaRule, bool], str | None] = {}
+
+
+def can_run(rule: DeltaRule, plain: Scan) -> bool:
+    """Return whether the kernels give the results of `plain` at this rule's real sizes. If not, the run is told why."""
+    key = (rule, torch.are_deterministic_algorithms_enabled())
+    if key not in _verdicts:
+        _verdicts[key] = _why_not(rule, plain)
+    if reason := _verdicts[key]:
+        fallbacks.fell_back(PATH, f"{reason}. The recurrent layers run in plain PyTorch, and slowly")
+    return reason is None
+
+
+def _why_not(rule: DeltaRule, plain: Scan) -> str | None:
+    if rule.dtype == torch.float32:
+        return "its kernels would round float32 to TF32"
+    if find_spec("fla") is None:
+        return 'it is not installed, which pip install "treadle[hybrid]" would mend'
+    try:
+        _kernel(rule.decays_by_feature)
+        if torch.are_deterministic_algorithms_enabled():
+            _stop_tuning_by_the_clock()
+        with fallbacks.unnoticed(), torch.inference_mode(False), torch.enable_grad(), full_precision(), aside():
+            agrees = _agrees(rule, plain)
+    except Exception as error:  # Triton or the library may fail in any way, and plain PyTorch is still right
+        if out_of_memory(error):
+            raise
+        return f"it does not run here ({first_line(error)})"
+    return None if agrees else "it gives other results than plain PyTorch"
+
+
+def _kernel(decays_by_feature: bool) -> Callable[..., Any]:
+    if decays_by_feature:
+        from fla.ops.kda import chunk_kda
+
+        return chunk_kda
+    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+
+    return chunk_gated_delta_rule
+
+
+def _agrees(rule: DeltaRule, plain: Scan) -> bool:
+    """Compare outputs, last states and every gradient, on segments of several lengths that start from given states."""
+    generator = torch.Generator().manual_seed(0)
+    packing = Packing(_PROBED_LENGTHS, rule.device)
+    tokens = sum(_PROBED_LENGTHS)
+
+    def noise(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator).to(rule.device)
+
+    decay_width = (rule.key_width,) if rule.decays_by_feature else ()
+    query = F.normalize(noise(tokens, rule.key_heads, rule.key_width), dim=-1).to(rule.dtype)
+    key = F.normalize(noise(tokens, rule.key_heads, rule.key_width), dim=-1).to(rule.dtype)
+    value = noise(tokens, rule.value_heads, rule.value_width).to(rule.dtype)
+    decay = -0.05 * noise(tokens, rule.value_heads, *decay_width).abs()
+    beta = noise(tokens, rule.value_heads).sigmoid().to(rule.dtype)
+    states = noise(len(_PROBED_LENGTHS), rule.value_heads, rule.key_width, rule.value_width)
+    inputs = [tensor.requires_grad_() for tensor in (query, key, value, decay, beta)]
+    leaves = [*inputs, states.requires_grad_()]
+    upstream = (noise(*value.shape).to(rule.dtype), noise(*states.shape))
+
+    outputs, lasts = [], []
+    with torch.autocast(rule.device.type, enabled=False):
+        for number, length in enumerate(_PROBED_LENGTHS):
+            start = int(packing.bounds[number])
+            output, last = plain([tensor[None, start : start + length] for tensor in inputs], states[number, None])
+            outputs.append(output[0])
+            lasts.append(last)
+        expected = (torch.cat(outputs), torch.cat(lasts))
+        expected_gradients = torch.autograd.grad(expected, leaves, upstream)
+    found = rule.scan(inputs, states, packing)
+    found_gradients = torch.autograd.grad(found, leaves, upstream)
+
+    pairs = zip((*found, *found_gradients), (*expected, *expected_gradients), strict=True)
+    return all((ours.float() - theirs).norm() <= _TOLERANCE * theirs.float().norm() for ours, theirs in pairs)
+
+
+def _stop_tuning_by_the_clock() -> None:
+    """Make each of the library's kernels take the first of its configurations that fits the GPU.
+
+    They round differently, and a resumed run must take the same ones as the run before it.
+    """
+    from triton.runtime import Autotuner, Heuristics
+
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith("fla.")]
+    for module in modules:
+        for kernel in list(vars(module).values()):
+            while isinstance(kernel, Heuristics):
+                kernel = kernel.fn
+            if isinstance(kernel, Autotuner):
+                kernel.do_bench = partial(_first_that_fits, kernel)
+                kernel.cache_results = False
+                kernel.cache.clear()
+
+
+def _first_that_fits(tuner: Any, run_kernel: Callable[[], None], quantiles: Sequence[float]) -> list[float]:
+    """Stand in for a Triton autotuner's clock. The first configuration that runs wins, and no later one is built."""
+    arguments = tuner.nargs  # a new dict for each call of the kernel, so it can remember that one has won
+    if arguments.get(_DECIDED):
+        return [float("inf")] * len(quantiles)
+    run_kernel()  # the autotuner passes over a configuration that raises for lack of shared memory
+    arguments[_DECIDED] = True
+    return [0.0] * len(quantiles)

@@ -1,0 +1,83 @@
+"""How a run on several ranks survives when one of them runs out of memory.
+
+That rank cannot simply try again, since the others wait for it in the middle of a pass. So it leaves a mark in the
+run's folder, and all ranks start again from the last checkpoint. At the marked step they halve the micro-batch. The
+result therefore does not depend on when that checkpoint was saved.
+"""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import TypeVar
+
+from treadle.distributed.layout import given_ranks
+from treadle.errors import RankOutOfMemory
+from treadle.files import write_atomically
+from treadle.loop.callback import Callback, StepResult
+from treadle.loop.state import State
+from treadle.loop.trainer import Trainer
+from treadle.report.run_log import console_log
+from treadle.tasks.options import RunOptions
+
+logger = logging.getLogger(__name__)
+
+FOLDER = "out-of-memory"  # inside the run's folder
+
+Options = TypeVar("Options", bound=RunOptions)
+T = TypeVar("T")
+
+
+def restarting(start: Callable[[Options], T], options: Options) -> T:
+    """Start a run, and start it again whenever one of the ranks that treadle launched has run out of memory."""
+    while True:
+        try:
+            return start(options)
+        except RankOutOfMemory as error:
+            if given_ranks():  # only their launcher can start them again
+                raise
+            with console_log(options.log.level):
+                logger.warning("A rank ran out of memory. The ranks start again from the last checkpoint.")
+            options = replace(options, out=error.folder)
+
+
+class OutOfMemoryMarks(Callback):
+    """Marks the step and the micro-batch size at which memory ran out, and shrinks that size when the step returns.
+
+    `size` gives the size of a micro-batch. `shrink` halves it and describes the result, or gives None at the smallest.
+    """
+
+    def __init__(self, size: Callable[[], int], shrink: Callable[[], str | None]) -> None:
+        self._size = size
+        self._shrink = shrink
+        self._marks: set[str] = set()
+
+    def on_start(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._marks = trainer.ranks.decide(lambda: _marks_in(trainer.folder))
+        self._shrink_if_marked()
+
+    def after_step(self, state: State, result: StepResult) -> None:
+        self._shrink_if_marked()
+
+    def mark_and_raise(self) -> bool:
+        """For `Engine.shrink`. It returns only if the micro-batch cannot be any smaller, and then with False."""
+        trainer = self._trainer
+        mark = self._mark()
+        smaller = self._shrink()
+        if smaller is None:
+            return False
+        write_atomically(trainer.folder / FOLDER / f"{mark}.rank-{trainer.rank}", "")
+        message = f"Rank {trainer.rank} ran out of memory. The same command continues the run with {smaller}."
+        raise RankOutOfMemory(message, trainer.folder) from None
+
+    def _shrink_if_marked(self) -> None:
+        while self._mark() in self._marks and (smaller := self._shrink()):
+            self._trainer.event("retry", f"Out of memory. Trying again with {smaller}.")
+
+    def _mark(self) -> str:
+        return f"step-{self._trainer.state.step}-size-{self._size()}"
+
+
+def _marks_in(run: Path) -> set[str]:
+    return {file.stem for file in (run / FOLDER).glob("step-*")}

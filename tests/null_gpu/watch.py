@@ -1,0 +1,107 @@
+"""Runs a task on the null GPU, and fails on any fall-back, sync, recompile or growth of memory that is not expected."""
+
+import logging
+import traceback
+import warnings
+from collections import Counter
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import torch
+from torch._dynamo.utils import get_compilation_metrics
+
+import treadle
+from treadle import fallbacks, notices
+
+SOURCE = Path(treadle.__file__).parent
+
+# The places where every step waits for the device, as `recording_syncs` names them.
+STEP_SYNCS = {"engine/output.py:_number", "engine/optim/optimizer.py:squared_norm"}
+
+
+class Finished(BaseException):
+    """Ends a run after its last watched step. It is no `Exception`, so nothing is saved, which fake ranks cannot do."""
+
+
+@contextmanager
+def recording_syncs(places):
+    """Add to the set `places` the innermost function of treadle's at each wait for the device inside the block."""
+
+    def record(message, *where):
+        if "called a synchronizing" in str(message):
+            frame = next(each for each in reversed(traceback.extract_stack()) if each.filename.startswith(str(SOURCE)))
+            places.add(f"{Path(frame.filename).relative_to(SOURCE)}:{frame.name}")
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("always")
+        warnings.showwarning = record
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+
+def compiled_graphs():
+    """Return how many graphs have been compiled so far, by the name of their function."""
+    return Counter(each.co_name for each in get_compilation_metrics() if each.co_name and not each.fail_type)
+
+
+class Watch(treadle.Callback):
+    """Records what a run does in each step. The first step may compile, check and allocate as it likes."""
+
+    def __init__(self, steps):
+        self.steps = steps
+        self.syncs = set()
+        self.graphs = []
+        self.allocated = []
+        self.reserved = []
+        self.paths = set()
+        self.fallbacks = {}
+
+    def after_step(self, state, result):
+        assert not result.skipped
+        if not self.graphs:
+            self.syncs.clear()
+        self.graphs.append(compiled_graphs())
+        self.allocated.append(torch.cuda.memory_stats()["requested_bytes.all.current"])
+        self.reserved.append(torch.cuda.memory_reserved())
+        self.paths = fallbacks.paths_run()
+        self.fallbacks = {notice.name: notice.message for notice in notices.given() if notice.kind == "fallback"}
+        if len(self.graphs) == self.steps:
+            raise Finished
+
+    def expect(self, *, paths, graphs, fallbacks=(), syncs=()):
+        """Hold the run to these fast paths and these numbers of graphs, with no other fall-backs or syncs."""
+        assert self.fallbacks.keys() == set(fallbacks), f"The fall-backs are {self.fallbacks}."
+        assert set(paths) <= self.paths, f"{set(paths) - self.paths} never ran."
+        assert self.syncs <= STEP_SYNCS | set(syncs), f"It also waits in {self.syncs - STEP_SYNCS - set(syncs)}."
+        assert self.graphs[-1] == Counter(graphs), f"The graphs after each step are {self.graphs}."
+        assert self.graphs[0] == self.graphs[-1], f"It compiles after the first step: {self.graphs}."
+        assert max(self.allocated[2:]) <= max(self.allocated[:2]), f"Memory grows: {self.allocated}."
+
+
+def watched(options, *callbacks):
+    """Train for `options.steps` steps, and return the `Watch`."""
+    show_compiler_messages()
+    watch = Watch(options.steps)
+    with suppress(Finished), recording_syncs(watch.syncs):
+        treadle.train(options, callbacks=[*callbacks, watch])
+    assert len(watch.graphs) == options.steps
+    return watch
+
+
+def show_compiler_messages():
+    """Print why a graph was compiled again, and the traceback of a failed compile, for a test that fails."""
+    torch._logging.set_logs(recompiles=True)
+    logger = logging.getLogger("treadle.model.compiler")
+    logger.setLevel(logging.DEBUG)
+    logger.addHandler(logging.StreamHandler())
+    logger.propagate = False
+
+
+def join_fake_ranks(count, rank=0):
+    """Make this process one of `count` ranks. The others do not exist, and collectives return at once."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=rank, world_size=count)
