@@ -9,7 +9,8 @@ from contextlib import contextmanager
 
 import torch
 
-from tests.null_gpu.values import Values, on_host
+from tests.null_gpu.values import Values
+from treadle.engine.hardware import upload
 
 PLAUSIBLE = 0.25  # every float that the host reads from the device, such as a loss or a gradient's norm
 
@@ -70,7 +71,7 @@ def _patch_treadle():
     # The probes of a model's architecture run no Triton kernel, so they can give their true verdicts.
     model_probe._probe = _with_values()(model_probe._probe)
     sampler_probe._agrees = _with_values()(sampler_probe._agrees)
-    generation.draw = _drawing_at_random(generation.draw)
+    generation._write = _writing_random_tokens(generation._write)
 
 
 @contextmanager
@@ -84,10 +85,9 @@ def _with_values():
         _is_blind = True
 
 
-def _drawing_at_random(draw):
-    def draw_at_random(logits, seeds, positions, sampling, tokens, logprobs):
-        draw(logits, seeds, positions, sampling, tokens, logprobs)
-        on_host(tokens).random_(1, 200)
-        on_host(logprobs).fill_(-1.0)
+def _writing_random_tokens(write):
+    def write_random_tokens(rows, tokens, logprobs, writer):
+        drawn = upload(torch.randint(1, 200, tokens.shape), tokens.device)
+        write(rows, drawn, upload(torch.full(tokens.shape, -1.0), tokens.device), writer)
 
-    return draw_at_random
+    return write_random_tokens

@@ -5,6 +5,8 @@ run Triton's kernels.
 """
 
 import torch
+from torch._guards import detect_fake_mode
+from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -48,8 +50,15 @@ class Values(TorchDispatchMode):
         kwargs = kwargs or {}
         if isinstance(operator, torch._ops.HigherOrderOperator):
             return tree_map(_to_device, operator(*tree_map(on_host, args), **kwargs))
+        if FakeTensor in types or detect_fake_mode():  # DTensor works out its results' shapes on fake tensors
+            return operator(*args, **kwargs)
         if any(kind not in (torch.Tensor, torch.nn.Parameter) for kind in types):
             return NotImplemented
+        if torch.is_inference_mode_enabled():  # there, an operator such as `to` arrives whole, and hides its kernels
+            with self:
+                result = operator.decompose(*args, **kwargs)
+            if result is not NotImplemented:
+                return result
         if not _needs_kernel(operator, args, kwargs):
             return operator(*args, **kwargs)
         if _size_depends_on_values(operator, args, kwargs):

@@ -17,6 +17,7 @@ SOURCE = Path(treadle.__file__).parent
 
 # The places where every step waits for the device, as `recording_syncs` names them.
 STEP_SYNCS = {"engine/output.py:_number", "engine/optim/optimizer.py:squared_norm"}
+BACKWARD = "the backward pass"  # whose thread has no frame of treadle's
 
 
 class Finished(BaseException):
@@ -29,8 +30,8 @@ def recording_syncs(places):
 
     def record(message, *where):
         if "called a synchronizing" in str(message):
-            frame = next(each for each in reversed(traceback.extract_stack()) if each.filename.startswith(str(SOURCE)))
-            places.add(f"{Path(frame.filename).relative_to(SOURCE)}:{frame.name}")
+            ours = [frame for frame in traceback.extract_stack() if frame.filename.startswith(str(SOURCE))]
+            places.add(f"{Path(ours[-1].filename).relative_to(SOURCE)}:{ours[-1].name}" if ours else BACKWARD)
 
     with warnings.catch_warnings():
         warnings.simplefilter("always")
@@ -100,8 +101,8 @@ def show_compiler_messages():
     logger.propagate = False
 
 
-def join_fake_ranks(count, rank=0):
-    """Make this process one of `count` ranks. The others do not exist, and collectives return at once."""
+def join_fake_ranks(count):
+    """Make this process the first of `count` ranks. The others do not exist, and collectives return at once."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    torch.distributed.init_process_group("fake", store=FakeStore(), rank=rank, world_size=count)
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=count)

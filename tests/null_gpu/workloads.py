@@ -1,11 +1,24 @@
 """The models, data and options that the null GPU's tests share."""
 
+import json
 import random
 
+import numpy as np
+import pytest
+import torch
+import transformers
+
 import treadle
+from treadle.data.sample import Example, Sample
+from treadle.engine.engine import Engine
 from treadle.model.attention.flex import PATH as FLEX
+from treadle.model.capabilities import ALL
 from treadle.model.forward.compiled import PATH as LAYERS
+from treadle.model.forward.logprob_model import LogProbModel
+from treadle.model.forward.micro_batcher import MicroBatcher, ObjectiveBatch
 from treadle.model.forward.softmax import PATH as SOFTMAX
+from treadle.model.objective import TokenBatch
+from treadle.tasks.sft import CrossEntropy
 
 import runs
 import tiny
@@ -13,9 +26,45 @@ import tiny
 TRAINING_PATHS = {FLEX, LAYERS, SOFTMAX}
 SAMPLER_PATHS = {"Triton decoding", "CUDA graph replay", "compiled decoding"}
 SAMPLER_SYNCS = {"inference/native/cuda/generation.py:_write"}  # once for each burst of steps
+CAPTURE_SYNCS = {"inference/native/cuda/graphs.py:_checked"}  # in each episode, where the weights have moved
 
 # FlexAttention has no kernel for tinier heads, and --quantize takes only widths that 64 divides.
 TOY = {"hidden_size": 128, "intermediate_size": 192, "head_dim": 32, "initializer_range": 0.05}
+
+# Real widths. Two layers show what all would, except where memory is the point.
+LLAMA_1B = {
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+    "tie_word_embeddings": True,
+}
+LLAMA_8B = LLAMA_1B | {
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "tie_word_embeddings": False,
+}
+QWEN_1_5B = {
+    "model_type": "qwen2",
+    "vocab_size": 151936,
+    "hidden_size": 1536,
+    "intermediate_size": 8960,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 12,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 8192,
+    "tie_word_embeddings": True,
+}
+
+H100 = pytest.mark.card("h100")
+RTX_3090 = pytest.mark.card("rtx-3090")
+T4 = pytest.mark.card("t4")
+CORE = pytest.mark.core
 
 
 def graphs(layers, softmaxes=1, attentions=0):
@@ -58,3 +107,46 @@ def options(kind, folder, family="llama", sizes=None, *, model=None, data_rows=N
         "log": {"level": "warning", "tensorboard": False, "peak_tflops": 1},
     }
     return runs.options(kind, model, folder / "run", data_rows or rows(kind), **defaults | settings)
+
+
+def empty_model(folder, sizes):
+    """Save a bfloat16 model of these sizes whose weights are all zero. Its file is one hole, and takes no disk."""
+    config = transformers.AutoConfig.for_model(**sizes, dtype="bfloat16", bos_token_id=None, eos_token_id=258)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    config.architectures = [type(model).__name__]
+    config.save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+    entries = {}
+    end = 0
+    for name, weight in model.named_parameters():
+        entries[name] = {"dtype": "BF16", "shape": list(weight.shape), "data_offsets": [end, end + weight.nbytes]}
+        end += weight.nbytes
+    header = json.dumps(entries).encode()
+    header += b" " * (-len(header) % 64)
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        file.truncate(file.tell() + end)
+    return str(folder)
+
+
+def model_on_cuda(sizes):
+    """Return a float32 model of these sizes. In blind mode its weights are never written, and take no host memory."""
+    with torch.device("cuda"):
+        return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**sizes))
+
+
+def sft_pass(model, capabilities=ALL, precision="bfloat16"):
+    """Return a function that takes samples' lengths, and runs such samples forward and backward through the engine."""
+    models = {"policy": LogProbModel(model, capabilities, flex=True, compiled=True)}
+    batcher = MicroBatcher(models, 16384)
+    engine = Engine(models, batcher.forward, split=batcher.split, device="cuda", precision=precision)
+    draw = np.random.default_rng(0)
+
+    def run(lengths):
+        samples = [Sample(draw.integers(0, 250, length), np.arange(length) > length // 8) for length in lengths]
+        examples = [Example(number, (sample,)) for number, sample in enumerate(samples)]
+        engine.run(ObjectiveBatch(TokenBatch.of(examples), {"policy": CrossEntropy()}))
+        engine.zero_grad()
+
+    return run

@@ -22,6 +22,8 @@ from treadle.model.probing.probe import capabilities_of
 from treadle.tasks.options import LanguageOptions, replays_routing
 from treadle.tasks.task import POLICY, REFERENCE, ModelRole, Task
 
+_NOT_WHOLE = "they have recurrences, several attentions, image masks, experts not in bfloat16, or cp or ep inside"
+
 
 def on_fastest_paths(
     task: Task[LanguageOptions], roles: dict[str, ModelRole], dtype: torch.dtype, aux_loss_weight: float
@@ -29,7 +31,7 @@ def on_fastest_paths(
     device, compiling, models = task.context.device, _compiles(task), {}
     cuda = device.type == "cuda"
     for name, role in roles.items():
-        can = _in_layout(_announced(role.model, device), task)
+        can = _in_this_run(_announced(role.model, device), role.model, task, dtype)
         if task.options.activation_checkpointing and can != can.checkpointed():
             fallbacks.fell_back("Prefix sharing", "on the fallback it does not work with --activation_checkpointing")
             can = can.checkpointed()
@@ -56,29 +58,27 @@ def on_fastest_paths(
         if fast and not compiling:  # the probe ran them too
             fuse_layers(role.model, device)
         elif compiling and fast and cuda and not can.compiles:
-            fallbacks.fell_back(
-                "Compiling whole layers", "they have recurrences, several attentions, image masks, or cp or ep inside"
-            )
+            fallbacks.fell_back("Compiling whole layers", _NOT_WHOLE)
             compile_blocks(role.model)
-        elif compiling and fast and not cuda:
+        elif task.options.compile and compiling and not (fast and cuda):
             compile_blocks(role.model)
-        elif compiling and not fast and task.options.compile:
-            fallbacks.fell_back(compiled.PATH, "the model takes the fallback path")
     if cuda or dtype == torch.bfloat16:
         bare = {name: role.model for name, role in roles.items()}
         keep_in_precision(bare, dtype, device, task.context.mesh.layout.splits)
     return models
 
 
-def compiles_whole_layers(task: Task[LanguageOptions], can: Capabilities) -> bool:
-    """Whether the task would on CUDA, for a model with these capabilities."""
+def compiles_whole_layers(task: Task[LanguageOptions], model: Model, can: Capabilities, dtype: torch.dtype) -> bool:
+    """Return whether this model's layers are compiled whole when the task runs on CUDA."""
     wanted = task.options.compile is not False and not _compile_conflict(task.options)
-    return wanted and can.packing and _in_layout(can, task).compiles
+    return wanted and can.packing and _in_this_run(can, model, task, dtype).compiles
 
 
-def _in_layout(can: Capabilities, task: Task[LanguageOptions]) -> Capabilities:
+def _in_this_run(can: Capabilities, model: Model, task: Task[LanguageOptions], dtype: torch.dtype) -> Capabilities:
     layout = task.context.mesh.layout
-    return replace(can, compiles=can.compiles and layout.cp == layout.ep == 1)
+    has_experts = any(map(half.is_expert_stack, model.modules()))
+    experts_loop = has_experts and dtype != torch.bfloat16  # the compiler cannot follow that loop's backward pass
+    return replace(can, compiles=can.compiles and layout.cp == layout.ep == 1 and not experts_loop)
 
 
 def _announced(model: Model, device: torch.device) -> Capabilities:

@@ -14,6 +14,7 @@ from treadle.inference.native.linear import few_row_forwards
 from treadle.inference.native.retained import Retained
 from treadle.inference.native.sequences import Decoding, TokenWriter, has_images
 from treadle.model.backbone import Model
+from treadle.model.forward.compiled_blocks import uncompiled_blocks
 from treadle.model.forward.speed import fused_forwards, overridden
 from treadle.model.images.probe import vision_of
 from treadle.model.probing.survey import survey
@@ -94,7 +95,7 @@ class PortableGeneration:
         model.eval()
         try:
             no_gradients = torch.inference_mode() if inference else torch.no_grad()
-            with no_gradients, overridden(self._fused | few_row_forwards(model)):
+            with no_gradients, uncompiled_blocks(), overridden(self._fused | few_row_forwards(model)):
                 yield
         finally:
             torch.clear_autocast_cache()

@@ -55,8 +55,14 @@ class Flex:
 
         def run() -> Tensor:
             key, value, mask = inputs()
-            dense = [tensor.contiguous() for tensor in (call.query, key, value)]  # other strides would compile anew
-            return self.kernel(*dense, mask, call.scale, call.softcap, call.sinks, self._probe(call).tiles)
+            return self.kernel(
+                *map(dense, (call.query, key, value)),
+                mask,
+                call.scale,
+                call.softcap,
+                call.sinks,
+                self._probe(call).tiles,
+            )
 
         return self.kernel.run(run, check, kind=(call.layer, call.dropout, torch.is_grad_enabled()))
 
@@ -84,6 +90,11 @@ class InCompiledLayer:
             key, value = torch.cat([self.carried[0], key], dim=2), torch.cat([self.carried[1], value], dim=2)
         mask = self.windowed if call.window else self.full
         return attend(call.query, key, value, mask, call.scale, call.softcap, call.sinks, self.tiles)
+
+
+def dense(tensor: Tensor) -> Tensor:
+    """Give a tensor the usual strides, even along an axis of length one. Any others would be compiled anew."""
+    return tensor.contiguous().view(-1).view(tensor.shape)
 
 
 def _obstacle(call: AttentionCall) -> str | None:

@@ -75,7 +75,7 @@ def _check(kernel: _Kernel, tiles: str) -> None:
 def _by_flex(chunk: Chunk, tiles: str, call: AttentionCall, carried: tuple[Tensor, ...]) -> Tensor:
     key = torch.cat([carried[0], call.key], dim=2)
     value = torch.cat([carried[1], call.value], dim=2)
-    dense = [tensor.contiguous() for tensor in (call.query, key, value)]
+    dense = [flex.dense(tensor) for tensor in (call.query, key, value)]
     mask = block_mask(chunk, call.window, key.device)
     return Compiled(flex.attend, PATH)(*dense, mask, call.scale, call.softcap, call.sinks, tiles)
 

@@ -74,8 +74,11 @@ class _CompiledLayer:
             return stock_forward(self._layer, hidden_states, *args, **kwargs)
 
         gradients = torch.is_grad_enabled()
-        if gradients and self._trains and not hidden_states.requires_grad:
-            hidden_states = hidden_states.detach().requires_grad_()  # or the first layer would be compiled apart
+        # The first layer's input must look like the others', or that layer would be compiled apart.
+        if not gradients:
+            hidden_states = hidden_states.detach()
+        elif self._trains and not hidden_states.requires_grad:
+            hidden_states = hidden_states.detach().requires_grad_()
         kind = (self._shapes, gradients)
 
         def call() -> Any:

@@ -1,18 +1,21 @@
 """MLPs and norms under torch.compile, where whole layers cannot be compiled: on a CPU, or in a hybrid model."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from treadle.model.attention.forest import ForestAttention
 from treadle.model.backbone import Model, layers_of
 from treadle.model.compiler import EXAMPLE_TOKENS, Compiled, resized
 from treadle.model.forward.compiled import PATH, stock_forward
 from treadle.model.forward.compiled_check import check_module
 from treadle.model.forward.half import is_expert_stack
-from treadle.model.running import current_pass
+
+_suspended = ContextVar("suspended", default=False)
 
 
 @cache
@@ -33,6 +36,16 @@ def compile_blocks(model: Model) -> None:
             module.forward = _CompiledBlock(module, compiled)
 
 
+@contextmanager
+def uncompiled_blocks() -> Iterator[None]:
+    """Inside this context, compiled blocks run as they are. Decoding has too few rows to gain from them."""
+    token = _suspended.set(True)
+    try:
+        yield
+    finally:
+        _suspended.reset(token)
+
+
 def _is_dense_mlp(name: str, module: nn.Module) -> bool:
     has_experts = any(is_expert_stack(part) or isinstance(part, nn.ModuleList) for part in module.modules())
     return name.endswith(".mlp") and not has_experts
@@ -43,18 +56,15 @@ def _is_rms_norm(module: nn.Module) -> bool:
 
 
 class _CompiledBlock:
-    """The `forward` of a module that treats each token by itself. Only passes over a forest run it compiled."""
+    """The `forward` of a module that treats each token by itself."""
 
     def __init__(self, block: nn.Module, compiled: Compiled) -> None:
         self._block = block
         self._compiled = compiled
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():  # it is a norm inside a compiled MLP
-            return stock_forward(self._block, *args, **kwargs)
-        forward = current_pass()
-        in_forest = forward is not None and isinstance(forward.attend, ForestAttention)
-        if not in_forest or len(args) != 1 or kwargs:
+        # While the compiler traces, this is a norm inside an MLP that is being compiled.
+        if torch.compiler.is_compiling() or _suspended.get() or len(args) != 1 or kwargs:
             return stock_forward(self._block, *args, **kwargs)
 
         (hidden,) = args

@@ -1,7 +1,6 @@
 """On a GPU, the places where autocast alone would leave work or weights in float32."""
 
 from collections.abc import Iterable
-from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 from treadle import fallbacks
 from treadle.engine.hardware import autocast_kind
 from treadle.model.backbone import Model
+from treadle.model.bound_forward import BoundForward
 
 EXPERTS = "grouped matmul"
 _GROUPING_GPUS = (9, 10)  # major compute capabilities
@@ -34,7 +34,7 @@ def group_experts(model: Model, dtype: torch.dtype, device: torch.device) -> Non
         fallbacks.fell_back(EXPERTS, f"{reason}, so the experts run one by one")
     if dtype != torch.float32:
         for stack in stacks:
-            stack.forward = partial(_experts, stack, reason is None)
+            stack.forward = BoundForward(_experts, stack, reason is None)
 
 
 def _why_experts_loop(dtype: torch.dtype, device: torch.device) -> str | None:

@@ -11,6 +11,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 from treadle.errors import require
 from treadle.model.backbone import Model, layers_of
+from treadle.model.bound_forward import BoundForward
 from treadle.model.cpu.matmul import linear as apply_linear
 from treadle.model.loading.quantize import stored_method
 from treadle.model.parallel.sequence import blocks_of, split_sequence
@@ -148,7 +149,7 @@ def _split_alone(module: nn.Module, style: str, mesh: Any) -> None:
                 own = distribute_tensor(weight.detach(), mesh, [Shard(axis)], src_data_rank=None)
                 setattr(linear, name, nn.Parameter(own))
     for linear in (each for each in module.modules() if isinstance(each, nn.Linear)):
-        linear.forward = partial(_own_part, linear, mesh.size() if axis else 1)  # type: ignore[method-assign]
+        linear.forward = BoundForward(_own_part, linear, mesh.size() if axis else 1)  # type: ignore[method-assign]
 
 
 def _own_part(linear: nn.Linear, terms: int, x: Tensor) -> Tensor:

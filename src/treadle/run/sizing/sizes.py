@@ -191,12 +191,13 @@ class Sizes:
 
     def _setup(self, name: str) -> Setup:
         options, kind = self.options, self.hardware.kind
-        can = capabilities_of(self.roles[name].model, torch.device("cpu"))
+        model = self.roles[name].model
+        can = capabilities_of(model, torch.device("cpu"))
         vocabulary = shape_of(self.policy.config).vocabulary
         return Setup(
             self.dtype,
             cpu_kernels=kind == "cpu" and self.dtype == torch.float32,
-            compiled=kind == "cuda" and self._compiles and compiles_whole_layers(self.task, can),
+            compiled=kind == "cuda" and self._compiles and compiles_whole_layers(self.task, model, can, self.dtype),
             capabilities=can,
             checkpointing=options.activation_checkpointing,
             head_rows=gpu_part_rows(self.hardware.memory, vocabulary) if kind == "cuda" else ROWS,

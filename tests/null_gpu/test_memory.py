@@ -1,0 +1,192 @@
+"""Memory at real sizes, by CUDA's own allocator."""
+
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+import yaml
+
+from tests.null_gpu import blind, card
+from tests.null_gpu.watch import join_fake_ranks, watched
+from tests.null_gpu.workloads import (
+    CAPTURE_SYNCS,
+    CORE,
+    LLAMA_1B,
+    LLAMA_8B,
+    QWEN_1_5B,
+    RTX_3090,
+    SAMPLER_PATHS,
+    SAMPLER_SYNCS,
+    TRAINING_PATHS,
+    empty_model,
+    graphs,
+    model_on_cuda,
+    options,
+    sft_pass,
+)
+from treadle import GRPO, SFT, Callback, fallbacks
+from treadle.inference.native import cache
+from treadle.inference.native.sampler import NativeSampler
+from treadle.inference.sampler import Request, Sampling
+from treadle.model import compiler
+
+import runs
+import tiny
+
+RECIPES = Path(__file__).parents[2] / "recipes"
+MIB = 2**20
+
+
+def chats(count, tokens):
+    return [{"prompt": f"{number} ", "completion": "a" * (tokens - 16)} for number in range(count)]
+
+
+def begin_at_real_size():
+    card.skip_large_copies()
+    blind.begin()
+
+
+@RTX_3090
+@CORE
+def test_the_pools_of_dropped_cuda_graphs_do_not_pile_up():
+    begin_at_real_size()
+    sampler = NativeSampler(model_on_cuda(QWEN_1_5B), tiny.tokenizer(), compile=False)
+    requests = [Request([1 + seed // 8] * 100, seed) for seed in range(256)]
+    sampling = Sampling(512, stop_tokens=tuple(range(60)))  # the cache is for 512 tokens, but rows end early
+    pools = []
+    for _ in range(6):
+        torch.manual_seed(0)  # every episode gets the same tokens, and so needs the same memory
+        with torch.autocast("cuda", torch.bfloat16):
+            sampler.sample(requests, sampling)
+        training = []
+        while torch.cuda.memory_allocated() < 0.9 * torch.cuda.mem_get_info()[1]:
+            training.append(torch.empty(128 * MIB, dtype=torch.uint8, device="cuda"))
+        del training
+        segments = torch.cuda.memory_snapshot()
+        pools.append(sum(segment["total_size"] for segment in segments if any(segment["segment_pool_id"])))
+    assert "CUDA graph replay" in fallbacks.paths_run()
+    assert 0 < pools[-1] <= pools[1], pools
+
+
+@RTX_3090
+def test_200_grpo_episodes_reserve_no_more_than_20(tmp_path):
+    """The sampler's copy and cache are too large to keep here, so each episode captures its graphs again."""
+
+    class SameTokens(Callback):
+        def after_step(self, state, result):
+            peaks.append(torch.cuda.max_memory_reserved())
+
+    begin_at_real_size()
+    peaks = []
+    model = empty_model(tmp_path / "model", QWEN_1_5B)
+    settings = {"steps": 200, "batch_size": 8, "lora": {"rank": 16, "tokens": False}, "save": {"every_seconds": 0}}
+    watch = watched(options(GRPO, tmp_path, model=model, rollout={"group_size": 8}, **settings), SameTokens())
+    print(f"Reserved after 20 episodes: {peaks[19] / MIB:,.0f} MiB; after 200: {peaks[199] / MIB:,.0f} MiB.")
+    assert watch.paths >= TRAINING_PATHS | SAMPLER_PATHS and not runs.events(tmp_path / "run", "retry")
+    assert peaks[199] <= peaks[19]
+
+
+@pytest.mark.card("rtx-3090", mib=7400)  # what the driver and a desktop leave of 8 GB
+def test_the_qlora_recipe_fits_8_gb(tmp_path):
+    import bitsandbytes.functional
+
+    def quantize_at_once(weight, blocksize, quant_type):
+        codes = torch.empty(weight.numel() // 2, dtype=torch.uint8)
+        return codes, SimpleNamespace(absmax=torch.empty(weight.numel() // blocksize))
+
+    bitsandbytes.functional.quantize_4bit = quantize_at_once  # it takes minutes for 8B on one core
+    begin_at_real_size()
+    recipe = yaml.safe_load((RECIPES / "qlora-8gb.yaml").read_text())
+    recipe["model"] = empty_model(tmp_path / "model", LLAMA_8B)
+    longest = chats(8, recipe["data"]["max_length"])
+    watch = watched(options(SFT, tmp_path, data_rows=longest, batch_size=2, **recipe))
+    print(f"The recipe reserves {torch.cuda.max_memory_reserved() / MIB:,.0f} MiB at most.")
+    watch.expect(paths=TRAINING_PATHS, graphs=graphs(4))
+    assert not runs.events(tmp_path / "run", "retry")
+
+
+def test_a_compiled_layer_keeps_no_dequantised_weight(tmp_path):
+    class Kept(Callback):
+        def on_start(self, trainer):
+            layer = trainer.engine.models["policy"].model.model.layers[0]
+            layer.register_forward_pre_hook(lambda *_: before.append(torch.cuda.memory_allocated()))
+            layer.register_forward_hook(lambda *_: after.append(torch.cuda.memory_allocated()))
+
+    begin_at_real_size()
+    before, after = [], []
+    model = empty_model(tmp_path / "model", LLAMA_1B | {"vocab_size": 259})
+    settings = {"data_rows": chats(4, 160), "batch_size": 1, "lora": {"rank": 4}, "quantize": "nf4"}
+    watched(options(SFT, tmp_path, model=model, **settings), Kept()).expect(paths=TRAINING_PATHS, graphs=graphs(1))
+    one_mlp_matrix = 2 * LLAMA_1B["hidden_size"] * LLAMA_1B["intermediate_size"]
+    assert after[-1] - before[-1] < one_mlp_matrix / 2
+
+
+def test_the_first_pass_with_its_checks_needs_little_more_memory_than_the_next():
+    begin_at_real_size()
+    run = sft_pass(model_on_cuda(LLAMA_1B))
+    peaks = []
+    for _ in range(2):
+        torch.cuda.reset_peak_memory_stats()
+        run([2000] * 8)
+        peaks.append(torch.cuda.max_memory_allocated())
+    print(f"The first pass peaks at {peaks[0] / MIB:,.0f} MiB, and the next at {peaks[1] / MIB:,.0f} MiB.")
+    assert peaks[0] < 1.2 * peaks[1]
+
+
+class Budgets(Callback):
+    """Keeps each step's largest micro-batch, in tokens."""
+
+    def on_start(self, trainer):
+        self.largest = [0]
+        trainer.engine.models["policy"].register_forward_pre_hook(self.note)
+
+    def note(self, module, inputs):
+        chunk = inputs[0].chunk
+        self.largest[-1] = max(self.largest[-1], chunk.stop - chunk.start)
+
+    def after_step(self, state, result):
+        self.largest.append(0)
+
+
+@RTX_3090
+@pytest.mark.parametrize("compiles", [True, False], ids=["compiled", "given up"])
+def test_the_default_micro_batch_fits_and_is_sized_again_where_compiling_is_given_up(tmp_path, compiles):
+    def refuse(function):
+        raise RuntimeError("there is no compiler")
+
+    begin_at_real_size()
+    if not compiles:
+        real = compiler._compile
+        compiler._compile = lambda function: real(function) if function.__name__ == "attend" else refuse(function)
+    model = empty_model(tmp_path / "model", QWEN_1_5B)
+    settings = {"data_rows": chats(96, 1000), "batch_size": 24, "lora": {"rank": 16, "tokens": False}}
+    watch = watched(options(SFT, tmp_path, model=model, **settings), budgets := Budgets())
+    print(budgets.largest, runs.events(tmp_path / "run", "retry"), torch.cuda.max_memory_reserved() / MIB)
+    assert ("torch.compile" in watch.fallbacks) != compiles
+    assert not [event for event in runs.events(tmp_path / "run", "retry") if compiles or event["step"]]
+    assert (budgets.largest[1] < budgets.largest[0]) != compiles
+
+
+def test_sharded_rl_counts_only_its_own_shards_against_the_cache(tmp_path):
+    def spy(device, held):
+        budgets.append(real(device, held))
+        return budgets[-1]
+
+    begin_at_real_size()
+    join_fake_ranks(8)
+    budgets, real = [], cache.default_budget
+    cache.default_budget = spy
+    model = empty_model(tmp_path / "model", QWEN_1_5B)
+    watch = watched(options(GRPO, tmp_path, model=model, parallel={"dp": 8}, batch_size=8))
+    watch.expect(paths=TRAINING_PATHS | SAMPLER_PATHS, graphs=graphs(2), syncs=SAMPLER_SYNCS | CAPTURE_SYNCS)
+    weights = 1.54e9
+    by_hand = 16 * weights / 8 + 2 * 2 * weights  # its shards with AdamW's state, a gathered copy and the sampler's own
+    assert budgets[-1] == pytest.approx((torch.cuda.mem_get_info()[1] - by_hand) / 2, rel=0.02)
+
+
+@CORE
+def test_a_run_takes_expandable_segments_unless_the_user_has_set_the_allocator(tmp_path):
+    blind.begin()
+    watched(options(SFT, tmp_path, steps=1))
+    assert all(segment["is_expandable"] for segment in torch.cuda.memory_snapshot())

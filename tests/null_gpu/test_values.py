@@ -1,0 +1,107 @@
+"""Whole runs in values mode, which must end with the numbers of the same run on the CPU."""
+
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+
+import treadle
+from tests.null_gpu import card
+from tests.null_gpu.values import Values
+from tests.null_gpu.workloads import CORE, T4, options
+from treadle import DPO, GRPO, KTO, PPO, SFT, Distill, RewardModel
+from treadle.distributed.launch import launch
+
+import runs
+import tiny
+
+TOLERANCES = {"float32": 1e-4, "bfloat16": 0.03, "float16": 0.03}  # as in tests/gpu
+
+
+@contextmanager
+def values():
+    """Enter values mode. It turns off the three paths that are Triton's kernels."""
+    from treadle.inference.native import cuda
+    from treadle.model.attention import flex, flex_probe
+    from treadle.model.recurrent import fla
+
+    why_not = "Triton's kernels give no values on the null GPU"
+    cuda.DEVICES = ()
+    flex_probe._probe = lambda kernel: flex.Verdict(why_not=why_not)
+    fla._why_not = lambda rule, plain: why_not
+    with Values():
+        yield
+
+
+def short(kind, folder, *model, **settings):
+    rows = runs.options(kind, "any", folder, **{"distill": {"teacher": "any"}} if kind is Distill else {}).data.train
+    plain = {"name": "sgd", "lr": 0.01, "schedule": "constant"}
+    return options(kind, folder, *model, **{"data_rows": rows, "steps": 2, "compile": False, "optim": plain} | settings)
+
+
+def assert_like_the_cpus(found, on_cuda):
+    on_cpu = replace(on_cuda, out=f"{on_cuda.out} on the cpu", device="cpu", parallel=treadle.ParallelOptions(dp=1))
+    expected = treadle.train(on_cpu).metrics
+    for name in ("loss", "grad_norm"):
+        assert found[name] == pytest.approx(expected[name], rel=TOLERANCES[on_cuda.precision], abs=1e-6), name
+
+
+def train_with_values(on_cuda):
+    with values():
+        found = treadle.train(on_cuda).metrics
+    assert card.launches()
+    return found
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        pytest.param(SFT, {"precision": "bfloat16"}, marks=CORE),
+        pytest.param(DPO, {"precision": "bfloat16", "offload": True}, marks=CORE),
+        pytest.param(SFT, {"precision": "float16", "lora": {"rank": 4}}, marks=T4),
+        (SFT, {"precision": "float32", "lora": {"rank": 4}, "quantize": "int8"}),
+        (KTO, {"precision": "float32"}),
+        (RewardModel, {"precision": "float32"}),
+        (GRPO, {"precision": "float32", "grpo": {"kl": 0.1}}),
+        (PPO, {"precision": "float32"}),
+    ],
+    ids=lambda value: getattr(value, "task", None) or " ".join(map(str, value.values())),
+)
+def test_every_task_ends_with_the_cpus_loss_and_gradient_norm(tmp_path, kind, settings):
+    on_cuda = short(kind, tmp_path, **settings)
+    assert_like_the_cpus(train_with_values(on_cuda), on_cuda)
+
+
+@pytest.mark.parametrize(
+    ("kind", "precision"), [(SFT, "float32"), (SFT, "bfloat16"), (GRPO, "float32")], ids=["sft", "bfloat16", "grpo"]
+)
+def test_a_hybrid_ends_with_the_cpus_numbers(tmp_path, kind, precision):
+    tiny.of_family("qwen3_5_text").save_pretrained(tmp_path / "model")
+    tiny.tokenizer().save_pretrained(tmp_path / "model")
+    on_cuda = short(kind, tmp_path, model=tmp_path / "model", precision=precision)
+    assert_like_the_cpus(train_with_values(on_cuda), on_cuda)
+
+
+def on_a_rank(on_cuda):
+    card.turn_off_cudnn()
+    torch.cuda.set_device(torch.distributed.get_rank())
+    return train_with_values(on_cuda)
+
+
+@pytest.mark.card("h100", count=2)
+@pytest.mark.parametrize(
+    ("family", "layout", "settings"),
+    [
+        ("llama", {"dp": 2}, {"precision": "bfloat16"}),
+        ("llama", {"dp": 2}, {"precision": "bfloat16", "lora": {"rank": 4}, "quantize": "int8"}),
+        ("llama", {"cp": 2}, {"precision": "float32"}),
+        ("mixtral", {"dp": 2, "ep": 2}, {"precision": "float32"}),
+    ],
+    ids=["dp", "dp with qlora", "cp", "ep"],
+)
+def test_two_real_ranks_end_with_the_numbers_of_one_cpu(tmp_path, family, layout, settings):
+    """They talk over gloo, which takes CUDA tensors too."""
+    on_cuda = short(SFT, tmp_path, family, parallel={"dp": 1} | layout, **settings)
+    assert_like_the_cpus(launch(2, "cpu", 120, partial(on_a_rank, on_cuda)), on_cuda)
