@@ -39,12 +39,12 @@ _TOWER |= {"fullatt_block_indexes": [0], "deepstack_visual_indexes": [0], "windo
 _TOWER |= {"vision_output_dim": 16, "projector_input_dim": 16, "projector_output_dim": 16}
 
 
-def of_family(kind, **overrides):
+def of_family(kind, sizes=(), **overrides):
     """A stock model that has every kind of layer of the family's default config, and a tower if that has one."""
     config = shrunk(AutoConfig.for_model(kind))
     text = config.get_text_config()
     text.update({"vocab_size": VOCABULARY + 5, "eos_token_id": 258, "pad_token_id": 256, "initializer_range": 0.1})
-    text.update({"max_position_embeddings": 512})
+    text.update({"max_position_embeddings": 512, **dict(sizes)})
     if kind == "granitemoehybrid":  # by default it has no attention
         text.layer_types = ["linear_attention", "full_attention"]
     if hasattr(text, "vocab_size_per_layer_input"):

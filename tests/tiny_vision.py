@@ -22,7 +22,7 @@ _PARTS = (
 )
 
 
-def save(folder, kind):
+def save(folder, kind, **sizes):
     written, special = _MARKUP.get(kind, _QWEN)
     tokenizer = tiny.tokenizer(tiny.CHATML.replace("{{ m['content'] }}", _PARTS.replace("IMAGE", written)))
     tokenizer.add_tokens(special, special_tokens=True)
@@ -34,7 +34,7 @@ def save(folder, kind):
         ids["mm_tokens_per_image"] = 4
     if "qwen" in kind:
         ids |= {"vision_start_token_id": 260, "vision_end_token_id": 261, "video_token_id": 263}
-    model = tiny.of_family(kind, **ids)
+    model = tiny.of_family(kind, sizes, **ids)
     if kind == "gemma3":  # it starts at zero, which would hide every image
         model.model.multi_modal_projector.mm_input_projection_weight.data.normal_(std=0.1)
     if kind == "llava":

@@ -1,5 +1,6 @@
 """What a CPU can check of compiled layers: the graph is captured as on a GPU, and then run without making kernels."""
 
+from contextlib import nullcontext
 from functools import cache
 
 import pytest
@@ -11,9 +12,11 @@ from treadle import fallbacks, notices
 from treadle.data.sample import Example
 from treadle.engine.engine import Engine
 from treadle.model import compiler
-from treadle.model.attention import flex
+from treadle.model.attention import flex, flex_probe
+from treadle.model.attention.forest import ForestAttention
 from treadle.model.capabilities import NONE
 from treadle.model.forward import compiled, softmax
+from treadle.model.forward.compiled_check import check_module
 from treadle.model.forward.logprob_model import LogProbModel
 from treadle.model.forward.micro_batcher import MicroBatcher, ObjectiveBatch
 from treadle.model.loading.prepare import checkpoint_activations
@@ -95,3 +98,81 @@ def test_a_confident_softmax_over_a_large_vocabulary_loses_no_small_terms(no_ker
     targets, exact = torch.zeros(2, 1, dtype=torch.long), logits.double().log_softmax(-1)[:, 0]
     chosen, _, _ = softmax.softmax_in_place(logits, None, targets, None, 1.0, False, True)
     assert (chosen - exact).abs().max() < 2e-6
+
+
+def with_fault(monkeypatch, fault):
+    """Replace the compiler by one that runs a layer through `fault`, with attention by the segments."""
+
+    def compiled_wrongly(function):
+        def layer(module, hidden, *args, **kwargs):
+            return fault(module, lambda: function(module, hidden, *args, **kwargs))
+
+        return layer
+
+    monkeypatch.setattr(compiler, "_compile", compiled_wrongly)
+    monkeypatch.setattr(ForestAttention, "traced", lambda self, layer, tiles: nullcontext(self.reference()))
+    monkeypatch.setattr(flex_probe, "_probe", lambda kernel: flex.Verdict(why_not="it has no part in this"))
+
+
+def one_token_wrong(module, run):
+    output = run()
+    return torch.cat([output[:, :-1], -output[:, -1:]], dim=1)
+
+
+def one_gradient_wrong(module, run):
+    weight = module.post_attention_layernorm.weight
+    return run() + (weight - weight.detach()).sum()
+
+
+def assert_given_up_with_the_right_gradient(ours, reason):
+    plain, batch = LogProbModel(tiny.model(), capabilities=NONE), examples(90, 70)
+    with notices.scope():
+        assert reference.relative_error(gradient(ours, batch), gradient(plain, batch)) < 1e-5
+        assert [reason in notice.message for notice in notices.given() if notice.name == compiled.PATH] == [True]
+
+
+@pytest.mark.parametrize("fault", [one_token_wrong, one_gradient_wrong])
+def test_the_check_finds_one_wrong_token_or_one_wrong_weight_gradient(monkeypatch, fault):
+    with_fault(monkeypatch, fault)
+    ours = LogProbModel(tiny.model(), flex=True)
+    compiled.compile_layers(ours.model)
+    assert_given_up_with_the_right_gradient(ours, "other results")
+
+
+def test_giving_up_at_a_later_layer_does_not_break_activation_checkpointing(monkeypatch):
+    def fail_in_the_second_layer(module, run):
+        if module.self_attn.layer_idx:
+            raise RuntimeError("no such kernel")
+        return run().sinh().asinh()  # the same values, with other tensors saved for the backward pass
+
+    with_fault(monkeypatch, fail_in_the_second_layer)
+    ours = LogProbModel(tiny.model(), flex=True)
+    compiled.compile_layers(ours.model)
+    checkpoint_activations(ours.model)
+    assert_given_up_with_the_right_gradient(ours, "no such kernel")
+
+
+def test_the_check_allows_for_a_layer_that_magnifies_rounding():
+    def routed(hidden):
+        """Like a router, it sends a token one way or the other by a comparison."""
+        return torch.where(hidden[..., :1] > hidden[..., 1:2], hidden, -hidden)
+
+    hidden = torch.randn(1, 4000, 8, generator=torch.Generator().manual_seed(0)).bfloat16().requires_grad_()
+    tilted = torch.tensor([1 + 2**-7, 1, 1, 1, 1, 1, 1, 1]).bfloat16()
+    assert not torch.equal(routed(hidden * tilted).sign(), routed(hidden).sign())
+    check_module(lambda hidden: routed(hidden * tilted), routed, hidden, [])
+    with pytest.raises(compiler.WrongResult):
+        check_module(lambda hidden: -routed(hidden), routed, hidden, [])
+
+
+def test_the_micro_batch_is_sized_again_once_compiling_has_been_given_up(monkeypatch):
+    with_fault(monkeypatch, one_token_wrong)
+    monkeypatch.setattr(softmax.CompiledSoftmax, "__call__", lambda *args: None)
+    models = {"policy": LogProbModel(tiny.model(), flex=True, compiled=True)}
+    batcher = MicroBatcher(models, 1000, uncompiled_budget=lambda: 150)
+    engine = Engine(models, batcher.forward, split=batcher.split, device="cpu", precision="float32")
+    budgets = []
+    for _ in range(2):
+        engine.run(ObjectiveBatch(TokenBatch.of(examples(90, 70)), {"policy": CrossEntropy()}))
+        budgets.append(batcher.budget)
+    assert budgets == [1000, 150]

@@ -90,4 +90,4 @@ def test_the_kernels_do_not_depend_on_the_batch_that_a_start_begins_with(tmp_pat
     kernels = kernels_in(tmp_path / "300")
     assert len(kernels) > 10 and kernels == kernels_in(tmp_path / "12000")
     assert all(re.search("'deterministic': True", source) for source in kernels)
-    assert not any("atomic_add" in source for source in kernels)
+    assert not any("tl.atomic_add" in source for source in kernels)

@@ -74,7 +74,9 @@ def test_layers_compile_on_a_pipelines_first_stage(tmp_path):
 
 def test_context_parallelism_compiles_attention_and_the_blocks_apart(tmp_path):
     watch = watched_on(2, SFT, tmp_path, {"cp": 2})
-    watch.expect(paths=TRAINING_PATHS, graphs=graphs(2, attentions=2), fallbacks={"Compiling whole layers"})
+    watch.expect(
+        paths=TRAINING_PATHS, graphs=graphs(2, softmaxes=2, attentions=2), fallbacks={"Compiling whole layers"}
+    )
 
 
 @CORE

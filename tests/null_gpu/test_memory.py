@@ -1,5 +1,6 @@
 """Memory at real sizes, by CUDA's own allocator."""
 
+import string
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -39,7 +40,7 @@ MIB = 2**20
 
 
 def chats(count, tokens):
-    return [{"prompt": f"{number} ", "completion": "a" * (tokens - 16)} for number in range(count)]
+    return [{"prompt": f"{number} ", "completion": "a" * (tokens - 64)} for number in range(count)]
 
 
 def begin_at_real_size():
@@ -73,17 +74,19 @@ def test_the_pools_of_dropped_cuda_graphs_do_not_pile_up():
 def test_200_grpo_episodes_reserve_no_more_than_20(tmp_path):
     """The sampler's copy and cache are too large to keep here, so each episode captures its graphs again."""
 
-    class SameTokens(Callback):
+    class Peaks(Callback):
         def after_step(self, state, result):
             peaks.append(torch.cuda.max_memory_reserved())
 
     begin_at_real_size()
     peaks = []
     model = empty_model(tmp_path / "model", QWEN_1_5B)
-    settings = {"steps": 200, "batch_size": 8, "lora": {"rank": 16, "tokens": False}, "save": {"every_seconds": 0}}
-    watch = watched(options(GRPO, tmp_path, model=model, rollout={"group_size": 8}, **settings), SameTokens())
+    rollout = {"group_size": 8, "max_new_tokens": 512, "stop": list(string.ascii_letters)}  # so that replies end soon
+    settings = {"steps": 200, "batch_size": 32, "lora": {"rank": 16, "tokens": False}, "save": {"every_seconds": 0}}
+    watch = watched(options(GRPO, tmp_path, model=model, rollout=rollout, **settings), Peaks())
     print(f"Reserved after 20 episodes: {peaks[19] / MIB:,.0f} MiB; after 200: {peaks[199] / MIB:,.0f} MiB.")
     assert watch.paths >= TRAINING_PATHS | SAMPLER_PATHS and not runs.events(tmp_path / "run", "retry")
+    assert watch.syncs >= CAPTURE_SYNCS
     assert peaks[199] <= peaks[19]
 
 
@@ -162,10 +165,9 @@ def test_the_default_micro_batch_fits_and_is_sized_again_where_compiling_is_give
     model = empty_model(tmp_path / "model", QWEN_1_5B)
     settings = {"data_rows": chats(96, 1000), "batch_size": 24, "lora": {"rank": 16, "tokens": False}}
     watch = watched(options(SFT, tmp_path, model=model, **settings), budgets := Budgets())
-    print(budgets.largest, runs.events(tmp_path / "run", "retry"), torch.cuda.max_memory_reserved() / MIB)
     assert ("torch.compile" in watch.fallbacks) != compiles
     assert not [event for event in runs.events(tmp_path / "run", "retry") if compiles or event["step"]]
-    assert (budgets.largest[1] < budgets.largest[0]) != compiles
+    assert (budgets.largest[1] < 0.9 * budgets.largest[0]) != compiles
 
 
 def test_sharded_rl_counts_only_its_own_shards_against_the_cache(tmp_path):
@@ -186,7 +188,7 @@ def test_sharded_rl_counts_only_its_own_shards_against_the_cache(tmp_path):
 
 
 @CORE
-def test_a_run_takes_expandable_segments_unless_the_user_has_set_the_allocator(tmp_path):
+def test_a_run_takes_expandable_segments(tmp_path):
     blind.begin()
     watched(options(SFT, tmp_path, steps=1))
     assert all(segment["is_expandable"] for segment in torch.cuda.memory_snapshot())

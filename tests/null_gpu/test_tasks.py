@@ -19,10 +19,13 @@ from tests.null_gpu.workloads import (
     empty_model,
     graphs,
     options,
+    rows_with_images,
 )
 from treadle import DPO, GRPO, KTO, PPO, SFT, Callback, Distill, Pretrain, RewardModel
 from treadle.model.forward.half import EXPERTS
 from treadle.model.forward.softmax import PATH as SOFTMAX
+
+import tiny_vision
 
 LORA = {"rank": 4}
 
@@ -109,7 +112,7 @@ def test_experts_on_an_h100_run_as_grouped_matmuls(tmp_path):
 def test_experts_on_an_rtx_3090_compile_and_say_that_they_loop(tmp_path):
     blind.begin()
     watch = watched(options(SFT, tmp_path, "mixtral"))
-    loops = {"model/compiler.py:__call__", BACKWARD}  # torch reads each expert's count of tokens
+    loops = {"model/forward/compiled.py:stock_forward", BACKWARD}  # torch reads each expert's count of tokens
     watch.expect(paths=TRAINING_PATHS, graphs=graphs(1), fallbacks={EXPERTS}, syncs=loops)
     assert EXPERTS not in watch.paths
 
@@ -121,6 +124,13 @@ def test_experts_on_a_t4_loop_in_uncompiled_layers(tmp_path):
     loops = {"model/forward/half.py:_experts", BACKWARD}
     not_used = {EXPERTS, "Compiling whole layers"}
     watch.expect(paths=TRAINING_PATHS, graphs=graphs(1, attentions=2), fallbacks=not_used, syncs=loops)
+
+
+def test_images_go_through_compiled_layers(tmp_path):
+    blind.begin()
+    model = tiny_vision.save(tmp_path / "model", "idefics3", head_dim=16)
+    watch = watched(options(SFT, tmp_path, model=model, data_rows=rows_with_images(tmp_path, SFT), batch_size=5))
+    watch.expect(paths=TRAINING_PATHS, graphs=graphs(1))
 
 
 def test_samples_that_are_cut_into_chunks_need_one_graph_for_each_kind_of_chunk(tmp_path):

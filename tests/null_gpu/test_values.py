@@ -10,12 +10,16 @@ import torch
 import treadle
 from tests.null_gpu import card
 from tests.null_gpu.values import Values
-from tests.null_gpu.workloads import CORE, T4, options
+from tests.null_gpu.workloads import CORE, T4, options, rows_with_images
 from treadle import DPO, GRPO, KTO, PPO, SFT, Distill, RewardModel
+from treadle.commands.verify import checks
+from treadle.commands.verify.shorten import shortened
+from treadle.commands.verify.trial import Trial
 from treadle.distributed.launch import launch
 
 import runs
 import tiny
+import tiny_vision
 
 TOLERANCES = {"float32": 1e-4, "bfloat16": 0.03, "float16": 0.03}  # as in tests/gpu
 
@@ -74,13 +78,31 @@ def test_every_task_ends_with_the_cpus_loss_and_gradient_norm(tmp_path, kind, se
     assert_like_the_cpus(train_with_values(on_cuda), on_cuda)
 
 
-@pytest.mark.parametrize(
-    ("kind", "precision"), [(SFT, "float32"), (SFT, "bfloat16"), (GRPO, "float32")], ids=["sft", "bfloat16", "grpo"]
-)
-def test_a_hybrid_ends_with_the_cpus_numbers(tmp_path, kind, precision):
-    tiny.of_family("qwen3_5_text").save_pretrained(tmp_path / "model")
-    tiny.tokenizer().save_pretrained(tmp_path / "model")
-    on_cuda = short(kind, tmp_path, model=tmp_path / "model", precision=precision)
+def hybrid(folder):
+    tiny.of_family("qwen3_5_text").save_pretrained(folder / "model")
+    tiny.tokenizer().save_pretrained(folder / "model")
+    return folder / "model"
+
+
+@pytest.mark.parametrize("kind", [SFT, GRPO], ids=["sft", "grpo"])
+def test_a_hybrid_ends_with_the_cpus_numbers(tmp_path, kind):
+    on_cuda = short(kind, tmp_path, model=hybrid(tmp_path), precision="float32")
+    assert_like_the_cpus(train_with_values(on_cuda), on_cuda)
+
+
+def test_a_hybrid_in_bfloat16_is_as_near_to_float32_as_the_stock_model(tmp_path):
+    """A tiny hybrid magnifies rounding so much that two right runs in bfloat16 differ by a tenth or more."""
+    trial = Trial(shortened(short(SFT, tmp_path, model=hybrid(tmp_path), precision="bfloat16")))
+    with values():
+        finding = checks.gradient(trial, trial.observe(tmp_path / "observed"))
+    print(finding)
+    assert finding.figure < finding.bound / 2
+
+
+@pytest.mark.parametrize(("family", "kind"), [("idefics3", SFT), ("qwen3_vl", DPO), ("gemma3", SFT), ("llava", GRPO)])
+def test_a_run_on_images_ends_with_the_cpus_numbers(tmp_path, family, kind):
+    model = tiny_vision.save(tmp_path / "model", family)
+    on_cuda = short(kind, tmp_path, model=model, data_rows=rows_with_images(tmp_path, kind), precision="float32")
     assert_like_the_cpus(train_with_values(on_cuda), on_cuda)
 
 
@@ -96,10 +118,12 @@ def on_a_rank(on_cuda):
     [
         ("llama", {"dp": 2}, {"precision": "bfloat16"}),
         ("llama", {"dp": 2}, {"precision": "bfloat16", "lora": {"rank": 4}, "quantize": "int8"}),
+        ("llama", {"tp": 2}, {"precision": "float32"}),
+        ("llama", {"pp": 2}, {"precision": "float32"}),
         ("llama", {"cp": 2}, {"precision": "float32"}),
         ("mixtral", {"dp": 2, "ep": 2}, {"precision": "float32"}),
     ],
-    ids=["dp", "dp with qlora", "cp", "ep"],
+    ids=["dp", "dp with qlora", "tp", "pp", "cp", "ep"],
 )
 def test_two_real_ranks_end_with_the_numbers_of_one_cpu(tmp_path, family, layout, settings):
     """They talk over gloo, which takes CUDA tensors too."""

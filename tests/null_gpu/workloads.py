@@ -22,6 +22,7 @@ from treadle.tasks.sft import CrossEntropy
 
 import runs
 import tiny
+import tiny_vision
 
 TRAINING_PATHS = {FLEX, LAYERS, SOFTMAX}
 SAMPLER_PATHS = {"Triton decoding", "CUDA graph replay", "compiled decoding"}
@@ -92,6 +93,12 @@ def rows(kind, count=32):
             row["label"] = number % 2 == 0
         made.append(row)
     return made
+
+
+def rows_with_images(folder, kind):
+    """Write a file of rows for this task beside their images, and return its path."""
+    replies = {treadle.SFT: {"completion": "A cat. " * 30}, treadle.DPO: {"chosen": "A cat.", "rejected": "A dog."}}
+    return tiny.write_jsonl(folder / "rows.jsonl", [row | replies.get(kind, {}) for row in tiny_vision.rows(folder)])
 
 
 def options(kind, folder, family="llama", sizes=None, *, model=None, data_rows=None, **settings):

@@ -12,7 +12,6 @@ from pathlib import Path
 import datasets
 import numpy as np
 import pytest
-import tiny_vision
 import torch
 import transformers
 from PIL import Image
@@ -37,6 +36,7 @@ import ranks
 import reference
 import runs
 import tiny
+import tiny_vision
 
 PLAIN = {"name": "sgd", "lr": 0.01, "clip_norm": 100, "schedule": "constant"}
 

@@ -137,3 +137,39 @@ def test_a_weight_that_is_widened_in_parts_gives_the_whole_ones_products(monkeyp
     assert [len(weight) for _, weight in layer._parts(torch.float32)] == [64, 64, 22]
     found, expected = ((y, *torch.autograd.grad(y.square().sum(), x)) for y in (layer(x), layer.plain()(x)))
     torch.testing.assert_close(found, expected)
+
+
+def test_in_float16_frozen_weights_are_held_in_it_and_the_export_keeps_every_bit_of_them(tmp_path):
+    class Held(treadle.Callback):
+        def on_start(self, trainer):
+            model = trainer.engine.models["policy"].model
+            self.frozen = {w.dtype for w in model.parameters() if w.ndim > 1 and not w.requires_grad}
+            self.residual = model.get_input_embeddings()(torch.tensor([1])).dtype
+
+    base = tiny.model("qwen2").bfloat16()
+    base.lm_head.weight.data[0] = 1e-9  # float16 has no number this small
+    base.save_pretrained(tmp_path / "base")
+    tiny.tokenizer().save_pretrained(tmp_path / "base")
+    lora = {"rank": 2, "targets": ["q_proj"], "tokens": False}
+    options = runs.options(SFT, tmp_path / "base", tmp_path / "run", steps=3, precision="float16", lora=lora)
+    treadle.train(options, callbacks=[held := Held()])
+    assert (held.frozen, held.residual) == ({torch.float16}, torch.float32)
+    for name, exported in runs.weights(options.out).items():
+        assert torch.equal(exported, base.get_parameter(name).float()) != name.endswith("q_proj.weight"), name
+    runs.kill_at(killed := replace(options, out=tmp_path / "killed", save=EACH_STEP), 2)
+    treadle.train(killed)
+    runs.assert_same_run(killed.out, options.out)
+
+
+@pytest.mark.parametrize("kind", ["nf4", "int8"])
+def test_a_quantised_layer_compiles_whole_and_gives_the_uncompiled_gradient(kind):
+    torch.manual_seed(0)
+    plain = torch.nn.Linear(64, 24)
+    layer, x = (
+        quantized.QuantizedLinear.of(plain, plain.weight.detach(), kind),
+        torch.randn(1, 5, 64, requires_grad=True),
+    )
+    found = torch.compile(layer, backend="aot_eager", fullgraph=True)(x)
+    expected = torch.nn.functional.linear(x, layer.weight, plain.bias)
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(output.square().sum(), x) for output in (found, expected)))

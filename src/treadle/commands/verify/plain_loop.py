@@ -12,6 +12,7 @@ from treadle.data.sample import Sample
 from treadle.model.backbone import Model
 from treadle.model.images.vision import Vision
 from treadle.model.objective import Objective, Scores, TokenBatch
+from treadle.model.recurrent.operations import without_libraries
 from treadle.model.running import Routing, routed
 from treadle.tasks.sft import CrossEntropy
 
@@ -65,6 +66,7 @@ class PlainLoop:
         with (
             torch.autocast(model.device.type, self.dtype if half else None, enabled=half),
             routed(self._routing(sample)),
+            without_libraries(),
         ):
             if hasattr(model, "score"):
                 hidden = model.base_model(tokens[None], use_cache=False)[0]

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 
 from treadle.engine.hardware import full_precision, out_of_memory
+from treadle.fallbacks import unnoticed
 from treadle.inference.native import fallback, paged
 from treadle.inference.native.sequences import Decoding, TokenWriter
 from treadle.inference.sampler import Sampling
@@ -51,7 +52,7 @@ def _agrees(model: Model, device: torch.device, generate: Callable[..., None]) -
     small = tiny_model(model).to(device)
     decodings = [Decoding(index, prompt, seed=index, limit=_NEW_TOKENS) for index, prompt in enumerate(_PROMPTS)]
     gaps = []
-    with torch.no_grad(), full_precision(), torch.autocast(device.type, enabled=False), quietly():
+    with torch.no_grad(), full_precision(), torch.autocast(device.type, enabled=False), quietly(), unnoticed():
         with overridden({} if generate is fallback.generate else fused_forwards(small, small.device)):
             generate(small, decodings, TokenWriter(Sampling(_NEW_TOKENS)), most_pages=1024, max_running=len(decodings))
         for decoding in decodings:

@@ -55,14 +55,8 @@ class Flex:
 
         def run() -> Tensor:
             key, value, mask = inputs()
-            return self.kernel(
-                *map(dense, (call.query, key, value)),
-                mask,
-                call.scale,
-                call.softcap,
-                call.sinks,
-                self._probe(call).tiles,
-            )
+            tensors = [dense(tensor) for tensor in (call.query, key, value)]
+            return self.kernel(*tensors, mask, call.scale, call.softcap, call.sinks, self._probe(call).tiles)
 
         return self.kernel.run(run, check, kind=(call.layer, call.dropout, torch.is_grad_enabled()))
 
@@ -93,8 +87,8 @@ class InCompiledLayer:
 
 
 def dense(tensor: Tensor) -> Tensor:
-    """Give a tensor the usual strides, even along an axis of length one. Any others would be compiled anew."""
-    return tensor.contiguous().view(-1).view(tensor.shape)
+    """Copy a tensor into the usual layout. A view, or other strides, would be compiled anew."""
+    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _obstacle(call: AttentionCall) -> str | None:

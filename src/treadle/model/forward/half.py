@@ -1,6 +1,7 @@
 """On a GPU, the places where autocast alone would leave work or weights in float32."""
 
 from collections.abc import Iterable
+from types import MethodType
 from typing import Any
 
 import torch
@@ -9,7 +10,6 @@ from torch import Tensor, nn
 from treadle import fallbacks
 from treadle.engine.hardware import autocast_kind
 from treadle.model.backbone import Model
-from treadle.model.bound_forward import BoundForward
 
 EXPERTS = "grouped matmul"
 _GROUPING_GPUS = (9, 10)  # major compute capabilities
@@ -34,7 +34,7 @@ def group_experts(model: Model, dtype: torch.dtype, device: torch.device) -> Non
         fallbacks.fell_back(EXPERTS, f"{reason}, so the experts run one by one")
     if dtype != torch.float32:
         for stack in stacks:
-            stack.forward = BoundForward(_experts, stack, reason is None)
+            stack.forward = MethodType(_experts, stack)  # with a partial, each layer would be compiled on its own
 
 
 def _why_experts_loop(dtype: torch.dtype, device: torch.device) -> str | None:
@@ -43,15 +43,17 @@ def _why_experts_loop(dtype: torch.dtype, device: torch.device) -> str | None:
     return None if dtype == torch.bfloat16 else "it needs --precision bfloat16"
 
 
-def _experts(module: nn.Module, grouped: bool, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _experts(module: nn.Module, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     from transformers.integrations.moe import grouped_mm_experts_forward
 
     kind = autocast_kind(hidden_states)
     if not torch.is_autocast_enabled(kind):
         return type(module).forward(module, hidden_states, *args, **kwargs)
-    if grouped and not torch.compiler.is_compiling():  # a compiled layer is checked against this
+    dtype = torch.get_autocast_dtype(kind)
+    # A compiled layer is first checked against this function uncompiled, which records the path.
+    if not torch.compiler.is_compiling() and not _why_experts_loop(dtype, hidden_states.device):
         fallbacks.ran(EXPERTS)
-    stand_in: Any = _Cast(module, torch.get_autocast_dtype(kind))
+    stand_in: Any = _Cast(module, dtype)
     return grouped_mm_experts_forward(stand_in, hidden_states, *args, **kwargs)
 
 
@@ -72,7 +74,7 @@ def narrow_reference(model: Model, others: Iterable[Model], dtype: torch.dtype) 
     kept = {weight for other in others for weight in other.parameters()}
     kept |= {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
     for module in model.modules():
-        grouped = getattr(vars(module).get("forward"), "func", None) is _experts
+        grouped = getattr(vars(module).get("forward"), "__func__", None) is _experts
         if isinstance(module, nn.Linear) or grouped:
             for weight in set(module.parameters(recurse=False)) - kept:
                 if weight.ndim > 1 and weight.is_floating_point():

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -11,7 +12,6 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 from treadle.errors import require
 from treadle.model.backbone import Model, layers_of
-from treadle.model.bound_forward import BoundForward
 from treadle.model.cpu.matmul import linear as apply_linear
 from treadle.model.loading.quantize import stored_method
 from treadle.model.parallel.sequence import blocks_of, split_sequence
@@ -148,8 +148,14 @@ def _split_alone(module: nn.Module, style: str, mesh: Any) -> None:
             if weight.ndim > axis:
                 own = distribute_tensor(weight.detach(), mesh, [Shard(axis)], src_data_rank=None)
                 setattr(linear, name, nn.Parameter(own))
+    terms = mesh.size() if axis else 1
+
+    def forward(linear: nn.Linear, x: Tensor) -> Tensor:
+        return _own_part(linear, terms, x)
+
     for linear in (each for each in module.modules() if isinstance(each, nn.Linear)):
-        linear.forward = BoundForward(_own_part, linear, mesh.size() if axis else 1)  # type: ignore[method-assign]
+        # With a partial, each layer would be compiled on its own.
+        linear.forward = MethodType(forward, linear)  # type: ignore[method-assign]
 
 
 def _own_part(linear: nn.Linear, terms: int, x: Tensor) -> Tensor:

@@ -43,7 +43,8 @@ def capabilities_of(model: Model, device: torch.device) -> Capabilities:
     """The model needs no weights."""
     key = (type(model), model.config.to_json_string(), device)
     if key not in _VERDICTS:
-        with warnings.catch_warnings(action="ignore"), quietly(), torch.enable_grad(), full_precision():
+        no_warnings = warnings.catch_warnings(action="ignore")
+        with no_warnings, quietly(), fallbacks.unnoticed(), torch.enable_grad(), full_precision():
             _VERDICTS[key] = _probe(model, device)
     plain_head = has_scalar_head(model) or type(frozen_part(model.get_output_embeddings())) is nn.Linear
     return _VERDICTS[key] if plain_head else replace(_VERDICTS[key], head=False)
@@ -95,10 +96,9 @@ def _run(model: Model, capabilities: Capabilities, trunk: int = _TRUNK) -> tuple
     batch = TokenBatch.of([Example(0, samples)])
     objective, carried = _Sum(batch.token_count), CarriedState()
     module.zero_grad()
-    with fallbacks.unnoticed():
-        for chunk in plan([paths_of(samples)], 7 * WINDOW, grain=capabilities.grain, cut=capabilities.chunks):
-            loss = module(MicroBatch(chunk, carried, batch, objective)).loss
-            if loss is not None:
-                loss.backward()
+    for chunk in plan([paths_of(samples)], 7 * WINDOW, grain=capabilities.grain, cut=capabilities.chunks):
+        loss = module(MicroBatch(chunk, carried, batch, objective)).loss
+        if loss is not None:
+            loss.backward()
     grads = [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in module.parameters()]
     return objective.seen, torch.cat([grad.flatten() for grad in grads])

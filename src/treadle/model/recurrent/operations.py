@@ -7,7 +7,9 @@ time, unless our CPU kernels or flash-linear-attention can take the operation.
 
 import inspect
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache, partial
 from importlib.util import find_spec
@@ -27,6 +29,7 @@ from treadle.model.recurrent.packed import Packing
 from treadle.model.running import current_pass
 
 _BLOCK = 64  # tokens that a scan takes at once; it pads a row to a multiple of that
+_plain_only = ContextVar("plain only", default=False)
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,18 @@ class _Stock:
 
 def _suits_libraries(tensor: Tensor) -> bool:
     """The libraries' kernels fail on a CPU. In float32 they round to TF32, and so fail every exact check."""
-    return tensor.is_cuda and (tensor.dtype != torch.float32 or torch.is_autocast_enabled("cuda"))
+    in_16_bits = tensor.dtype != torch.float32 or torch.is_autocast_enabled("cuda")
+    return tensor.is_cuda and in_16_bits and not _plain_only.get()
+
+
+@contextmanager
+def without_libraries() -> Iterator[None]:
+    """Inside the block a stock model runs in plain PyTorch, as the reference for a run that uses the kernels must."""
+    token = _plain_only.set(True)
+    try:
+        yield
+    finally:
+        _plain_only.reset(token)
 
 
 @cache

@@ -17,18 +17,17 @@ from treadle.model.attention.interface import Attend, AttentionCall
 
 _NO_WINDOW = 2**30
 _TILE_QUERIES = 64
+_LEAST_BLOCK = 16  # Triton multiplies no smaller matrices
 _BLOCK_BYTES = 16384  # of the keys that a program reads at once
-_TILE_LAUNCH = {"num_warps": 4, "num_stages": 3}
-_ROW_LAUNCH = {"num_warps": 4, "num_stages": 3}
 
 _current = threading.local()
 
 
-def tiling_for(calls: Iterable[AttentionCall], device: torch.device) -> Tiling:
+def tiling_for(calls: Iterable[AttentionCall], device: torch.device, *, lean: bool = False) -> Tiling:
     heads = [(call.query.shape[1], call.key.shape[1]) for call in calls]
     processors = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 4
-    tokens = _TILE_QUERIES // max(queries // keys for queries, keys in heads)
-    return Tiling(max(1, tokens), max(1, 2 * processors // min(keys for _, keys in heads)))
+    tokens = (_LEAST_BLOCK if lean else _TILE_QUERIES) // max(queries // keys for queries, keys in heads)
+    return Tiling(max(1, tokens), max(1, 2 * processors // min(keys for _, keys in heads)), lean)
 
 
 def empty_layer(call: AttentionCall, pages: int) -> Tensor:
@@ -78,6 +77,8 @@ class PagedAttention:
         _, kv_heads, _, value_width = value.shape
         key_lanes, value_lanes = (max(16, next_power_of_2(each)) for each in (width, value_width))
         group = next_power_of_2(heads // kv_heads)
+        lean = self.tiling.lean
+        keys = min(64, max(_LEAST_BLOCK, _BLOCK_BYTES // (key_lanes * cache.itemsize)))
         settings = {
             "scale": scale,
             "window": window,
@@ -88,7 +89,9 @@ class PagedAttention:
             "VALUE": value_width,
             "KEY_LANES": key_lanes,
             "VALUE_LANES": value_lanes,
-            "KEYS": min(64, max(16, _BLOCK_BYTES // (key_lanes * cache.itemsize))),
+            "KEYS": _LEAST_BLOCK if lean else keys,
+            "num_warps": 4,
+            "num_stages": 1 if lean else 3,
         }
         queries, reading = _strided(query), (plan.inputs[1], cache, plan.table)
 
@@ -101,16 +104,16 @@ class PagedAttention:
             programs = len(plan.tiles) if plan.tails is None else min(len(plan.tiles), self.tiling.programs)
             kernels.attend_tiles[programs, kv_heads](
                 *(*queries, *reading, plan.tiles, plan.tile_count, outputs, totals, parts),
-                **settings | _TILE_LAUNCH,
-                QUERIES=max(_TILE_QUERIES, group),
+                **settings,
+                QUERIES=max(_LEAST_BLOCK if lean else _TILE_QUERIES, group),
             )
         if plan.tails is None:
             return outputs
         merged = value.new_empty(1, tokens, heads, value_width)
         kernels.attend_rows[tokens, kv_heads](
             *(*queries, *_strided(key), *_strided(value), *reading, plan.tails, outputs, totals, merged, parts),
-            **settings | _ROW_LAUNCH,
-            QUERIES=max(16, group),
+            **settings,
+            QUERIES=max(_LEAST_BLOCK, group),
         )
         return merged
 

@@ -22,6 +22,7 @@ from treadle.inference.native.draw import require_finite
 from treadle.inference.native.scheduler import Scheduler, Slot, Span
 from treadle.inference.native.sequences import Decoding, TokenWriter
 from treadle.model import backbone
+from treadle.model.compiler import first_that_fits
 from treadle.model.forward.compiled import compile_layers
 from treadle.model.probing.survey import survey
 from treadle.model.shape import shape_of
@@ -58,10 +59,9 @@ class CudaGeneration:
             self._calls = found.attention
             if found.states or any(call.sinks is not None or call.grid > 1 for call in self._calls.values()):
                 raise NotImplementedError("its kernels have no recurrent layers, attention sinks or chunked attention")
-            self._tiling = tiling_for(self._calls.values(), device)
+            tilings = [tiling_for(self._calls.values(), device, lean=lean) for lean in (False, True)]
+            self._tiling = first_that_fits(tilings, self._check_attention)
             self.page_bytes = found.token_bytes
-            if not probe.attention_agrees(self._calls.values(), self._tiling):
-                raise NotImplementedError("its kernels give other results than plain attention")
             if compile:
                 self._compile()
             hidden = self._warm_up()[-8:]
@@ -154,6 +154,10 @@ class CudaGeneration:
     def _drop_graphs(self) -> None:
         self._steps.clear()
         self._graphs.clear()
+
+    def _check_attention(self, tiling: plan.Tiling) -> None:
+        if not probe.attention_agrees(self._calls.values(), tiling):
+            raise NotImplementedError("its kernels give other results than plain attention")
 
     def _compile(self) -> None:
         if list(self._calls) != list(range(shape_of(self._model.config).layers)):

@@ -39,6 +39,7 @@ class Tiling:
 
     tokens: int  # in a tile, at most
     programs: int  # the tiles or rows that keep the device busy
+    lean: bool = False  # whether the kernels take their smallest blocks, for a GPU with little shared memory
 
 
 @dataclass(frozen=True)
