@@ -1,4 +1,5 @@
 PYTHON ?= python3
+NEWEST_PYTHON ?= $(PYTHON)
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 # A GSM8K file: JSON lines with `question` and `answer`.
@@ -9,7 +10,7 @@ PLAYS ?= ../shared/data/tinyshakespeare/input.txt
 # The packages that every task goes through, whose tests start no ranks, workers or servers.
 QUICK := tests/data tests/batching tests/engine tests/checkpoint tests/tasks
 
-.PHONY: demo test test-wide test-quick test-versions test-gpu bench-gpu lint bench
+.PHONY: demo test test-wide test-quick test-versions test-null-gpu test-null-gpu-core test-gpu bench-gpu lint bench
 
 demo: .venv/.base
 	$(BIN)/treadle demo
@@ -28,7 +29,18 @@ test-quick: .venv/.dev
 # `treadle verify` on the lowest versions that pyproject.toml allows, and on the newest, each in a scratch environment.
 test-versions:
 	PYTHON=$(PYTHON) .ci/versions lowest
-	PYTHON=$(PYTHON) .ci/versions newest
+	PYTHON=$(NEWEST_PYTHON) .ci/versions newest
+
+# The CUDA code with no GPU; see tests/null_gpu/README.md. It has an environment of its own, with a CUDA build of torch.
+NULL_GPU := .venv-null-gpu
+NULL_GPU_TESTS := $(NULL_GPU)/bin/python tests/null_gpu/launch.py -m pytest --quiet --numprocesses 2 --dist worksteal \
+	--confcutdir tests/null_gpu tests/null_gpu
+
+test-null-gpu: $(NULL_GPU)/.installed
+	$(NULL_GPU_TESTS)
+
+test-null-gpu-core: $(NULL_GPU)/.installed
+	$(NULL_GPU_TESTS) -m core
 
 # These two install nothing: they take .venv where there is one, and else $(PYTHON) with the packages that it has.
 ANY_PYTHON = PYTHONPATH=src$(if $(PYTHONPATH),:$(PYTHONPATH)) $(firstword $(wildcard $(BIN)/python) $(PYTHON))
@@ -91,3 +103,8 @@ $(BIN)/pip:
 .venv/.dev .venv/.bench: .venv/.%: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) '.[$*]'
 	touch $@ .venv/.base
+
+$(NULL_GPU)/.installed: pyproject.toml tests/null_gpu/requirements.txt
+	$(PYTHON) -m venv $(NULL_GPU)
+	$(NULL_GPU)/bin/pip install --quiet --requirement tests/null_gpu/requirements.txt --editable '.[hybrid,quantize]'
+	touch $@

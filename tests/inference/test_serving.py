@@ -12,7 +12,7 @@ from treadle.inference.native import paged
 from treadle.inference.native.sampler import NativeSampler
 from treadle.inference.ray.transport import buckets
 from treadle.inference.ray.worker import Worker, WorkerSetup
-from treadle.inference.sampler import Request, Sampling
+from treadle.inference.sampler import Completion, Request, Sampling
 from treadle.model.loading.copies import weightless_copy
 
 import tiny
@@ -78,3 +78,22 @@ def test_weights_change_in_the_middle_of_a_generation_and_each_token_keeps_its_v
 def test_buckets_keep_to_their_size_and_lose_nothing():
     weights = [(str(number), torch.zeros(size)) for number, size in enumerate([2, 2, 9, 1, 3, 1])]
     assert [list(bucket) for bucket in buckets(weights, 16)] == [["0", "1"], ["2"], ["3", "4"], ["5"]]
+
+
+def test_a_worker_tells_its_sampler_of_new_weights_only_after_a_sync(tmp_path, monkeypatch):
+    def serve(sampler, more, sampling, on_token, on_done, version):
+        more()
+        versions.extend([version(), version()])
+        on_done(0, Completion([], [], "length"))
+
+    async def run():
+        for _ in range(2):
+            await worker.hold(None)
+            await worker.release(0, [], None)
+            await anext(worker.generate([Request([5], 0)], Sampling(1)))
+
+    monkeypatch.setattr(NativeSampler, "serve", serve)
+    model = cloudpickle.dumps((weightless_copy(tiny.model()), tiny.tokenizer()))
+    worker, versions = Worker(WorkerSetup(model, "cpu", torch.float32, 1, 10**6)), []
+    asyncio.run(run())
+    assert versions[0] == versions[1] != versions[2] == versions[3]

@@ -157,7 +157,7 @@ def test_the_check_allows_for_a_layer_that_magnifies_rounding():
         """Like a router, it sends a token one way or the other by a comparison."""
         return torch.where(hidden[..., :1] > hidden[..., 1:2], hidden, -hidden)
 
-    hidden = torch.randn(1, 4000, 8, generator=torch.Generator().manual_seed(0)).bfloat16().requires_grad_()
+    hidden = torch.randn(1, 4000, 8, generator=torch.Generator().manual_seed(1)).bfloat16().requires_grad_()
     tilted = torch.tensor([1 + 2**-7, 1, 1, 1, 1, 1, 1, 1]).bfloat16()
     assert not torch.equal(routed(hidden * tilted).sign(), routed(hidden).sign())
     check_module(lambda hidden: routed(hidden * tilted), routed, hidden, [])

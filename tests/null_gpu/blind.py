@@ -69,13 +69,14 @@ def _patch_treadle():
     from treadle.model.probing import probe as model_probe
 
     # The probes of a model's architecture run no Triton kernel, so they can give their true verdicts.
-    model_probe._probe = _with_values()(model_probe._probe)
-    sampler_probe._agrees = _with_values()(sampler_probe._agrees)
+    model_probe._probe = with_values()(model_probe._probe)
+    sampler_probe._agrees = with_values()(sampler_probe._agrees)
     generation._write = _writing_random_tokens(generation._write)
 
 
 @contextmanager
-def _with_values():
+def with_values():
+    """Leave blind mode for values mode inside the block. It also serves as a decorator."""
     global _is_blind
     _is_blind = False
     try:

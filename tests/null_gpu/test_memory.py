@@ -104,7 +104,7 @@ def test_the_qlora_recipe_fits_8_gb(tmp_path):
     recipe["model"] = empty_model(tmp_path / "model", LLAMA_8B)
     longest = chats(8, recipe["data"]["max_length"])
     watch = watched(options(SFT, tmp_path, data_rows=longest, batch_size=2, **recipe))
-    print(f"The recipe reserves {torch.cuda.max_memory_reserved() / MIB:,.0f} MiB at most.")
+    print(f"The recipe allocates {torch.cuda.max_memory_allocated() / MIB:,.0f} MiB at most.")
     watch.expect(paths=TRAINING_PATHS, graphs=graphs(4))
     assert not runs.events(tmp_path / "run", "retry")
 

@@ -24,6 +24,7 @@ from tests.null_gpu.workloads import (
 from treadle import DPO, GRPO, KTO, PPO, SFT, Callback, Distill, Pretrain, RewardModel
 from treadle.model.forward.half import EXPERTS
 from treadle.model.forward.softmax import PATH as SOFTMAX
+from treadle.model.images.vision import Vision
 
 import tiny_vision
 
@@ -128,9 +129,11 @@ def test_experts_on_a_t4_loop_in_uncompiled_layers(tmp_path):
 
 def test_images_go_through_compiled_layers(tmp_path):
     blind.begin()
-    model = tiny_vision.save(tmp_path / "model", "idefics3", head_dim=16)
-    watch = watched(options(SFT, tmp_path, model=model, data_rows=rows_with_images(tmp_path, SFT), batch_size=5))
-    watch.expect(paths=TRAINING_PATHS, graphs=graphs(1))
+    Vision._features = blind.with_values()(Vision._features)  # the tower finds its tokens by a mask on the device
+    model = tiny_vision.save(tmp_path / "model", "llava", head_dim=16)
+    settings = {"data_rows": rows_with_images(tmp_path, SFT), "batch_size": 5, "lora": LORA | {"targets": "gate_proj"}}
+    watch = watched(options(SFT, tmp_path, model=model, **settings))
+    watch.expect(paths=TRAINING_PATHS, graphs=graphs(1), syncs={"model/images/vision.py:_features"})
 
 
 def test_samples_that_are_cut_into_chunks_need_one_graph_for_each_kind_of_chunk(tmp_path):

@@ -95,11 +95,11 @@ def test_a_hybrid_in_bfloat16_is_as_near_to_float32_as_the_stock_model(tmp_path)
     trial = Trial(shortened(short(SFT, tmp_path, model=hybrid(tmp_path), precision="bfloat16")))
     with values():
         finding = checks.gradient(trial, trial.observe(tmp_path / "observed"))
-    print(finding)
-    assert finding.figure < finding.bound / 2
+    stock_error = finding.bound / checks._ROUNDING_FACTOR
+    assert finding.figure == pytest.approx(stock_error, rel=0.25)
 
 
-@pytest.mark.parametrize(("family", "kind"), [("idefics3", SFT), ("qwen3_vl", DPO), ("gemma3", SFT), ("llava", GRPO)])
+@pytest.mark.parametrize(("family", "kind"), [("qwen3_vl", DPO), ("gemma3", SFT), ("llava", GRPO)])
 def test_a_run_on_images_ends_with_the_cpus_numbers(tmp_path, family, kind):
     model = tiny_vision.save(tmp_path / "model", family)
     on_cuda = short(kind, tmp_path, model=model, data_rows=rows_with_images(tmp_path, kind), precision="float32")

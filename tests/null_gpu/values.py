@@ -91,7 +91,7 @@ def _needs_kernel(operator, args, kwargs):
 def _size_depends_on_values(operator, args, kwargs):
     """Whether the CUDA operator would read back a kernel's result. It cannot run here, since there is none."""
     name = _name(operator)
-    if name in ("equal", "allclose"):
+    if name in ("equal", "allclose", "masked_scatter_backward"):
         return True
     masks = [index for index in tree_leaves(args[1:2]) if isinstance(index, torch.Tensor) and index.dtype == torch.bool]
     if masks and name.startswith(("index", "_index_put")):

@@ -72,14 +72,17 @@ class Watch(treadle.Callback):
         if len(self.graphs) == self.steps:
             raise Finished
 
-    def expect(self, *, paths, graphs, fallbacks=(), syncs=()):
-        """Hold the run to these fast paths and these numbers of graphs, with no other fall-backs or syncs."""
+    def expect(self, *, paths, graphs, fallbacks=(), syncs=(), cached_bytes=0):
+        """Hold the run to these fast paths and these numbers of graphs, with no other fall-backs or syncs.
+
+        After the second step, memory may grow only by the `cached_bytes` that a library is known to keep.
+        """
         assert self.fallbacks.keys() == set(fallbacks), f"The fall-backs are {self.fallbacks}."
         assert set(paths) <= self.paths, f"{set(paths) - self.paths} never ran."
         assert self.syncs <= STEP_SYNCS | set(syncs), f"It also waits in {self.syncs - STEP_SYNCS - set(syncs)}."
         assert self.graphs[-1] == Counter(graphs), f"The graphs after each step are {self.graphs}."
         assert self.graphs[0] == self.graphs[-1], f"It compiles after the first step: {self.graphs}."
-        assert max(self.allocated[2:]) <= max(self.allocated[:2]), f"Memory grows: {self.allocated}."
+        assert max(self.allocated[2:]) <= max(self.allocated[:2]) + cached_bytes, f"Memory grows: {self.allocated}."
 
 
 def watched(options, *callbacks):

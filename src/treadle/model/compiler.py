@@ -74,14 +74,15 @@ class Compiled:
         return result
 
     def _checked_call(self, call: Callable[[], T], check: Callable[[], None], kind: Hashable) -> T:
-        if kind in self._checked:
+        if kind not in self._checked:
+            check()
+            self._checked.add(kind)
+        for _ in range(2):  # twice, since a library may set itself up inside a new graph, which voids that graph
             try:
                 with torch._dynamo.config.patch(error_on_recompile=True):
                     return call()
             except torch._dynamo.exc.RecompileError:
-                pass
-        check()
-        self._checked.add(kind)
+                check()
         return call()
 
     def give_up(self, reason: str) -> None:

@@ -109,7 +109,7 @@ class _CompiledLayer:
         with running(replace(forward, positions=like_example(forward.positions))) if forward else nullcontext():
             compiled = partial(self._run_compiled, example, tiles, args, kwargs)
             stock = partial(self._run, stock_forward, example.reference(), args, kwargs)
-            check_module(compiled, stock, hidden, list(self._layer.parameters()))
+            check_module(compiled, stock, hidden, list(self._layer.parameters()), fillers=ranks - 1)
 
     def _run_compiled(self, attend: Traceable, tiles: str, args: Any, kwargs: Any, hidden: Tensor) -> Any:
         with attend.traced(self._index, tiles) as traced:

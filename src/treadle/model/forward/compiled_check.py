@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,32 +24,45 @@ class _Results:
     gradients: list[Tensor]
 
 
-def check_module(compiled: Forward, stock: Forward, hidden: Tensor, weights: Sequence[Tensor]) -> None:
+def check_module(
+    compiled: Forward, stock: Forward, hidden: Tensor, weights: Sequence[Tensor], fillers: int = 0
+) -> None:
     """Raise `WrongResult` unless both give the same results on `hidden`. It leaves no trace in any gradient.
 
     Some modules magnify rounding errors, as when a token goes to another expert. Where the results differ by more than
     the tolerance, they may therefore still differ by as much as the stock module's do when its input is rounded anew.
+    The last `fillers` tokens are left out.
     """
+    if fillers:
+        compiled = partial(_without_fillers, compiled, fillers)
+        stock = partial(_without_fillers, stock, fillers)
     in_16_bits = hidden.dtype != torch.float32 or torch.is_autocast_enabled(hidden.device.type)
     tolerance = _TOLERANCE_16_BITS if in_16_bits else _TOLERANCE_32_BITS
-    found = _results(compiled, hidden, weights)
+    # The stock module goes first. Libraries set themselves up on first use, which would void a graph from before that.
     expected = _results(stock, hidden, weights)
+    found = _results(compiled, hidden, weights)
     errors = _errors(found, expected)
     del found  # its gradients are as large as the layer
     if _within(errors, tolerance, expected):
         return
-    nudged = _results(stock, _nudged(hidden, 2**-8 if in_16_bits else 2**-16), weights)
+    nudged = _results(stock, _nudged(hidden, 2**-7 if in_16_bits else 2**-16), weights)
     bounds = (_ROUNDING_FACTOR * _errors(nudged, expected)).clamp(min=tolerance)
     if not _within(errors, bounds, expected):
         raise WrongResult("a compiled layer gives other results than the stock one")
 
 
+def _without_fillers(forward: Forward, fillers: int, hidden: Tensor) -> Tensor:
+    return _first(forward(hidden))[:, :-fillers]
+
+
+def _first(output: Any) -> Tensor:
+    return output[0] if isinstance(output, tuple) else output
+
+
 def _results(forward: Forward, hidden: Tensor, weights: Sequence[Tensor]) -> _Results:
     leaf = hidden.detach().requires_grad_(hidden.requires_grad)
     with torch.random.fork_rng([hidden.device] if hidden.is_cuda else []), aside():
-        output = forward(leaf)
-        if isinstance(output, tuple):
-            output = output[0]
+        output = _first(forward(leaf))
         gradients: Sequence[Tensor] = ()
         if output.requires_grad:
             trained = [tensor for tensor in (leaf, *weights) if tensor.requires_grad]

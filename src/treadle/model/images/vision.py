@@ -16,6 +16,7 @@ from torch import Tensor
 
 from treadle.data.images.keys import Ints, images_in, rest_of_run, split_ids
 from treadle.data.images.reader import ImageReader
+from treadle.engine.hardware import upload
 from treadle.model.backbone import Model, body_of
 
 _DEEP, _DEEP_PLACES = "deepstack_visual_embeds", "visual_pos_masks"  # features that are added after the first layers
@@ -40,7 +41,7 @@ class Vision:
         """The language model's keywords in place of `input_ids`. `kept` has images' features, and gains the others."""
         model, kept = self.model, {} if kept is None else kept
         places, keys, numbers = split_ids(tokens)
-        tensor = partial(torch.tensor, device=model.device)
+        tensor = partial(upload, device=model.device)
         embedded = model.get_input_embeddings()(tensor(np.maximum(tokens, 0)))
         if not len(places):
             return {"inputs_embeds": embedded[None]}
