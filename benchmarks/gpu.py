@@ -1,12 +1,13 @@
 """Training and decoding on one GPU at real sizes, beside transformers, and beside TRL where it is installed.
 
-    make bench-gpu                                 # every case, in under nine minutes on an H100
+    make bench-gpu                                 # every case, or as many as nine minutes allow
     python benchmarks/gpu.py sft decode-256 --alone
     python benchmarks/gpu.py --toy                 # tiny models, on any device: it only shows that the script works
 
 Weights are random and data is generated, so nothing is downloaded, and no model is saved. Each line comes from a
 process of its own. All sides get the same weights, batches, precision and optimizer. Each batch is sorted by length,
 so that the peers pad as little as they can. Start-up is the time until the first step has ended, compiling included.
+The side `nondeterministic` is treadle with `--deterministic false`.
 """
 
 import argparse
@@ -18,6 +19,7 @@ import sys
 import tempfile
 import time
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib.util import find_spec
 
 os.environ |= {"HF_HUB_OFFLINE": "1", "HF_DATASETS_DISABLE_PROGRESS_BARS": "1", "TQDM_DISABLE": "1"}
@@ -29,6 +31,7 @@ import transformers
 
 import treadle
 from treadle import fallbacks
+from treadle.engine.hardware import choose_dtype
 from treadle.inference.native.sampler import NativeSampler
 from treadle.inference.sampler import Request, Sampling
 
@@ -64,12 +67,17 @@ class Case:
 
 
 CASES = {
+    "grpo": Case("grpo", "Qwen2.5 1.5B", 256, 128, 256, micro_batch=32),
     "sft": Case("sft", "Llama 3.2 1B", 128, 128, 896, micro_batch=16, steps=4),
     "lora": Case("sft", "Llama 3.1 8B", 32, 128, 896, micro_batch=4, lora=16, steps=3),
     "decode-64": Case("decode", "Qwen2.5 1.5B", 64, 128, 256, steps=1),
     "decode-256": Case("decode", "Qwen2.5 1.5B", 256, 128, 256, steps=1),
-    "grpo": Case("grpo", "Qwen2.5 1.5B", 256, 128, 256, micro_batch=32),
 }
+FIRST_CASES = ("grpo", "sft")  # with all their sides, before any other case
+
+
+def toy(case):
+    return replace(case, model="toy", rows=GROUP, prompt=4, reply=16, micro_batch=4, steps=1)
 
 
 def device():
@@ -83,13 +91,15 @@ def now():
 
 
 def precision():
-    return "bfloat16" if torch.cuda.is_available() else "float32"
+    if not torch.cuda.is_available():
+        return "float32"
+    return str(choose_dtype("auto", torch.device("cuda"))).removeprefix("torch.")
 
 
-def ceilings(toy):
+def ceilings(toy_sizes):
     """The device's measured FLOP/s in a large matmul, and its bytes a second in a large copy."""
-    left, right = torch.randn(2, *[128 if toy else 8192] * 2, device=device(), dtype=getattr(torch, precision()))
-    source = torch.randn(2**16 if toy else 2**29, device=device())
+    left, right = torch.randn(2, *[128 if toy_sizes else 8192] * 2, device=device(), dtype=getattr(torch, precision()))
+    source = torch.randn(2**16 if toy_sizes else 2**29, device=device())
 
     def seconds(work):
         work()
@@ -98,8 +108,7 @@ def ceilings(toy):
             work()
         return (now() - start) / 20
 
-    name = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
-    return name, 2 * len(left) ** 3 / seconds(lambda: left @ right), 2 * source.nbytes / seconds(source.clone)
+    return 2 * len(left) ** 3 / seconds(lambda: left @ right), 2 * source.nbytes / seconds(source.clone)
 
 
 def build(case):
@@ -133,7 +142,7 @@ def varying(completion_ids, **columns):
     return [sum(ids) % 1009 / 1009 for ids in completion_ids]
 
 
-def train_treadle(case, model, tokenizer, out, step_ended):
+def train_treadle(case, model, tokenizer, out, step_ended, deterministic=None):
     class Clock(treadle.Callback):
         def after_step(self, state, result):
             step_ended(result.metrics)
@@ -144,6 +153,7 @@ def train_treadle(case, model, tokenizer, out, step_ended):
         "out": out,
         "steps": case.steps + 1,
         "precision": precision(),
+        "deterministic": deterministic,
         "data": treadle.DataOptions(train=rows(case), shuffle=False, cache=f"{out}-cache"),
         "optim": treadle.OptimOptions(lr=LR, schedule="constant"),
         "lora": treadle.LoraOptions(rank=case.lora),
@@ -176,6 +186,7 @@ def for_peer(case, model, out, step_ended):
         "lr_scheduler_type": "constant",
         "optim": "adamw_torch_fused",
         "bf16": precision() == "bfloat16",
+        "fp16": precision() == "float16",
         "use_cpu": device() == "cpu",
         "save_strategy": "no",
         "report_to": "none",
@@ -242,10 +253,11 @@ def decode_transformers(case, model, tokenizer, out, step_ended):
         step_ended({})
 
 
+OUR_SIDES = {"treadle": train_treadle, "nondeterministic": partial(train_treadle, deterministic=False)}
 SIDES = {
-    "sft": {"treadle": train_treadle, "Trainer": train_transformers, "TRL": train_trl},
+    "sft": OUR_SIDES | {"Trainer": train_transformers, "TRL": train_trl},
     "decode": {"treadle": decode_treadle, "generate": decode_transformers},
-    "grpo": {"treadle": train_treadle, "TRL": train_trl},
+    "grpo": OUR_SIDES | {"TRL": train_trl},
 }
 
 
@@ -276,8 +288,8 @@ def measure(case, side, folder, pipe):
     SIDES[case.kind][side](case, model, tokenizer, f"{folder}/run", step_ended)
 
 
-def send_ceilings(toy, pipe):
-    pipe.send(ceilings(toy))
+def send_ceilings(toy_sizes, pipe):
+    pipe.send(ceilings(toy_sizes))
 
 
 def in_process(function, *arguments, seconds):
@@ -303,6 +315,93 @@ def tokens_in_a_step(case):
     return sum(len(f"{row['prompt']}{row['completion']}".split()) + 1 for row in rows(case)[case.rows :]) / case.steps
 
 
+class Report:
+    """Markdown that is printed, and also added to a file if there is one, as soon as each line is known."""
+
+    def __init__(self, file=None):
+        self.file = file
+        if file:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_text("")
+
+    def line(self, text=""):
+        print(text, flush=True)
+        if self.file:
+            with self.file.open("a") as stream:
+                stream.write(f"{text}\n")
+
+    def row(self, cells):
+        self.line(f"| {' | '.join(map(str, cells))} |")
+
+    def header(self, titles):
+        self.line()
+        self.row(titles)
+        self.line("|---" * len(titles) + "|")
+
+    def table(self, titles, rows):
+        self.header(titles)
+        for row in rows:
+            self.row(row)
+        self.line()
+
+
+def describe_machine():
+    name = torch.cuda.get_device_name() if torch.cuda.is_available() else "a CPU"
+    return f"On {name}, with torch {torch.__version__} and transformers {transformers.__version__}."
+
+
+def in_order(cases, alone):
+    """Return each case's title with each of its sides, the most wanted first: treadle's sides go before the peers."""
+    pairs = []
+    for title, case in cases.items():
+        for side in SIDES[case.kind]:
+            installed = side != "TRL" or find_spec("trl")
+            if installed and (side in OUR_SIDES or not alone):
+                pairs.append((title, side))
+    return sorted(pairs, key=lambda pair: (pair[0] not in FIRST_CASES, pair[1] != "treadle", pair[1] not in OUR_SIDES))
+
+
+def notes_on(side, got, ours, flops, bandwidth):
+    """Return the remarks for one line. `ours` is treadle's seconds for a step of this case, if that is known."""
+    seconds = got["seconds"]
+    if side == "treadle":
+        notes = []
+        if got["flops"]:
+            notes.append(f"{got['flops'] / seconds / flops:.0%} of the FLOP/s")
+        if got["bytes"]:
+            notes.append(f"{got['bytes'] / seconds / bandwidth:.0%} of the bandwidth")
+        return notes + got["paths"]
+    if ours is None:
+        return []
+    if side == "nondeterministic":
+        return [f"`--deterministic false` is {ours / seconds:.2f} times as fast"]
+    return [f"treadle is {seconds / ours:.2f} times as fast"]
+
+
+def compare(cases, report, *, toy_sizes=False, alone=False, seconds=SECONDS):
+    """Add a row for each side of each case to the report. Return whether all of them ran."""
+    deadline = time.monotonic() + seconds
+    flops, bandwidth = in_process(send_ceilings, toy_sizes, seconds=seconds)
+    report.line(f"As measured, it has {flops / 1e12:.0f} TFLOP/s and {bandwidth / 1e12:.2f} TB/s.")
+    report.header(["Case", "Side", "Seconds a step", "Tokens a second", "Start-up, s", "Peak, GB", "Notes"])
+    ours = {}
+    all_ran = True
+    for title, side in in_order(cases, alone):
+        case = toy(cases[title]) if toy_sizes else cases[title]
+        with tempfile.TemporaryDirectory() as folder:
+            got = in_process(measure, case, side, folder, seconds=deadline - time.monotonic())
+        if got is None:
+            report.row([title, side, "", "", "", "", "failed" if time.monotonic() < deadline else "out of time"])
+            all_ran = False
+            continue
+        if side == "treadle":
+            ours[title] = got["seconds"]
+        speed = tokens_in_a_step(case) / got["seconds"]
+        figures = [f"{got['seconds']:.3f}", f"{speed:,.0f}", f"{got['start']:.1f}", f"{got['peak'] / 1e9:.1f}"]
+        report.row([title, side, *figures, ", ".join(notes_on(side, got, ours.get(title), flops, bandwidth))])
+    return all_ran
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="*", help=f"some of {', '.join(CASES)} (default: all)")
@@ -312,35 +411,10 @@ def main():
     options = parser.parse_args()
     if not (options.toy or torch.cuda.is_available()):
         parser.error("torch sees no CUDA device. Pass --toy to try the script on a CPU.")
-    deadline, failed = time.monotonic() + SECONDS, False
-    name, flops, bandwidth = in_process(send_ceilings, options.toy, seconds=SECONDS)
-    print(f"{name}, torch {torch.__version__}: {flops / 1e12:.0f} TFLOP/s and {bandwidth / 1e12:.2f} TB/s, as measured")
-    print(f"{'':22}{'s/step':>8}{'tokens/s':>10}{'start s':>9}{'peak GB':>9}", flush=True)
-    for title in options.cases or CASES:
-        case, ours = replace(CASES[title], **options.set), None
-        if options.toy:
-            case = replace(case, model="toy", rows=GROUP, prompt=4, reply=16, micro_batch=4, steps=1)
-        for side in SIDES[case.kind]:
-            if side != "treadle" and (options.alone or (side == "TRL" and not find_spec("trl"))):
-                continue
-            with tempfile.TemporaryDirectory() as folder:
-                got = in_process(measure, case, side, folder, seconds=deadline - time.monotonic())
-            if got is None:
-                print(f"{title:12}{side:10}{'failed' if time.monotonic() < deadline else 'out of time'}", flush=True)
-                failed = True
-                continue
-            seconds = got["seconds"]
-            notes = [f"treadle is {seconds / ours:.2f} times as fast"] if ours else []
-            if side == "treadle":
-                ours = seconds
-                notes += [f"{got['flops'] / seconds / flops:.0%} of the FLOP/s"] if case.kind == "sft" else []
-                notes += [f"{got['bytes'] / seconds / bandwidth:.0%} of the bandwidth"] if got["bytes"] else []
-                notes += got["paths"]
-            figures = (
-                f"{seconds:8.3f}{tokens_in_a_step(case) / seconds:10,.0f}{got['start']:9.1f}{got['peak'] / 1e9:9.1f}"
-            )
-            print(f"{title:12}{side:10}{figures}  {', '.join(notes)}", flush=True)
-    return failed
+    cases = {title: replace(CASES[title], **options.set) for title in options.cases or CASES}
+    report = Report()
+    report.line(describe_machine())
+    return 0 if compare(cases, report, toy_sizes=options.toy, alone=options.alone) else 1
 
 
 if __name__ == "__main__":

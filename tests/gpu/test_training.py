@@ -1,6 +1,7 @@
 """Training on a GPU, held to `treadle verify`'s checks. Each test fails if a fall-back ran in place of its paths."""
 
 import json
+import os
 import random
 from dataclasses import replace
 
@@ -19,6 +20,7 @@ from treadle.model.forward.compiled import PATH as LAYERS
 from treadle.model.forward.half import EXPERTS
 from treadle.model.forward.logprob_model import PACKING
 from treadle.model.forward.softmax import PATH as SOFTMAX
+from treadle.model.recurrent.fla import PATH as FLA
 
 import ranks
 import runs
@@ -160,12 +162,54 @@ def test_a_real_out_of_memory_halves_the_micro_batch_and_changes_no_gradient(tmp
     assert runs.in_process(train_within, 220, adamw) == 3
 
 
-def test_a_deterministic_run_resumes_to_the_same_bits(tmp_path):
-    settings = options(SFT, tmp_path, steps=4, deterministic=True, lora={"rank": 4, "dropout": 0.1})
-    for out, stop in (("alone", None), ("resumed", 2), ("resumed", None)):
-        assert runs.in_process(treadle.train, replace(settings, out=tmp_path / out, stop_after=stop)) == 0
+def train_with_cold_caches(options, cache):
+    os.environ |= {"TORCHINDUCTOR_CACHE_DIR": f"{cache}/inductor", "TRITON_CACHE_DIR": f"{cache}/triton"}
+    treadle.train(options)
+
+
+def hybrid(folder):
+    """Qwen3.5, with the real model's size of a recurrent head."""
+    pytest.importorskip("fla")
+    sizes = WIDE | {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    tiny.of_family("qwen3_5_text", sizes).save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def fast_paths(folder):
+    return set(json.loads((folder / "summary.json").read_text())["fast_paths"])
+
+
+@pytest.mark.parametrize(
+    ("kind", "family", "settings"),
+    [
+        (SFT, "llama", {"lora": {"rank": 4, "dropout": 0.1}}),
+        (SFT, "mixtral", {}),
+        (SFT, "hybrid", {}),
+        (GRPO, "qwen3", {}),
+    ],
+    ids=["lora", "experts", "hybrid", "grpo"],
+)
+def test_with_default_settings_a_compiled_run_resumes_to_the_same_bits(tmp_path, kind, family, settings):
+    """The resumed run compiles anew, and on a later batch. The run that is left alone has the first start's kernels."""
+    run = options(kind, tmp_path, "llama" if family == "hybrid" else family, steps=4, **settings)
+    run = replace(run, model=hybrid(tmp_path / "hybrid")) if family == "hybrid" else run
+    for out, stop, cache in (("resumed", 2, "first"), ("alone", None, "first"), ("resumed", None, "second")):
+        start = replace(run, out=tmp_path / out, stop_after=stop)
+        assert runs.in_process(train_with_cold_caches, start, tmp_path / cache) == 0
     runs.assert_same_run(tmp_path / "resumed", tmp_path / "alone")
-    assert FLEX in json.loads((tmp_path / "resumed" / "summary.json").read_text())["fast_paths"]
+    assert fast_paths(tmp_path / "resumed") >= COMPILED
+
+
+def test_flash_linear_attention_gives_the_stock_gradient(tmp_path):
+    settings = replace(options(DPO, tmp_path), model=hybrid(tmp_path / "hybrid"))
+    assert_verified(settings, tmp_path, {FLEX, FLA}, left_out=1)  # a hybrid's layers are not compiled whole
+
+
+@pytest.mark.parametrize("kind", ["nf4", "int8"])
+def test_compiled_qlora_gives_the_stock_gradient(tmp_path, kind):
+    pytest.importorskip("bitsandbytes")
+    assert_verified(options(SFT, tmp_path, lora={"rank": 4}, quantize=kind), tmp_path, COMPILED)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="it needs two CUDA devices")

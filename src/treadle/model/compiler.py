@@ -114,7 +114,8 @@ def resized(tensor: Tensor, axis: int, length: int) -> Tensor:
     """Cut or repeat a tensor to this length along one axis. The copy has the layout that the compiler saw in it."""
     shape = list(tensor.shape)
     shape[axis] = length
-    outermost_first = sorted(range(tensor.ndim), key=lambda dim: -tensor.stride(dim))
+    strides = tensor.stride()
+    outermost_first = sorted(range(tensor.ndim), key=lambda dim: -strides[dim])
     copy = torch.empty_permuted(shape, outermost_first, dtype=tensor.dtype, device=tensor.device)
     places = torch.arange(length, device=tensor.device) % tensor.shape[axis]
     copy.copy_(tensor.detach().index_select(axis, places))

@@ -75,8 +75,11 @@ class CompiledSoftmax:
         if len(logits) == 1:  # which would be compiled apart
             return None
         # Detached, so that no guard tells a view or a parameter from another tensor.
-        inputs = (logits.detach(), None if bias is None else bias.detach(), targets.detach().contiguous(), *settings)
-        return self.compiled.run(partial(self.compiled, *inputs), partial(self._check, *inputs), kind=settings)
+        logits = logits.detach()
+        bias = None if bias is None else bias.detach()
+        targets = targets.detach().contiguous()
+        call = partial(self.compiled, logits, bias, targets, *settings)
+        return self.compiled.run(call, partial(self._check, logits, bias, targets, *settings), kind=settings)
 
     def _check(self, logits: Tensor, bias: Tensor | None, targets: Tensor, *settings: Any) -> None:
         logits = resized(logits, 0, self._rows)

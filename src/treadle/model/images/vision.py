@@ -108,4 +108,5 @@ class Vision:
     def _on_device(self, inputs: dict[str, Any]) -> dict[str, Any]:
         kept = {name: each for name, each in inputs.items() if isinstance(each, Tensor) and name != "attention_mask"}
         table = self.model.get_input_embeddings().weight
-        return {name: t.to(table.device, table.dtype if t.is_floating_point() else None) for name, t in kept.items()}
+        uploaded = {name: upload(tensor, table.device) for name, tensor in kept.items()}
+        return {name: t.to(table.dtype) if t.is_floating_point() else t for name, t in uploaded.items()}
