@@ -8,9 +8,9 @@ import pytest
 from tests.compatibility import interface
 
 RELEASED = json.loads(Path(__file__).with_name("released.json").read_text())
-# `compile` is still off by default on a CPU. To be on by default on CUDA, its default has become None.
+# These are still off by default on a CPU. To be on by default on a GPU, their default has become None.
 for signature in RELEASED.values():
-    for name in signature.keys() & {"compile", "--compile"}:
+    for name in signature.keys() & {"compile", "--compile", "deterministic", "--deterministic"}:
         signature[name] = signature[name].replace("False", "None")
 
 

@@ -1,5 +1,6 @@
 """Whole runs in values mode, which must end with the numbers of the same run on the CPU."""
 
+import copy
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -10,7 +11,7 @@ import torch
 import treadle
 from tests.null_gpu import card
 from tests.null_gpu.values import Values
-from tests.null_gpu.workloads import CORE, T4, options, rows_with_images
+from tests.null_gpu.workloads import CORE, T4, TOY, options, rows_with_images
 from treadle import DPO, GRPO, KTO, PPO, SFT, Distill, RewardModel
 from treadle.commands.verify import checks
 from treadle.commands.verify.shorten import shortened
@@ -76,6 +77,41 @@ def train_with_values(on_cuda):
 def test_every_task_ends_with_the_cpus_loss_and_gradient_norm(tmp_path, kind, settings):
     on_cuda = short(kind, tmp_path, **settings)
     assert_like_the_cpus(train_with_values(on_cuda), on_cuda)
+
+
+@pytest.mark.parametrize("settings", [{}, {"lora": {"rank": 4}}, {"lora": {"rank": 4}, "quantize": "int8"}], ids=str)
+def test_a_model_that_is_on_the_gpu_already_trains_as_on_the_cpu(tmp_path, settings):
+    on_cpu = replace(short(SFT, tmp_path, precision="float32", **settings), tokenizer=tiny.tokenizer())
+    model = tiny.model(**TOY)
+    with values():
+        found = treadle.train(replace(on_cpu, model=copy.deepcopy(model).cuda())).metrics
+    assert_like_the_cpus(found, replace(on_cpu, model=model))
+
+
+def test_a_users_own_module_ends_with_the_cpus_numbers(tmp_path):
+    def fit(device):
+        options = treadle.Fit(out=tmp_path / device, steps=3, device=device, precision="float32", log=runs.QUIET)
+        return treadle.fit(lambda: torch.nn.Linear(3, 2), data, loss, options).metrics["loss"]
+
+    def loss(model, batch):
+        return torch.nn.functional.cross_entropy(model(batch[0]), batch[1])
+
+    data = [(torch.full((3,), number / 8), number % 2) for number in range(8)]
+    with values():
+        found = fit("cuda")
+    assert found == pytest.approx(fit("cpu"), rel=1e-5)
+
+
+@T4
+def test_a_run_on_a_t4_resumes_to_the_same_bits_and_its_result_generates_there(tmp_path):
+    alone = short(SFT, tmp_path, steps=3, lora={"rank": 4})
+    resumed = replace(alone, out=tmp_path / "resumed")
+    with values():
+        for start in (alone, replace(resumed, stop_after=1), resumed):
+            treadle.train(start)
+        reply = treadle.Generator(resumed.out / "model", device="cuda")("Hello", max_new_tokens=4)
+    runs.assert_same_run(resumed.out, alone.out)
+    assert reply
 
 
 def hybrid(folder):

@@ -73,6 +73,7 @@ def _indistinct(weight: Tensor, ids: list[int]) -> list[int]:
     for number, block in enumerate(blocks):
         distances = torch.cdist(rows, block.float())
         itself = torch.tensor(ids)[:, None] == number * _BLOCK + torch.arange(len(block))
+        itself = itself.to(weight.device)  # a model in memory may be on a GPU already
         nearest = torch.minimum(nearest, distances.masked_fill_(itself, torch.inf).amin(1))
     return [each for each, distance in zip(ids, nearest, strict=True) if distance < _NEAR * typical]
 
