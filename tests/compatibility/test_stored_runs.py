@@ -15,24 +15,49 @@ from treadle.cli.main import main
 import runs
 
 HERE = Path(__file__).parent
+STORED = [
+    pytest.param(folder, name, expected, id=f"{folder.name}/{name}")
+    for folder in sorted(HERE.glob("format-*"))
+    for name, expected in json.loads((folder / "expected.json").read_text()).items()
+]
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT + 1))
-@pytest.mark.parametrize("task", ["pretrain", "sft", "dpo", "reward", "grpo", "ppo"])
-def test_a_stored_run_exports_reports_and_goes_on_as_it_did_then(tmp_path, version, task):
-    stored = HERE / f"format-{version}"
-    run = shutil.copytree(stored / task, tmp_path / "moved")
+def continuing(run, stored):
+    """Return the flags that continue a copy of a stored run, with its inputs where they now lie."""
+    config = yaml.safe_load((run / "config.yaml").read_text())
+    flags = ["--config", str(run / "config.yaml"), "--out", str(run), "--parallel.dp", "1"]
+    flags += ["--data.train", str(stored / Path(config["data"]["train"]).name)]
+    if "distill" in config:
+        flags += ["--distill.teacher", str(stored / "teacher")]
+    return flags
+
+
+def test_every_format_has_stored_runs():
+    assert {folder.name.split("-")[1] for folder in HERE.glob("format-*")} == {str(n) for n in range(1, FORMAT + 1)}
+
+
+@pytest.mark.parametrize(("stored", "name", "expected"), STORED)
+def test_a_stored_run_exports_reports_and_goes_on_as_it_did_then(tmp_path, stored, name, expected):
+    task = expected.get("task", name)
+    run = shutil.copytree(stored / name, tmp_path / "moved")
     loader = AutoModelForSequenceClassification if task == "reward" else AutoModelForCausalLM
     assert loader.from_pretrained(treadle.export(run, tmp_path / "to")).config.vocab_size == 257
     assert treadle.write_report([run], tmp_path / "report.html").exists()
-    data = Path(yaml.safe_load((run / "config.yaml").read_text())["data"]["train"]).name
-    moved = ["--out", str(run), "--data.train", str(stored / data), "--parallel.dp", "1"]
-    assert main([task, "--config", str(run / "config.yaml"), *moved]) == 0
-    expected = json.loads((stored / "expected.json").read_text())[task]
+    assert main([task, *continuing(run, stored)]) == 0
     assert Checkpoint(run / "checkpoints" / "step-00000002").read("counters") == expected["counters"]
     assert runs.column(run, "step") == [1, 2]
     for key in ("loss", "grad_norm"):
         assert runs.column(run, key)[-1] == pytest.approx(expected[key], rel=1e-3)
+
+
+def test_a_stored_journal_still_counts_now_that_the_default_of_deterministic_has_changed(tmp_path):
+    stored = HERE / "format-1-4a8e034"
+    run = shutil.copytree(stored / "grpo", tmp_path / "moved")
+    config = run / "config.yaml"
+    assert "deterministic: false\n" in config.read_text()
+    config.write_text(config.read_text().replace("deterministic: false\n", ""))
+    assert main(["grpo", *continuing(run, stored), "--steps", "3", "--stop_after", "2"]) == 0
+    assert (run / "journal/settings.txt").read_text() == (stored / "grpo/journal/settings.txt").read_text()
 
 
 def test_a_run_whose_tokens_were_corrected_says_so_once_and_goes_on_from_the_same_example(tmp_path):
