@@ -207,14 +207,15 @@ def test_weights_that_are_right_already_are_shared_where_no_copy_fits():
     assert list(map(id, copied.model.parameters())) == list(map(id, model.parameters()))
 
 
-def test_merging_in_bfloat16_keeps_an_adapter_that_is_smaller_than_the_rounding():
-    model = decoding.with_lora(tiny.model(hidden_size=128).bfloat16(), ["o_proj"])
-    layer = model.model.layers[0].self_attn.o_proj
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_merging_in_16_bits_keeps_an_adapter_that_is_smaller_than_the_rounding(dtype):
+    model = decoding.with_lora(tiny.model(hidden_size=128).to(dtype), ["o_proj"])
+    layer, step = model.model.layers[0].self_attn.o_proj, torch.finfo(dtype).eps
     layer.base_layer.weight.data.fill_(1.5)
-    copied = SamplingCopy(model, torch.bfloat16, room=10**9)
-    layer.lora_B["default"].weight.data *= 0.05
+    copied = SamplingCopy(model, dtype, room=10**9)
+    layer.lora_B["default"].weight.data *= 6.4 * step
     delta = layer.get_delta_weight("default").float()
-    assert delta.abs().max() < 2**-8  # half a step
+    assert delta.abs().max() < step / 2
     copied.refresh()
     moved = copied.model.model.layers[0].self_attn.o_proj.weight.float() - 1.5
     assert ((moved * delta).sum() / delta.square().sum()).item() == pytest.approx(1, abs=0.1)

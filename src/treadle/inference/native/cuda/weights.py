@@ -24,6 +24,7 @@ from treadle.model.loading.lora import has_lora
 
 MERGED = "merged LoRA"
 
+_DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}  # of a float32's mantissa
 _STACKED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
 
@@ -178,14 +179,16 @@ def _weight(layer: Any, dtype: torch.dtype) -> Tensor:
             merged.addmm_(
                 layer.lora_B[name].weight.float(), layer.lora_A[name].weight.float(), alpha=layer.scaling[name]
             )
-    return _dithered(merged) if dtype == torch.bfloat16 else merged
+    return merged if dtype == torch.float32 else _dithered(merged, dtype)
 
 
-def _dithered(merged: Tensor) -> Tensor:
-    """Float32 to bfloat16 by stochastic rounding, with the same noise each time. It uses up its argument.
+def _dithered(merged: Tensor, dtype: torch.dtype) -> Tensor:
+    """Round float32 stochastically to values of a 16-bit type, with the same noise each time. It works in place.
 
-    A young adapter moves a weight by less than half a step of bfloat16, so rounding to the nearest would undo it.
+    A young adapter moves a weight by less than half a step of that type, so rounding to the nearest would undo it.
     """
+    step = 1 << _DROPPED_BITS[dtype]
     generator = torch.Generator(merged.device).manual_seed(0)
-    noise = torch.randint(1 << 16, merged.shape, generator=generator, dtype=torch.int32, device=merged.device)
-    return merged.view(torch.int32).add_(noise).view(torch.bfloat16)[:, 1::2]  # the high half of each float
+    noise = torch.randint(step, merged.shape, generator=generator, dtype=torch.int32, device=merged.device)
+    merged.view(torch.int32).add_(noise).bitwise_and_(-step)
+    return merged
