@@ -14,7 +14,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from treadle.checkpoint.format import FORMAT
+from treadle.checkpoint.migration import FORMAT
 from treadle.cli.main import main
 
 MODEL = {

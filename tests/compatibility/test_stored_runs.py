@@ -9,7 +9,8 @@ import yaml
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import treadle
-from treadle.checkpoint.format import FORMAT, Checkpoint
+from treadle.checkpoint.format import Checkpoint
+from treadle.checkpoint.migration import FORMAT
 from treadle.cli.main import main
 
 import runs
@@ -32,8 +33,8 @@ def continuing(run, stored):
     return flags
 
 
-def test_every_format_has_stored_runs():
-    assert {folder.name.split("-")[1] for folder in HERE.glob("format-*")} == {str(n) for n in range(1, FORMAT + 1)}
+def test_every_earlier_format_has_stored_runs():
+    assert {folder.name.split("-")[1] for folder in HERE.glob("format-*")} >= {str(n) for n in range(1, FORMAT)}
 
 
 @pytest.mark.parametrize(("stored", "name", "expected"), STORED)

@@ -8,7 +8,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from treadle.checkpoint.format import FORMAT, Checkpoint
+from treadle.checkpoint.format import Checkpoint
+from treadle.checkpoint.migration import FORMAT, migrate_marker
 from treadle.checkpoint.store import Store
 from treadle.distributed.ranks import ALONE, Ranks
 from treadle.errors import InputError, require
@@ -34,7 +35,14 @@ class RunFolder(ExitStack):
         self.path, self.store, self._ranks = path, Store(path), ranks
         self.checkpoint: Checkpoint | None = None  # the one to resume from
         self.damaged: dict[int, str] = {}
-        self._marker: dict[str, Any] = {"treadle_format": FORMAT, "saved": False, "finished": None}
+        self._marker: dict[str, Any] = {
+            "treadle_format": FORMAT,
+            "task": None,
+            "saved": False,
+            "finished": None,
+            "best": None,
+            "exported": None,
+        }
         self._locked = False
 
     def open(self) -> None:
@@ -63,7 +71,7 @@ class RunFolder(ExitStack):
             self._lock()
         except OSError as error:
             raise InputError(f"--out {self.path} cannot be written: {error.strerror}. Copy it elsewhere.") from None
-        return json.loads((self.path / MARKER).read_text())
+        return read_marker(self.path)
 
     def claim(self) -> None:
         self._ranks.decide(self._claim)
@@ -99,7 +107,7 @@ class RunFolder(ExitStack):
 
     @property
     def best_step(self) -> int | None:
-        return self._marker.get("best")
+        return self._marker["best"]
 
     def mark(self, **facts: Any) -> None:
         before, self._marker = self._marker, self._marker | facts
@@ -116,14 +124,19 @@ class RunFolder(ExitStack):
         self._locked = True
 
 
+def read_marker(path: Path) -> dict[str, Any]:
+    """Return the run.json of the run in this folder."""
+    return migrate_marker(json.loads((path / MARKER).read_text()), path)
+
+
 def best_step(path: Path) -> int | None:
     """The best step by run.json. A checkpoint's own record of it misses any evaluation after that checkpoint."""
-    return json.loads((path / MARKER).read_text()).get("best")
+    return read_marker(path)["best"]
 
 
 def exported_step(path: Path) -> int | None:
     """The step whose weights are in model/, if the run finished with an earlier one than its last."""
-    return json.loads((path / MARKER).read_text()).get("exported")
+    return read_marker(path)["exported"]
 
 
 def is_run(path: Path) -> bool:

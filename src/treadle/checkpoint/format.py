@@ -24,11 +24,11 @@ from torch import Tensor
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 
 from treadle.checkpoint.encoding import decode, encode, merged
+from treadle.checkpoint.migration import FORMAT, migrate
 from treadle.distributed.ranks import ALONE, Ranks
 from treadle.errors import InputError, TreadleError, require
 from treadle.files import sync
 
-FORMAT = 1
 MANIFEST = "manifest.json"
 _STATE = "state.json"
 
@@ -112,17 +112,21 @@ class Checkpoint:
 
     @cached_property
     def _document(self) -> dict[str, Any]:
-        return json.loads((self.path / _STATE).read_text())
+        return migrate(json.loads((self.path / _STATE).read_text()), self._manifest()["format"])
 
     def files(self) -> dict[str, str]:
         """The checkpoint's files and their checksums. Raises OSError or ValueError where the manifest is damaged."""
-        match json.loads((self.path / MANIFEST).read_text()):
+        return self._manifest()["files"]
+
+    def _manifest(self) -> dict[str, Any]:
+        manifest = json.loads((self.path / MANIFEST).read_text())
+        match manifest:
             case {"format": int(version)} if version > FORMAT:
                 raise InputError(
                     f"{self.path} has format {version}, and this treadle reads up to {FORMAT}. Upgrade it."
                 )
-            case {"format": int(), "files": {"state.json": _, ".metadata": _} as files}:
-                return files
+            case {"format": int(), "files": {"state.json": _, ".metadata": _}}:
+                return manifest
         raise ValueError("not a manifest")
 
     def damage(self, ranks: Ranks = ALONE) -> str | None:

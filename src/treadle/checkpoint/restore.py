@@ -70,7 +70,7 @@ def restore(checkpoint: Checkpoint, *, lazy: bool = False) -> Model:
     stored, settings = _blueprint_of(checkpoint), checkpoint.record["settings"]
     saved = {key.removeprefix("model."): key for key in checkpoint.names("engine", "weights", POLICY)}
     lora, source = LoraOptions(**stored["lora"]), _bare(stored)
-    scalar, frozen = source.scalar, lora.rank or settings["optim"]["freeze"] or stored.get("frozen_towers") or not saved
+    scalar, frozen = source.scalar, lora.rank or settings["optim"]["freeze"] or stored["frozen_towers"] or not saved
     if frozen and not stored["from_scratch"]:
         name, revision = (stored["name"], stored["revision"]) if stored["base"] else base_of(checkpoint)
         source = find_source(name, revision=revision, base_revision=base_of(checkpoint)[1], towers=source.towers)
@@ -80,13 +80,14 @@ def restore(checkpoint: Checkpoint, *, lazy: bool = False) -> Model:
         )
     elif not frozen:
         source = replace(source, deferred=partial(unfilled, source.load))
-    storage = Storage(quantize=settings.get("quantize") if lora.rank else None)
+    storage = Storage(quantize=settings["quantize"] if lora.rank else None)
     model = build_model(
         as_first_built(source, stored), lora, seed=stored["seed"], scalar=scalar, storage=storage, lazy=True
     )
     own = model.state_dict(keep_vars=True)
-    # The first release put adapters on a tower too, where no text reached them.
-    unknown = [name for name in saved if name not in own and not ("lora_" in name and "towers" not in stored)]
+    unknown = [name for name in saved if name not in own]
+    if stored["unused_adapters"]:
+        unknown = [name for name in unknown if "lora_" not in name]
     require(not unknown, f"{checkpoint.path} does not fit its model, which has no {', '.join(unknown[:3])}.")
 
     def read(name: str) -> Tensor:
@@ -114,19 +115,19 @@ def restore(checkpoint: Checkpoint, *, lazy: bool = False) -> Model:
 
 
 def _bare(blueprint: dict[str, Any]) -> ModelSource:
-    return find_model(blueprint["config"], weights=False, towers=blueprint.get("towers", False))
+    return find_model(blueprint["config"], weights=False, towers=blueprint["towers"])
 
 
 def as_first_built(source: ModelSource, blueprint: dict[str, Any]) -> ModelSource:
     """The source, set to give the very parameters that the run has had since its first start."""
     config = _bare(blueprint).config
-    source = replace(source, expert_adapters="towers" in blueprint)  # both came after the first release
-    tokens = TokenNeeds(shape_of(config).vocabulary, new=tuple(blueprint.get("token_rows", ())))
+    source = replace(source, expert_adapters=blueprint["expert_adapters"])
+    tokens = TokenNeeds(shape_of(config).vocabulary, new=tuple(blueprint["token_rows"]))
     if not (source.adapter_rank and blueprint["lora"]["rank"] and getattr(config, "tie_word_embeddings", False)):
         return replace(source, tokens=tokens)
 
     def load(dtype: torch.dtype | None) -> Model:
-        """The first release kept the tables tied even where an adapter had its own copy of one."""
+        """Tie the tables as the run's own config does, even where the adapter has its own copy of one."""
         model = source.load(dtype)
         table, head = model.get_input_embeddings(), model.get_output_embeddings()
         if head.weight is not table.weight:
@@ -185,7 +186,7 @@ def tokenizer_of(checkpoint: Checkpoint) -> Any:
 def _processor_of(checkpoint: Checkpoint) -> Repository | None:
     """Only a run that trained on images has one."""
     stored, beside = _blueprint_of(checkpoint), checkpoint.path.resolve().parent.parent / TOKENIZER
-    if not stored.get("towers"):
+    if not stored["towers"]:
         return None
     return Repository(str(beside), None) if beside.is_dir() else Repository(*base_of(checkpoint))
 

@@ -14,7 +14,7 @@ class Findings:
     first: dict[str, str] = field(default_factory=dict)  # for each key of `counts`, the first such row
     images: dict[str, list[Any]] = field(default_factory=dict)  # the fields of each `KnownImage`, by its mark
     image_files: dict[str, list[int] | None] = field(default_factory=dict)  # each one's stamp, by its path
-    # These two are for runs that the first release stored.
+    # These two are for resuming a run that began with other rows or tokens; see run/corrected_data.py.
     left_out: list[int] = field(default_factory=list)  # the rows that a column marks as unwanted
     corrected: bool = False  # whether it may have read any row as other tokens
 

@@ -135,8 +135,8 @@ class Saving(Callback):
         return {"best": {"contest": self._compared, **found}}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        stored = {"metric": self.best.asked} | state["best"]
+        stored = state["best"]
         if stored["contest"] == self._compared:
-            vars(self.best).update({name: stored[name] for name in _STORED if name in stored})
+            vars(self.best).update({name: stored[name] for name in _STORED})
         else:
             self._forgotten = self.best.kept and stored["step"] is not None

@@ -61,7 +61,7 @@ class MetricsFile(Callback):
         return {"size": self.size}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.size = state.get("size", 0)
+        self.size = state["size"]
 
 
 @contextmanager

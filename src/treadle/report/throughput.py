@@ -65,8 +65,8 @@ class Throughput(Callback):
         return {"total": self.total, "recent": list(self.recent)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.total = state.get("total", self.total)
-        self.recent = deque(state.get("recent", ()), maxlen=max(WINDOWS))
+        self.total = state["total"]
+        self.recent = deque(state["recent"], maxlen=max(WINDOWS))
 
     @cached_property
     def peak_flops(self) -> float | None:

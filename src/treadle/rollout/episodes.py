@@ -160,7 +160,7 @@ class Episodes:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.episode, self._queue = state["episode"], [_Queued.unpack(queued) for queued in state["queue"]]
-        self.unwritten = _Queued.unpack(state["unwritten"]) if state.get("unwritten") else None
+        self.unwritten = _Queued.unpack(state["unwritten"]) if state["unwritten"] else None
         self.collector.load_state_dict(state["collector"])
         self.replay.load_state_dict(state["replay"])
 

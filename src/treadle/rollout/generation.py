@@ -116,5 +116,5 @@ class RolloutGenerator:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._actor.backend.cancel()
         self._feed.load_state_dict(state["feed"])
-        self._first_steps = deque(state.get("first_steps", ()), self._first_steps.maxlen)
+        self._first_steps = deque(state["first_steps"], self._first_steps.maxlen)
         self._drawn, self._started, self._synced = deque(_PromptRange(**each) for each in state["drawn"]), deque(), None

@@ -98,7 +98,9 @@ def blueprint(options: LanguageOptions, source: ModelSource, model: Model) -> di
         "token_rows": trained_rows(model),
         "seed": options.seed,
         "frozen_towers": bool(tower_weights(model)) and not source.towers,
-        **({"towers": source.towers} if source.expert_adapters else {}),
+        "towers": source.towers,
+        "expert_adapters": source.expert_adapters,
+        "unused_adapters": False,
     }
 
 

@@ -15,7 +15,7 @@ from treadle.model.images.processor import give_images
 from treadle.model.loading.source import ModelSource, fitted_to, with_tokenizer
 from treadle.model.loading.tokenizer import names_a_tokenizer, take_template
 from treadle.rollout.user_code import UserFiles, describe, place
-from treadle.run import first_release
+from treadle.run import corrected_data
 from treadle.run.base_model import model_source
 from treadle.run.lifecycle import Run
 from treadle.run.special_tokens import with_special_tokens
@@ -45,7 +45,7 @@ def open_inputs(
     name = str(options.tokenizer) if isinstance(options.tokenizer, PathLike) else options.tokenizer
     source, tokenizer = with_tokenizer(source or model_source(options, run), name, from_scratch=options.from_scratch)
     store, earlier = ImageStore(options.data.max_image_pixels, options.data.fetch_images), run and run.earlier
-    if not earlier or earlier["blueprint"].get("towers"):
+    if not earlier or earlier["blueprint"]["towers"]:
         give_images(tokenizer, source.config, source.processor, store, options.data.image_kwargs)
     task, data = task_class(options), options.data
     if data.template is not None and names_a_tokenizer(str(data.template)):
@@ -59,7 +59,7 @@ def open_inputs(
         seed=options.seed,
         stop_tokens=source.stop_tokens(),
         columns=task.columns_of(options),
-        keep_places=first_release.keeps_places(run),
+        keep_places=corrected_data.keeps_places(run),
     )
     if corpus.has_images:
         _check_with_images(options, corpus)
@@ -69,7 +69,7 @@ def open_inputs(
     # For the sampler, and for the export.
     tokenizer.chat_template = corpus.config.renderer.saved_template(scorer=task.scalar_head)
     if run and run.earlier:
-        first_release.allow_corrections(run, corpus)
+        corrected_data.allow_corrections(run, corpus)
         source = as_first_built(source, run.earlier["blueprint"])
     else:
         source = with_special_tokens(source, options, tokenizer, corpus)

@@ -33,7 +33,7 @@ from treadle.model.parallel.placement import obstacles
 from treadle.report.library_bars import library_bars
 from treadle.report.run_log import console_log
 from treadle.rollout.user_code import UserFiles
-from treadle.run import base_model, first_release
+from treadle.run import base_model, corrected_data
 from treadle.run.evaluation import Evaluations, results_folder, write_metrics
 from treadle.run.expert_balance import ExpertFrequencies, ExpertLoads, aux_loss_weight
 from treadle.run.inputs import open_inputs, task_class, with_loaded_objective
@@ -173,7 +173,7 @@ def _train(options: LanguageOptions, callbacks: Sequence[Callback], mesh: Mesh) 
             export=partial(_export, run, policy.model, tokenizer, options.export) if task.trains else None,
             micro_batch_size=lambda: batcher.budget,
             shrink=batcher.shrink,
-            pinned=lambda: pinned | first_release.pin(run) | {"micro_batch_tokens": [asked, batcher.budget]},
+            pinned=lambda: pinned | corrected_data.pin(run) | {"micro_batch_tokens": [asked, batcher.budget]},
             benchmarks=evaluations.benchmarks,
             callbacks={**experts, **loads, **training.callbacks, "replies": evaluations},
         )
@@ -234,7 +234,7 @@ def _check_best_metric(task: Task[LanguageOptions]) -> None:
 def _uses_kernels(run: Run, device: torch.device, hardware: str) -> bool:
     """Whether our CPU kernels are in use. Warns where that has changed on one machine, as with a missing compiler."""
     now = device.type == "cpu" and all(run.mesh.ranks.gather(kernels_work()))
-    if run.pinned.get("hardware") == hardware and run.pinned.get("kernels", now) != now:
+    if run.pinned.get("hardware") == hardware and run.pinned["kernels"] not in (None, now):
         logger.warning(
             "This run was saved %s treadle's CPU kernels, and goes on %s them. It will differ by rounding from a run "
             "left alone.",

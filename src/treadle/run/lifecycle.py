@@ -136,7 +136,7 @@ class Run:
         if checkpoint:
             self.state.load_state_dict(checkpoint.read("counters"))
             if _limits(checkpoint.record["settings"]) == [options.steps, options.epochs, options.eval.patience]:
-                self.state.finished_early = checkpoint.record.get("finished_early", "")
+                self.state.finished_early = checkpoint.record["finished_early"]
         optim = options.optim
         decay = optim.decay_steps or self.pinned.get("decay_steps") or length
         require(
@@ -302,7 +302,7 @@ def _best(options: RunOptions) -> Best:
 
 def _limits(settings: Mapping[str, Any]) -> list[int | None]:
     """The stored settings that end a run. One that finished early goes on only if they have changed."""
-    return [settings["steps"], settings["epochs"], settings["eval"].get("patience")]
+    return [settings["steps"], settings["epochs"], settings["eval"]["patience"]]
 
 
 def _new_folder(task: str) -> Path:

@@ -33,7 +33,7 @@ def model_card(checkpoint: Checkpoint, *, adapter: bool = False) -> str:
         pipeline_tag="text-classification" if task == "reward" else "text-generation",
         tags=["treadle", task],
     )
-    rank, quantize = settings["lora"]["rank"], settings.get("quantize")
+    rank, quantize = settings["lora"]["rank"], settings["quantize"]
     facts = {
         "Base model": "none; it began with random weights" if blueprint["from_scratch"] else _code(base),
         "Data": _code(flags.get("data.train", "saved rollouts")),

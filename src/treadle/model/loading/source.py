@@ -55,7 +55,7 @@ class ModelSource:
     deferred: Callable[[], Model] | None = None  # where `load(None)` would hold every weight: with none in memory
     towers: bool = False  # whether it is loaded whole, for images; otherwise any tower that it must have is frozen
     processor: Repository | None = None  # where its image processor would be
-    expert_adapters: bool = True  # false for the first release's runs, whose default LoRA passed over some experts
+    expert_adapters: bool = True  # whether default LoRA adapts every expert; a stored run keeps what it began with
     # The model folder that its weights first came from, whose other contents an export keeps.
     original: Callable[[], "ModelSource | None"] = lambda: None
     stop_tokens: Callable[[], list[int]] = list  # those of its generation config

@@ -7,6 +7,7 @@ from typing import Any
 
 import yaml
 
+from treadle.checkpoint.folder import is_run, read_marker
 from treadle.errors import InputError, require
 from treadle.loop.best import Best
 from treadle.report import jsonl
@@ -63,7 +64,8 @@ def read_run(folder: Path) -> StoredRun:
         f"{folder} is not a run's folder, and holds none. Give the folder that --out named, or one above it.",
     )
     try:
-        settings, marker = _read_settings(folder / CONFIG), _read_json(folder / MARKER)
+        settings = _read_settings(folder / CONFIG)
+        marker = read_marker(folder) if is_run(folder) else {}  # a copy of a run's metrics may come without it
         summary, curves, best = _read_metrics(folder / METRICS, settings)
         ending = _read_json(folder / SUMMARY)
         if ending.get("step") != summary.step:  # left by an earlier start
@@ -73,7 +75,7 @@ def read_run(folder: Path) -> StoredRun:
         in_steps = {name[5:]: sum(curve.values) for name, curve in curves.items() if name.startswith("time/")}
         return StoredRun(
             folder=folder,
-            task=marker.get("task") or _task_in_checkpoint(folder),
+            task=marker.get("task") or "–",
             outcome=ending.get("outcome", "unfinished"),
             finished_early=ending.get("outcome") == "finished" and bool(ending["state"].get("finished_early")),
             settings=settings,
@@ -91,12 +93,6 @@ def read_run(folder: Path) -> StoredRun:
 
 def _read_json(path: Path) -> dict[str, Any]:
     return (jsonl.decode(path.read_bytes()) if path.is_file() else None) or {}
-
-
-def _task_in_checkpoint(folder: Path) -> str:
-    """For a run from before run.json named its task."""
-    records = (_read_json(path).get("record") for path in folder.glob("checkpoints/step-*/state.json"))
-    return next((record["identity"]["task"] for record in records if record), "–")
 
 
 def _read_metrics(path: Path, settings: dict[str, Any]) -> tuple[Summary, dict[str, Curve], Best]:

@@ -68,7 +68,7 @@ class TensorBoard(Tracker):
         return {"size": self.size if self.working else 0}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.size = state.get("size", 0)
+        self.size = state["size"]
 
     def _append(self, **fields: Any) -> None:
         """One event as a TFRecord: its length and its bytes, each followed by a checksum."""

@@ -1,0 +1,78 @@
+"""Brings what an earlier release stored up to today's format, as it is read. No other module knows of old formats.
+
+Format 1 was written by two releases, and the first of them wrote fewer keys. Format 2 always has every key, and says in
+so many words how a run that began with that first release must go on.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+Document = dict[str, Any]  # as `json` reads it
+
+FORMAT = 2
+
+
+def migrate(document: Document, version: int) -> Document:
+    """Return a checkpoint's state.json, which was written in format `version`, in today's format."""
+    if version == 1:
+        _record_from_format_1(document["record"])
+        _state_from_format_1(document["state"], document["record"])
+    return document
+
+
+def migrate_marker(marker: Document, run: Path) -> Document:
+    """Return the run.json of the run in this folder, in today's format."""
+    if marker["treadle_format"] == 1:
+        marker.setdefault("best", None)
+        marker.setdefault("exported", None)
+        if "task" not in marker:
+            marker["task"] = _task_in_checkpoints(run)
+        marker["treadle_format"] = FORMAT
+    return marker
+
+
+def _record_from_format_1(record: Document) -> None:
+    record.setdefault("finished_early", "")
+    settings = record["settings"]
+    settings["eval"].setdefault("patience", None)
+    if "blueprint" not in record:  # it is a run of `treadle.fit`
+        return
+    settings.setdefault("quantize", None)
+
+    # The first release's default LoRA passed over some experts, and put adapters on vision towers that no text reached.
+    blueprint = record["blueprint"]
+    began_with_first_release = "towers" not in blueprint
+    blueprint["expert_adapters"] = not began_with_first_release
+    blueprint["unused_adapters"] = began_with_first_release
+    blueprint.setdefault("towers", False)
+    blueprint.setdefault("frozen_towers", False)
+    blueprint.setdefault("token_rows", [])
+
+    # It also trained on rows that are now left out, and read some others as the wrong tokens.
+    pinned = record["pinned"]
+    saved_by_first_release = "keeps_places" not in pinned
+    pinned["tokens_uncorrected"] = saved_by_first_release
+    pinned.setdefault("keeps_places", True)
+    pinned.setdefault("commits", {})
+    pinned.setdefault("kernels", None)
+
+
+def _state_from_format_1(state: Document, record: Document) -> None:
+    best = state["callbacks"]["saving"]["best"]
+    best.setdefault("metric", record["settings"]["save"]["best"])
+    best.setdefault("evaluations_since", 0)
+
+    source = state["source"]
+    if "collector" in source:  # it is a run that samples rollouts
+        source.setdefault("unwritten", None)
+        source["collector"].setdefault("first_steps", [])
+
+
+def _task_in_checkpoints(run: Path) -> str | None:
+    for file in run.glob("checkpoints/step-*/state.json"):
+        try:
+            return json.loads(file.read_bytes())["record"]["identity"]["task"]
+        except ValueError:  # this checkpoint is damaged, and another may not be
+            continue
+    return None
