@@ -1,4 +1,4 @@
-"""The public interface as plain data: names with their signatures, and commands with their flags.
+"""What the user docs promise, as plain data: functions with their parameters, classes with their members, and flags.
 
 At a release, record it with: python tests/compatibility/interface.py > tests/compatibility/released.json
 """
@@ -14,8 +14,31 @@ import jsonargparse
 import treadle
 from treadle.cli.main import main
 
-TASKS = ["pretrain", "sft", "dpo", "reward", "grpo", "ppo"]
-COMMANDS = [*TASKS, "inspect sft", "eval grpo", "demo", "generate", "export", "report"]
+TASKS = ["pretrain", "sft", "dpo", "kto", "reward", "grpo", "ppo", "distill"]
+TOOLS = ["inspect sft", "eval grpo", "plan sft", "verify sft", "demo", "generate", "serve", "export", "report"]
+COMMANDS = [*TASKS, *TOOLS]
+
+# The classes that users build, beside the options. They only receive the others.
+BUILT_BY_USERS = {"Engine", "Generator", "Output"}
+
+# The members that the docs show. Any other may change.
+MEMBERS = {
+    "Callback": "on_start after_step before_episode after_episode on_row on_event on_end state_dict load_state_dict",
+    "Engine": "train eval run step zero_grad state_dict load_state_dict to_json",
+    "Event": "kind step message",
+    "Generator": "__call__",
+    "Objective": "unit loss",
+    "Output": "loss aux_loss metrics outputs labels",
+    "Result": "folder step finished best_step metrics model",
+    "Rollout": "episode group prompt_id prompt text reward truncated version prompt_tokens tokens logprobs extras "
+    "versions observations temperature advantage answer turns calls images routing",
+    "Schedule": "__call__",
+    "Scores": "values targets sample index entropy from_logits by_sample",
+    "State": "step updates skipped samples tokens epochs finished",
+    "StepResult": "metrics",
+    "TokenBatch": "token_count example_count examples samples columns",
+    "Trainer": "record event stop finish",
+}
 
 
 def _default(value):
@@ -24,33 +47,42 @@ def _default(value):
     return repr(value) if isinstance(value, str | int | float | tuple | list | dict | None) else "optional"
 
 
-def signature(function):
-    """Each parameter's name, with how it is passed and its default."""
-    parameters = inspect.signature(function).parameters.values()
-    return {each.name: f"{each.kind.name} {_default(each.default)}" for each in parameters if each.name[0] != "_"}
+def signature(function, *, by_keyword=False):
+    """Return each parameter's name, with how it is passed and its default."""
+    found = {}
+    for parameter in inspect.signature(function).parameters.values():
+        passing = "KEYWORD_ONLY" if by_keyword else parameter.kind.name
+        found[parameter.name] = f"{passing} {_default(parameter.default)}"
+    return found
 
 
-def _members(kind):
-    names = {name for name in dir(kind) if name[0] != "_" or name == "__call__"} - set(dir(Exception))
-    members = {name: inspect.getattr_static(kind, name) for name in names}
-    found = {name: signature(each) if inspect.isfunction(each) else {} for name, each in sorted(members.items())}
-    fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
-    return found | {field.name: {} for field in fields if field.name[0] != "_"}
+def _member(kind, name):
+    """Return a method's signature, or an empty one for an attribute. It raises if the class has no such member."""
+    if dataclasses.is_dataclass(kind) and name in {field.name for field in dataclasses.fields(kind)}:
+        return {}
+    member = inspect.getattr_static(kind, name)
+    return signature(member) if inspect.isfunction(member) else {}
 
 
 def names():
-    """The signature of every public function, class and method. An attribute has an empty one."""
+    """Return the signature of every documented function, class and member."""
     found = {}
     for name in treadle.__all__:
         public = getattr(treadle, name)
-        found[name] = {} if isinstance(public, type) and issubclass(public, Exception) else signature(public)
-        if isinstance(public, type):
-            found |= {f"{name}.{member}": each for member, each in _members(public).items()}
+        is_options = name.endswith("Options") or hasattr(public, "task")
+        if is_options:
+            found[name] = signature(public, by_keyword=True)  # the docs never give options by position
+        elif name in BUILT_BY_USERS or not isinstance(public, type):
+            found[name] = signature(public)
+        else:
+            found[name] = {}
+        for member in MEMBERS.get(name, "").split():
+            found[f"{name}.{member}"] = _member(public, member)
     return found
 
 
 def flags(command):
-    """Each flag of the command, with its default."""
+    """Return each flag of the command, with its default."""
     parsing = mock.patch.object(jsonargparse.ArgumentParser, "parse_args", autospec=True, side_effect=SystemExit)
     with parsing as parse, contextlib.suppress(SystemExit):
         main(command.split())

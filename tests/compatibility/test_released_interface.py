@@ -1,4 +1,4 @@
-"""A program or a script written against a release keeps working. interface.py recorded what was released."""
+"""A program or a script that follows a release's docs keeps working. interface.py recorded what was released."""
 
 import json
 from pathlib import Path
@@ -8,9 +8,9 @@ import pytest
 from tests.compatibility import interface
 
 RELEASED = json.loads(Path(__file__).with_name("released.json").read_text())
-# These are still off by default on a CPU. To be on by default on a GPU, their default has become None.
+# CHANGELOG.md has the upgrade step: to be on by default on a GPU, `deterministic` now has the default None.
 for signature in RELEASED.values():
-    for name in signature.keys() & {"compile", "--compile", "deterministic", "--deterministic"}:
+    for name in signature.keys() & {"deterministic", "--deterministic"}:
         signature[name] = signature[name].replace("False", "None")
 
 
