@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tests.null_gpu import blind
-from tests.null_gpu.watch import join_fake_ranks, watched
+from tests.null_gpu.watch import watched
 from tests.null_gpu.workloads import (
     CAPTURE_SYNCS,
     CORE,
@@ -19,6 +19,7 @@ from tests.null_gpu.workloads import (
     options,
 )
 from treadle import DPO, GRPO, SFT
+from treadle.internals.torch import join_fake_ranks
 from treadle.model.forward.softmax import PATH as SOFTMAX
 
 QLORA = {"lora": {"rank": 4}, "quantize": "nf4"}
@@ -26,7 +27,7 @@ QLORA = {"lora": {"rank": 4}, "quantize": "nf4"}
 
 def watched_on(ranks, kind, folder, layout, **settings):
     blind.begin()
-    join_fake_ranks(ranks)
+    join_fake_ranks(0, ranks)
     return watched(options(kind, folder, parallel={"dp": 1} | layout, batch_size=2 * ranks, **settings))
 
 

@@ -9,7 +9,7 @@ import torch
 import yaml
 
 from tests.null_gpu import blind, card
-from tests.null_gpu.watch import join_fake_ranks, watched
+from tests.null_gpu.watch import watched
 from tests.null_gpu.workloads import (
     CAPTURE_SYNCS,
     CORE,
@@ -30,6 +30,7 @@ from treadle import GRPO, SFT, Callback, fallbacks
 from treadle.inference.native import cache
 from treadle.inference.native.sampler import NativeSampler
 from treadle.inference.sampler import Request, Sampling
+from treadle.internals.torch import join_fake_ranks
 from treadle.model import compiler
 
 import runs
@@ -176,7 +177,7 @@ def test_sharded_rl_counts_only_its_own_shards_against_the_cache(tmp_path):
         return budgets[-1]
 
     begin_at_real_size()
-    join_fake_ranks(8)
+    join_fake_ranks(0, 8)
     budgets, real = [], cache.default_budget
     cache.default_budget = spy
     model = empty_model(tmp_path / "model", QWEN_1_5B)

@@ -102,10 +102,3 @@ def show_compiler_messages():
     logger.setLevel(logging.DEBUG)
     logger.addHandler(logging.StreamHandler())
     logger.propagate = False
-
-
-def join_fake_ranks(count):
-    """Make this process the first of `count` ranks. The others do not exist, and collectives return at once."""
-    from torch.testing._internal.distributed.fake_pg import FakeStore
-
-    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=count)

@@ -28,6 +28,7 @@ from treadle.checkpoint.migration import FORMAT, migrate
 from treadle.distributed.ranks import ALONE, Ranks
 from treadle.errors import InputError, TreadleError, require
 from treadle.files import sync
+from treadle.internals.torch import CHECKPOINT_INDEX_HELPERS
 
 MANIFEST = "manifest.json"
 _STATE = "state.json"
@@ -185,7 +186,7 @@ class _Reader(dcp.FileSystemReader):
 
 
 class _IndexUnpickler(pickle.Unpickler):
-    _HELPERS = ("torch.Size", "torch.serialization._get_layout", "torch.distributed.checkpoint.filesystem._StorageInfo")
+    _HELPERS = ("torch.Size", *CHECKPOINT_INDEX_HELPERS)
 
     def find_class(self, module: str, name: str) -> Any:
         if module.partition(".")[0] == "pathlib":  # where it was written, on any system

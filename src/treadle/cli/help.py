@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from treadle.choices import choices_of
 from treadle.errors import require
 from treadle.flags import declared_flags
+from treadle.internals.jsonargparse import type_of
 from treadle.tasks.options import LanguageOptions
 
 _WIDTH, _INDENT = 120, 30
@@ -38,7 +39,7 @@ def task_help(kind: type[LanguageOptions], command: str, actions: Sequence[Actio
 def _listing(flags: dict[str, Action]) -> str:
     lines = []
     for name, action in flags.items():
-        choices = action.choices or choices_of(getattr(action, "_typehint", None))
+        choices = action.choices or choices_of(type_of(action))
         head = f"  --{name} {'|'.join(choices)}".rstrip()
         if len(head) > _INDENT - 2:
             lines.append(head)

@@ -15,6 +15,7 @@ from treadle.cli.help import described, requested_topic, task_help
 from treadle.cli.trl_flags import ANSWERS
 from treadle.errors import InputError, require
 from treadle.flags import declared_flags
+from treadle.internals.jsonargparse import actions_of, type_of
 from treadle.tasks.options import LanguageOptions
 
 Options = TypeVar("Options", bound=LanguageOptions)
@@ -34,11 +35,11 @@ class Parser(ArgumentParser):
         """As `parse_args`, where a boolean flag with no value means true."""
         booleans = {
             flag
-            for action in self._actions
-            if getattr(action, "_typehint", None) in (bool, bool | None)
+            for action in actions_of(self)
+            if type_of(action) in (bool, bool | None)
             for flag in action.option_strings
         }
-        has_positional = any(not action.option_strings for action in self._actions)
+        has_positional = any(not action.option_strings for action in actions_of(self))
         whole = []
         for argument, following in zip(arguments, [*arguments[1:], "--"], strict=False):
             alone = following.startswith("--") or (has_positional and following.lower() not in _TRUTH)
@@ -61,7 +62,7 @@ class Parser(ArgumentParser):
     def _advice(self, name: str) -> str:
         if answer := ANSWERS.get(name[2:].replace("-", "_")):
             return f"{answer} See docs/from-trl.md."
-        flags = [flag for action in self._actions for flag in action.option_strings]
+        flags = [flag for action in actions_of(self) for flag in action.option_strings]
         # A flag typed without its group, such as --lr, is nearest to the one that ends that way.
         near = [flag for flag in flags if flag.endswith(f".{name[2:]}")] or difflib.get_close_matches(name, flags, 1)
         return f"Did you mean {near[0]}?" if near else f"See {self.prog} --help."
@@ -93,7 +94,7 @@ def parse_options(kind: type[Options], parser: Parser, arguments: Sequence[str])
     parser.add_argument("--config", action="config", help="A YAML file with any of these flags as keys.")
     parser.add_class_arguments(kind)
     if (topic := requested_topic(arguments)) is not None:
-        print(task_help(kind, parser.prog, parser._actions, topic))
+        print(task_help(kind, parser.prog, actions_of(parser), topic))
         raise SystemExit(0)
     # jsonargparse applies arguments from left to right, and flags must win wherever --config stands.
     files, flags, rest = [], [], iter(arguments)

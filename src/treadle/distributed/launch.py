@@ -25,13 +25,14 @@ from treadle.distributed.layout import Layout, given_ranks
 from treadle.distributed.mesh import Mesh, join_mesh
 from treadle.distributed.pickling import pickler
 from treadle.errors import InputError, RankOutOfMemory, TreadleError
+from treadle.internals.torch import COMPILER_MODULE
 from treadle.signals import stop_signals, stop_signals_to
 
 T = TypeVar("T")
 
 _GRACE_SECONDS = 5  # after a failure, for the other ranks to end by themselves
 # Imported once, in the process that every rank is forked from.
-PRELOAD = ["treadle.run.language", "treadle.run.modules.fit", "torch._dynamo"]
+PRELOAD = ["treadle.run.language", "treadle.run.modules.fit", COMPILER_MODULE]
 
 
 @dataclass(frozen=True)

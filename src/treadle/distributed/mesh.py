@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from treadle.distributed.layout import DIMENSIONS, Layout
 from treadle.distributed.ranks import ALONE, Ranks
+from treadle.internals.torch import shard_bounds
 
 
 class Mesh:
@@ -102,5 +103,4 @@ def own_part(full: Tensor, like: Tensor) -> Tensor:
     """The part of a whole tensor that lies where this rank's shard of `like` does."""
     if not isinstance(like, DTensor):
         return full
-    [chunk] = like.__create_chunk_list__()
-    return full[tuple(slice(start, start + size) for start, size in zip(chunk.offsets, chunk.sizes, strict=True))]
+    return full[shard_bounds(like)]

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from treadle.distributed.mesh import Mesh
 from treadle.engine.hardware import choose_device, choose_dtype, out_of_memory
@@ -30,6 +29,7 @@ from treadle.engine.patterns import freeze, names_matching
 from treadle.engine.randomness import RandomState
 from treadle.engine.schedule import Schedule, accumulate
 from treadle.errors import TreadleError, first_line, require
+from treadle.internals.torch import tree_map_only
 from treadle.timers import Timers
 
 DEFAULT_LR = 1e-3

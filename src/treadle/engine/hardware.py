@@ -13,6 +13,7 @@ from torch import Tensor
 
 from treadle.engine.options import Device, Precision
 from treadle.errors import require
+from treadle.internals.torch import configure_allocator, cpu_has_amx
 
 
 def choose_device(name: Device) -> torch.device:
@@ -29,7 +30,7 @@ def choose_dtype(precision: Precision, device: torch.device) -> torch.dtype:
         return getattr(torch, precision)
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
-    has_amx = device.type == "cpu" and torch.cpu._is_amx_tile_supported() and torch.cpu._init_amx()
+    has_amx = device.type == "cpu" and cpu_has_amx()
     return torch.bfloat16 if has_amx else torch.float32
 
 
@@ -54,7 +55,7 @@ def use_expandable_segments(device: torch.device) -> None:
     configured = {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys()
     on_linux = platform.system() == "Linux" and "microsoft" not in platform.release().lower()
     if device.type == "cuda" and on_linux and not configured:
-        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+        configure_allocator("expandable_segments:True")
 
 
 @contextmanager

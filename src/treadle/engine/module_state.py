@@ -6,13 +6,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from treadle.internals.torch import persistent_buffer_slots
+
 
 def _slots(model: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
     """The buffers that belong in a checkpoint, even those that are None so far."""
     for prefix, module in model.named_modules():
-        for name in module._buffers:
-            if name not in module._non_persistent_buffers_set:
-                yield f"{prefix}.{name}".lstrip("."), module, name
+        for name in persistent_buffer_slots(module):
+            yield f"{prefix}.{name}".lstrip("."), module, name
 
 
 def buffer_names(model: nn.Module) -> set[str]:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from treadle.internals.transformers import using_attention
 from treadle.model.attention.interface import IMPLEMENTATION, Attend
 from treadle.model.recurrent.operations import install
 from treadle.model.running import Pass, running
@@ -42,13 +43,8 @@ def our_operations(model: Model, forward: Pass) -> Iterator[None]:
     """Inside the block, attention and recurrences go to `forward.attend`. Outside, it is the stock model."""
     config = model.config.get_text_config()
     install(type(body_of(model)).__module__)
-    before = config._attn_implementation_internal
-    config._attn_implementation_internal = IMPLEMENTATION
-    try:
-        with running(forward):
-            yield
-    finally:
-        config._attn_implementation_internal = before
+    with using_attention(config, IMPLEMENTATION), running(forward):
+        yield
 
 
 def hidden_states(

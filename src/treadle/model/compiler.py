@@ -1,8 +1,8 @@
 """torch.compile as treadle uses it: one graph for every length, checked before use, with an announced fall-back."""
 
 import logging
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any, TypeVar
 
@@ -12,6 +12,7 @@ from torch import Tensor
 from treadle import fallbacks
 from treadle.engine.hardware import out_of_memory, out_of_shared_memory
 from treadle.errors import first_line
+from treadle.internals.torch import compiling_for_every_length, recompile_error, refusing_to_recompile
 from treadle.model.running import current_pass
 
 logger = logging.getLogger(__name__)
@@ -42,7 +43,7 @@ class Compiled:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Call the compiled function with no check and no fall-back."""
-        with _settings():
+        with compiling_for_every_length():
             return _compile(self._function)(*args, **kwargs)
 
     def run(self, call: Callable[[], T], check: Callable[[], None] = lambda: None, kind: Hashable = None) -> T | None:
@@ -79,9 +80,9 @@ class Compiled:
             self._checked.add(kind)
         for _ in range(2):  # twice, since a library may set itself up inside a new graph, which voids that graph
             try:
-                with torch._dynamo.config.patch(error_on_recompile=True):
+                with refusing_to_recompile():
                     return call()
-            except torch._dynamo.exc.RecompileError:
+            except recompile_error():
                 check()
         return call()
 
@@ -130,19 +131,3 @@ def aside() -> AbstractContextManager[Any]:
 @cache
 def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compile(function, dynamic=True, fullgraph=True, options=OPTIONS)
-
-
-@contextmanager
-def _settings() -> Iterator[None]:
-    import torch._functorch.config
-    import torch.fx.experimental._config
-
-    with (
-        # FlexAttention cannot compile a soft cap that is a symbol. A hook that is added later must not be skipped.
-        torch._dynamo.config.patch(specialize_float=True, recompile_limit=64, skip_nnmodule_hook_guards=False),
-        # A length that happens to equal the model's width must not be taken for it.
-        torch.fx.experimental._config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
-        # The backward pass is compiled now, where a failure can still fall back.
-        torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
-    ):
-        yield

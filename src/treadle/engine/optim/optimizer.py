@@ -11,6 +11,7 @@ from treadle.distributed.mesh import local
 from treadle.engine.optim.adamw8bit import AdamW8bit, new_state
 from treadle.engine.optim.muon import Muon
 from treadle.engine.options import OptimOptions
+from treadle.internals.torch import multiply_each, norms_of
 
 _HEADS = {"lm_head", "embed_out", "score", "classifier", "head"}
 
@@ -77,12 +78,12 @@ class Optimizer:
         if grads[0].is_cpu:
             # One float32 sum over millions of elements drifts on the CPU, so rows are summed first.
             grads = [torch.linalg.vector_norm(grad, dim=-1).double() for grad in grads]
-        norms = torch.stack(torch._foreach_norm(grads)).tolist()
+        norms = norms_of(grads).tolist()
         return sum(norm * norm / (copies[name] if copies else 1) for name, norm in zip(named, norms, strict=True))
 
     def multiply_gradients(self, factor: float) -> None:
         if factor != 1 and (grads := self.grads()):
-            torch._foreach_mul_([local(grad) for grad in grads.values()], factor)
+            multiply_each([local(grad) for grad in grads.values()], factor)
 
     def step(self, lr: float, grad_norm: float) -> None:
         if 0 < self.options.clip_norm < grad_norm:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from treadle.inference.native.cache import Pages
 from treadle.inference.native.prefixes import Prefix
+from treadle.internals.torch import cpu_flash_attention
 from treadle.model.attention.interface import AttentionCall
 
 # Finite, so that a row which sees none of the shared keys gets a weight of zero there, and not NaN.
@@ -140,7 +141,7 @@ def _attend(query: Tensor, stored: Tensor, bias: Tensor, call: AttentionCall) ->
     query = query.float()
     key, value = _split(stored.float(), query)
     if query.is_cpu and not call.softcap and key.shape == value.shape:
-        return torch._scaled_dot_product_flash_attention_for_cpu(query, key, value, attn_mask=bias, scale=call.scale)
+        return cpu_flash_attention(query, key, value, bias=bias, scale=call.scale)
     batch, heads, length, width = query.shape
     with torch.autocast(query.device.type, enabled=False):
         scores = (query * call.scale).reshape(batch, key.shape[1], -1, width) @ key.transpose(2, 3)

@@ -11,6 +11,7 @@ from typing import Any
 from unittest.mock import patch
 
 from treadle.errors import InputError, require
+from treadle.internals.ray import staying_local
 
 _LOCAL = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}  # the first keeps it on loopback
 _STORE_BYTES = 200 * 2**20  # weights do not go through the object store
@@ -37,11 +38,7 @@ def connected(address: str | None) -> Iterator[tuple[Any, bool]]:
                 except (ConnectionError, ValueError, RuntimeError) as error:
                     raise InputError(f"--rollout.ray_address {address}: {str(error).splitlines()[0]}") from None
             else:
-                # Ray's API server asks the clouds' metadata addresses where it is, even with reporting off.
-                with (
-                    patch("ray._private.node.Node.start_api_server"),
-                    patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),  # where Ray was imported earlier
-                ):
+                with staying_local():
                     ray.init("local", include_dashboard=False, num_cpus=0, object_store_memory=_STORE_BYTES, **quiet)
         try:
             yield ray, not address

@@ -13,6 +13,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from treadle.internals.torch import copy_each, separate_group
+
 Bucket = dict[str, Tensor]
 Contents = dict[str, tuple[torch.Size, torch.dtype]]
 
@@ -72,15 +74,8 @@ class Channel:
     def __init__(self, rendezvous: Rendezvous, rank: int, host: str, device: torch.device, store: Any = None) -> None:
         self._store = store or rendezvous.store()
         self._device, self._packs = device, device.type != "cpu"  # on a CPU, packing takes as long as sending
-        backends: Any = dist
-        if device.type == "cuda":
-            options = backends.ProcessGroupNCCL.Options()
-            options._timeout = _TIMEOUT
-            self._group = backends.ProcessGroupNCCL(self._store, rank, rendezvous.size, options)
-        else:
-            options = backends.ProcessGroupGloo._Options()
-            options._devices, options._timeout = [backends.ProcessGroupGloo.create_device(hostname=host)], _TIMEOUT
-            self._group = backends.ProcessGroupGloo(self._store, rank, rendezvous.size, options)
+        nccl = device.type == "cuda"
+        self._group = separate_group(self._store, rank, rendezvous.size, host=host, nccl=nccl, timeout=_TIMEOUT)
 
     def send(self, bucket: Bucket) -> None:
         weights = [weight.to(self._device) for weight in bucket.values()]
@@ -91,7 +86,7 @@ class Channel:
             return self._broadcast(targets.values())
         sizes = [target.nbytes for target in targets.values()]
         self._broadcast([packed := torch.empty(sum(sizes), dtype=torch.uint8, device=self._device)])
-        torch._foreach_copy_([_as_bytes(target) for target in targets.values()], packed.split(sizes))
+        copy_each([_as_bytes(target) for target in targets.values()], packed.split(sizes))
 
     def _broadcast(self, tensors: Iterable[Tensor]) -> None:
         for work in [self._group.broadcast([tensor]) for tensor in tensors]:

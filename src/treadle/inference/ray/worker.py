@@ -21,6 +21,7 @@ from treadle.errors import TreadleError
 from treadle.inference.native.sampler import NativeSampler
 from treadle.inference.ray.transport import Bucket, Channel, Contents, Rendezvous, checksums, contents
 from treadle.inference.sampler import Completion, Request, Sampling
+from treadle.internals.torch import copy_each
 
 
 @dataclass(frozen=True)
@@ -110,7 +111,7 @@ class Worker:
     async def read(self, files: list[Path], dry: bool) -> None:
         def store(bucket: Bucket) -> None:
             torch.set_num_threads(self._setup.threads)
-            torch._foreach_copy_(list(self._targets(contents(bucket), dry).values()), list(bucket.values()))
+            copy_each(list(self._targets(contents(bucket), dry).values()), list(bucket.values()))
 
         for file in files:
             await asyncio.to_thread(store, load_file(file))

@@ -18,6 +18,7 @@ from treadle.batching.forest import Ints, grow
 from treadle.batching.planner import Chunk, paths_of
 from treadle.data.sample import Sample
 from treadle.engine.hardware import upload
+from treadle.internals.torch import cpu_flash_attention, cpu_flash_attention_backward
 from treadle.model.attention import flex as flex_kernel
 from treadle.model.attention.flex import Flex, InCompiledLayer, block_mask
 from treadle.model.attention.interface import Attend, AttentionCall
@@ -239,9 +240,7 @@ class _MergedBlocks(torch.autograd.Function):
         total = query.new_empty((1, length, heads), dtype=torch.float32).transpose(1, 2)
         for span, rows, causal in blocks:
             key, value = (chunks[2 * span.chunk + side][:, :, span.keys] for side in (0, 1))
-            part, weight = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-                query[:, :, rows], key, value, 0.0, causal, scale=scale
-            )
+            part, weight = cpu_flash_attention(query[:, :, rows], key, value, scale=scale, causal=causal)
             if causal:
                 output[:, :, rows], total[:, :, rows] = part, weight
             else:
@@ -259,9 +258,7 @@ class _MergedBlocks(torch.autograd.Function):
         for span, rows, causal in ctx.blocks:
             key, value = (chunks[2 * span.chunk + side][:, :, span.keys] for side in (0, 1))
             inputs = (upstream[:, :, rows], query[:, :, rows], key, value, output[:, :, rows], total[:, :, rows])
-            parts = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-                *inputs, 0.0, causal, scale=ctx.scale
-            )
+            parts = cpu_flash_attention_backward(*inputs, scale=ctx.scale, causal=causal)
             query_grad[:, :, rows].add_(parts[0])
             for side in (0, 1):
                 grads[2 * span.chunk + side][:, :, span.keys].add_(parts[1 + side])

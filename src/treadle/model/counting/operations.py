@@ -13,8 +13,8 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
+
+from treadle.internals.torch import TorchDispatchMode, changes_its_arguments, tree_map_only
 
 aten = torch.ops.aten
 
@@ -168,7 +168,7 @@ def _classified(func: Any) -> tuple[str, str]:
     name = func.overloadpacket.__name__
     if func.is_view or torch.Tag.inplace_view in func.tags or name in ("_unsafe_view", "unsafe_split"):
         return name, "view"
-    return name, "in place" if func._schema.is_mutable else "new"
+    return name, "in place" if changes_its_arguments(func) else "new"
 
 
 @cache

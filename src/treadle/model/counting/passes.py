@@ -15,11 +15,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 from treadle.batching.forest import grow
 from treadle.batching.planner import Chunk, paths_of
 from treadle.data.sample import Example, Sample
+from treadle.internals.torch import is_in_backward_pass, tree_leaves
 from treadle.model.attention.forest import ForestAttention
 from treadle.model.attention.interface import AttentionCall
 from treadle.model.backbone import Model, layers_of
@@ -188,7 +188,7 @@ class _StandIns(TorchFunctionMode):
 
     def _cast(self, tensor: Tensor) -> Tensor:
         cast = tensor.to(self._setup.dtype)
-        recomputing = torch._C._current_graph_task_id() >= 0  # checkpointing has an autocast block for each layer
+        recomputing = is_in_backward_pass()  # checkpointing has an autocast block for each layer
         if tensor.is_leaf and tensor.requires_grad and not (self._setup.compiled or recomputing):
             self.cached[tensor] = cast
         return cast

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from treadle.internals.torch import has_forward_hooks
 from treadle.model.cpu import lora
 from treadle.model.cpu.kernels import ops
 from treadle.model.cpu.kernels.probe import kernels_accept
@@ -54,7 +55,7 @@ def swiglu(module: Any, x: Tensor) -> Tensor:
     if (x.is_cpu or x.is_meta) and not torch.is_autocast_enabled("cpu") and all(map(_is_bare, linears)):
         return _FeedForward.apply(x, *(layer.weight for layer in linears))
     sides = gate(x), up(x)
-    if getattr(down.forward, "func", None) is lora.forward and not (down._forward_hooks or down._forward_pre_hooks):
+    if getattr(down.forward, "func", None) is lora.forward and not has_forward_hooks(down):
         return lora.forward(down, _Gate.apply(*sides), (_gate, *sides))
     return down(_Gate.apply(*sides))
 
@@ -62,7 +63,7 @@ def swiglu(module: Any, x: Tensor) -> Tensor:
 def _is_bare(layer: nn.Module) -> bool:
     """Whether calling it is one matmul and nothing else: no bias, adapter, shard or hook."""
     stock = type(layer) is nn.Linear and layer.bias is None and type(layer.weight) is nn.Parameter
-    return stock and not (layer._forward_hooks or layer._forward_pre_hooks or has_own_forward(layer))
+    return stock and not (has_forward_hooks(layer) or has_own_forward(layer))
 
 
 def _gate(gate: Tensor, up: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from treadle.internals.torch import has_forward_hooks
 from treadle.model.cpu.kernels import ops
 from treadle.model.cpu.matmul import add_matmul, has_own_forward, matmul
 from treadle.model.quantized import QuantizedLinear
@@ -38,7 +39,7 @@ def _is_one_matmul(linear: nn.Module) -> bool:
     whole = isinstance(linear, QuantizedLinear) or (
         type(linear.weight) is nn.Parameter and linear.weight.dtype == torch.float32
     )
-    return whole and not (linear._forward_hooks or linear._forward_pre_hooks or has_own_forward(linear))
+    return whole and not (has_forward_hooks(linear) or has_own_forward(linear))
 
 
 class _Whole:

@@ -8,8 +8,8 @@ from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
+from treadle.internals.torch import tree_map_only
 from treadle.model.attention.flex import TILES
 from treadle.model.attention.interface import Attend, AttentionCall
 from treadle.model.backbone import Model, layers_of

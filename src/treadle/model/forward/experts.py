@@ -13,13 +13,14 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from treadle.engine.hardware import upload
+from treadle.internals.transformers import recorder_of
 from treadle.model.backbone import Model, body_of
 from treadle.model.shape import shape_of
 
 
 def routers_of(model: Model) -> tuple[list[str], int]:
     """The names of the modules that give router logits, and the logits' place in their output."""
-    recorder = (getattr(body_of(model), "_can_record_outputs", None) or {}).get("router_logits")
+    recorder = recorder_of(body_of(model), "router_logits")
     kind, within = getattr(recorder, "target_class", recorder), getattr(recorder, "layer_name", None) or ""
     if not isinstance(kind, type):
         return [], 0

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from treadle.engine.hardware import autocast_kind
 from treadle.errors import require
+from treadle.internals.torch import assert_on_device
 from treadle.model.cpu.matmul import add_matmul, matmul
 from treadle.model.forward.softmax import CompiledSoftmax, plain_logprobs, softmax_in_place
 from treadle.model.parallel.vocabulary import OwnRows, VocabularySplit
@@ -213,9 +214,7 @@ class _Loss(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         grads = vars(ctx).pop("grads")
         if ctx.accumulated:
-            torch._assert_async(
-                upstream == 1, "The head's weight has its gradient already, so the loss cannot be scaled."
-            )
+            assert_on_device(upstream == 1, "The head's weight has its gradient already, so the loss cannot be scaled.")
         elif not upstream.is_cpu or upstream != 1:
             grads = [grad if grad is None else grad.mul_(upstream) for grad in grads]
         return None, None, None, *_assign_weight_grad(grads, ctx.weight)

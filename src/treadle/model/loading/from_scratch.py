@@ -4,24 +4,22 @@ The stock initialisation runs once, a module at a time, and its matrices are thr
 random state that it had then. So a seed gives the same weights as it does to a model that is built whole.
 """
 
-import copy
 from collections.abc import Callable
 from functools import partial
-from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
-from transformers import PreTrainedModel
 
 from treadle import fallbacks
+from treadle.internals.torch import parameter_slots, shallow_copy
+from treadle.internals.transformers import around_initialization, initialize, is_initialized
 from treadle.model.backbone import Model
 from treadle.model.loading.deferred import defer
 
 
 def deferred_random(build: Callable[[], Model]) -> Model:
-    start, stock = torch.get_rng_state(), PreTrainedModel._initialize_weights
+    start = torch.get_rng_state()
 
     def drop(parent: nn.Module, name: str, module: nn.Module | None) -> None:
         """The module's constructor has drawn values, which the initialisation will replace."""
@@ -29,27 +27,24 @@ def deferred_random(build: Callable[[], Model]) -> Model:
             if "read" not in vars(weight):
                 weight.data = weight.new_empty(()).expand(weight.shape)
 
-    def initialise(model: Model, module: nn.Module, *args: Any, **kwargs: Any) -> None:
+    def initialise(model: Model, module: nn.Module, stock: Callable[[], None]) -> None:
         matrices, state = _matrices(module), torch.get_rng_state()
-        if getattr(module, "_is_hf_initialized", False) or not matrices:
-            return stock(model, module, *args, **kwargs)
+        if is_initialized(module) or not matrices:
+            return stock()
         for weight in matrices.values():
             weight.data = weight.new_full(weight.shape, torch.nan)
-        before = copy.copy(module)
-        vars(before)["_parameters"] = {
-            name: weight if weight is None else weight.detach().to("meta")
-            for name, weight in module._parameters.items()
+        outlines = {
+            name: None if weight is None else weight.detach().to("meta")
+            for name, weight in parameter_slots(module).items()
         }
-        stock(model, module, *args, **kwargs)
+        before = shallow_copy(module, parameters=outlines)
+        stock()
         for name, weight in matrices.items():
             if not weight.isnan().any():
                 defer(weight, partial(_drawn_again, model, before, name, state))
 
     try:
-        with (
-            register_module_module_registration_hook(drop),
-            patch.object(PreTrainedModel, "_initialize_weights", initialise),
-        ):
+        with register_module_module_registration_hook(drop), around_initialization(initialise):
             model = build()
         if all("read" in vars(weight) for weight in model.parameters() if weight.ndim > 1):
             return model
@@ -65,12 +60,12 @@ def _matrices(module: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def _drawn_again(model: Model, outline: nn.Module, name: str, state: Tensor) -> Tensor:
-    module = copy.copy(outline)
-    module._parameters = {
-        key: like if like is None else nn.Parameter(torch.empty_like(like, device="cpu"))
-        for key, like in outline._parameters.items()
+    empty = {
+        key: None if like is None else nn.Parameter(torch.empty_like(like, device="cpu"))
+        for key, like in parameter_slots(outline).items()
     }
+    module = shallow_copy(outline, parameters=empty)
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.set_rng_state(state)
-        model._init_weights(module)
+        initialize(model, module)
     return module.get_parameter(name).data

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from treadle.errors import InputError, require
+from treadle.internals.peft import switch_adapter
 from treadle.model.backbone import Model, tower_weights
 from treadle.model.loading.copies import has_scalar_head
 from treadle.model.loading.vocabulary import merge_rows, note_untied
@@ -92,15 +93,15 @@ def inject(model: Model, config: Any) -> None:
 
 @contextmanager
 def adapters_off(model: nn.Module) -> Iterator[None]:
-    """Inside the block it is the base model. peft's own switch would also change which weights train."""
-    layers = [vars(layer) for layer in model.modules() if hasattr(layer, "lora_A") or isinstance(layer, TokenRows)]
+    """Inside the block it is the base model."""
+    layers = [layer for layer in model.modules() if hasattr(layer, "lora_A") or isinstance(layer, TokenRows)]
     try:
         for layer in layers:
-            layer["_disable_adapters"] = True
+            switch_adapter(layer, on=False)
         yield
     finally:
         for layer in layers:
-            layer["_disable_adapters"] = False
+            switch_adapter(layer, on=True)
 
 
 def merge_lora(model: Model) -> None:

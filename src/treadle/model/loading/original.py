@@ -12,6 +12,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from treadle.data.images.reader import FILES as PROCESSOR_FILES
+from treadle.internals.transformers import PATH_KEY, patterns_never_loaded
 from treadle.model.backbone import Model
 from treadle.model.loading.copies import has_scalar_head
 from treadle.model.loading.hub import CONFIG, Repository, read_json, refusing
@@ -73,7 +74,7 @@ def _never_loaded(model: Model, repository: Repository) -> dict[str, Tensor]:
     for file in filter(None, map(repository.file, sorted(names))):
         with safe_open(file, "pt") as stored:
             for key in stored.keys():  # noqa: SIM118, it is no dict
-                if any(re.search(pattern, key) for pattern in model._keys_to_ignore_on_load_unexpected or ()):
+                if any(re.search(pattern, key) for pattern in patterns_never_loaded(model)):
                     weights[key] = stored.get_tensor(key)
     return weights
 
@@ -82,7 +83,7 @@ def _with_older_names(saved: dict[str, Any], original: dict[str, Any]) -> dict[s
     """A saved config, with the keys that transformers 5 has renamed. Version 4 takes defaults for them, silently."""
     if original.get("model_type") != saved.get("model_type"):
         original = original.get("text_config") or {}
-    settings = {key: value for key, value in original.items() if key not in ("_name_or_path", "quantization_config")}
+    settings = {key: value for key, value in original.items() if key not in (PATH_KEY, "quantization_config")}
     for key, value in saved.items():
         nested = key.endswith("_config") and isinstance(value, dict)
         settings[key] = _with_older_names(value, {**value, **(original.get(key) or {})}) if nested else value

@@ -8,6 +8,7 @@ from torch import nn
 from treadle import notices
 from treadle.engine.hardware import return_freed_memory
 from treadle.errors import require
+from treadle.internals.transformers import forget_quantizer
 from treadle.model.backbone import Model, layers_of
 from treadle.model.loading.deferred import release, value_of
 from treadle.model.options import Quantization
@@ -66,7 +67,5 @@ def adopt_stored(model: Model) -> None:
     for path, layer in list(model.named_modules()):
         if type(layer).__module__.startswith("bitsandbytes"):
             model.set_submodule(path, QuantizedLinear.of_stored(layer))
-    flags = ("hf_quantizer", "is_quantized", "quantization_method", "is_loaded_in_4bit", "is_loaded_in_8bit")
-    for name in vars(model).keys() & {*flags, "_weight_conversions"}:
-        delattr(model, name)
+    forget_quantizer(model)
     vars(model.config).pop("quantization_config", None)

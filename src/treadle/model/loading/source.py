@@ -23,6 +23,8 @@ from transformers import (
 from treadle import notices
 from treadle.data.images.reader import FILES as PROCESSOR_FILES
 from treadle.errors import InputError, require
+from treadle.internals.torch import persistent_buffer_slots
+from treadle.internals.transformers import PATH_KEY, initialize
 from treadle.model.backbone import Model
 from treadle.model.loading.adapter import changes_base, check_adapter, load_adapter
 from treadle.model.loading.from_scratch import deferred_random
@@ -188,7 +190,7 @@ def _stop_tokens(repository: Repository, config: Any) -> list[int]:
 
 
 def _config_digest(settings: dict[str, Any]) -> str:
-    kept = {key: value for key, value in settings.items() if key not in ("transformers_version", "_name_or_path")}
+    kept = {key: value for key, value in settings.items() if key not in ("transformers_version", PATH_KEY)}
     return hashlib.sha256(json.dumps(kept, sort_keys=True, default=str).encode()).hexdigest()[:16]
 
 
@@ -261,9 +263,9 @@ def _widen_constants(model: Model) -> None:
         for name, buffer in module.named_buffers(recurse=False):
             if buffer.is_floating_point() and buffer.dtype != torch.float32:
                 setattr(module, name, buffer.float())
-                if name in module._non_persistent_buffers_set:
+                if name not in persistent_buffer_slots(module):
                     setattr(bare.get_submodule(path), name, getattr(module, name))
-                    bare._init_weights(bare.get_submodule(path))
+                    initialize(bare, bare.get_submodule(path))
 
 
 def _random(config: Any, towers: bool, dtype: torch.dtype | None) -> Model:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 
+from treadle.internals.transformers import names_never_saved
 from treadle.model.backbone import Model
 from treadle.model.loading.deferred import deferred_like, is_mapped, release, value_of, with_weights
 from treadle.model.loading.lora import has_lora, merge_layers, merge_lora
@@ -112,7 +113,7 @@ def _groups(model: Model) -> Iterator[dict[str, Tensor]]:
     state, first = model.state_dict(keep_vars=True), dict[Tensor, str]()
     for name in sorted(state, key=lambda name: name in (model.all_tied_weights_keys or ())):
         first.setdefault(state[name], name)
-    names = [name for name in state if first[state[name]] == name and name not in (model._keys_to_ignore_on_save or ())]
+    names = [name for name in state if first[state[name]] == name and name not in names_never_saved(model)]
     for _, siblings in groupby(names, key=lambda name: name.rsplit(".", 2)[0]):
         yield {name: state[name] for name in siblings}
 

@@ -17,6 +17,7 @@ from treadle.distributed.mesh import Mesh
 from treadle.engine.hardware import return_freed_memory, total_memory
 from treadle.engine.mesh_engine import PartialGrads
 from treadle.errors import require
+from treadle.internals.torch import hide_fsdp_from_the_compiler
 from treadle.model.backbone import Model, layers_of
 from treadle.model.forward.logprob_model import LogProbModel
 from treadle.model.loading.prepare import settle
@@ -80,7 +81,7 @@ def place(wrapper: LogProbModel, mesh: Mesh, dtype: torch.dtype) -> PartialGrads
             settings["offload_policy"] = CPUOffloadPolicy(pin_memory=device.type == "cuda")
         with _IntegersStayFrozen():
             sharded: Any = fully_shard(module, mesh=mesh.devices["dp"], ignored_params=split, **settings)
-        _hide_fsdp_from_the_compiler(module)
+        hide_fsdp_from_the_compiler(module)
         sharded.set_gradient_divide_factor(1.0)  # a loss is already divided by the global batch's count
         sharded.set_force_sum_reduction_for_comms(True)
         if module is not wrapper and any(isinstance(part, nn.ModuleList) for part in module.modules()):
@@ -121,15 +122,6 @@ class _IntegersStayFrozen(TorchFunctionMode):
         if func is torch.Tensor.requires_grad_ and not args[0].is_floating_point():
             return args[0]
         return func(*args, **kwargs or {})
-
-
-def _hide_fsdp_from_the_compiler(module: nn.Module) -> None:
-    """Dynamo makes a symbol of every number on a module that FSDP has marked, and then cannot compile the head size.
-
-    The mark is for compiling across FSDP's hooks. A layer's `forward` is compiled between them, on whole weights.
-    """
-    for part in module.modules():
-        vars(part).pop("_is_fsdp_managed_module", None)
 
 
 def _split_outside_blocks(wrapper: LogProbModel, ranks: Any) -> set[nn.Module] | None:

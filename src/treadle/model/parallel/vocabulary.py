@@ -1,6 +1,5 @@
 """The embedding and the output head, split by vocabulary over the tensor-parallel ranks (arXiv 1909.08053)."""
 
-import copy
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
+from treadle.internals.torch import shallow_copy
 from treadle.model.backbone import Model
 from treadle.model.forward.softmax import CompiledSoftmax, Results, softmax_in_place
 
@@ -63,8 +63,8 @@ class VocabularySplit:
     def embed(self, table: nn.Embedding, tokens: Tensor) -> Tensor:
         """By the table's own `forward`, which may scale the rows. One rank has each token, and the others add zeros."""
         weight: Any = table.weight
-        part, own = copy.copy(table), self.own
-        vars(part)["_parameters"] = {"weight": weight.to_local()}
+        part = shallow_copy(table, parameters={"weight": weight.to_local()})
+        own = self.own
         padding = -1 if table.padding_idx is None else table.padding_idx
         part.padding_idx = padding - own.start if own.start <= padding < own.stop else None
         places, here = self._places(tokens)

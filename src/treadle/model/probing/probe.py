@@ -11,6 +11,7 @@ from treadle import fallbacks
 from treadle.batching.planner import paths_of, plan
 from treadle.data.sample import Example, Sample
 from treadle.engine.hardware import full_precision, out_of_memory
+from treadle.internals.transformers import attention_of
 from treadle.model.backbone import Model, layers_of
 from treadle.model.capabilities import ALL, CACHE_GRAIN, NONE, Capabilities
 from treadle.model.forward.logprob_model import CarriedState, LogProbModel, MicroBatch
@@ -82,7 +83,7 @@ def _probe(model: Model, device: torch.device) -> Capabilities:
             return replace(layout, head=head, compiles=compiles, why_not=why_not)
         why_not = reason
     by_cache = replace(NONE, sharing=True, head=head, why_not=why_not)
-    if model.config._attn_implementation == "sdpa":  # the fallback runs the model's own choice
+    if attention_of(model.config) == "sdpa":  # the fallback runs the model's own choice
         small.set_attn_implementation("sdpa")
     return replace(by_cache, sharing=fault(by_cache) is None)
 

@@ -11,6 +11,7 @@ from accelerate import init_empty_weights
 from torch import nn
 
 from treadle.errors import TreadleError, first_line
+from treadle.internals.transformers import choose_attention
 from treadle.model.backbone import Model, body_of, tower_weights
 from treadle.model.loading.deferred import with_weights
 from treadle.model.recurrent.operations import install
@@ -118,7 +119,8 @@ def _with_small_tower(config: Any) -> Any:
 
 
 def _built(kind: type, config: Any, with_towers: bool) -> Model:
-    config.dtype, config._attn_implementation = torch.float32, "eager"
+    config.dtype = torch.float32
+    choose_attention(config, "eager")
     with init_empty_weights(include_buffers=False):
         small = kind(config).eval()
     small.tie_weights()

@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
 from treadle import fallbacks
+from treadle.internals.kernels import wrapped_function
 from treadle.model.cpu.kernels import recurrent as kernel
 from treadle.model.cpu.kernels.probe import kernels_accept
 from treadle.model.recurrent import fla
@@ -66,7 +67,7 @@ def install(family: str) -> None:
     names = vars(sys.modules[family])
     for name in names.keys() & _OURS.keys():
         if isinstance(stock := names[name], nn.Module):  # the `kernels` package made it one
-            wrapped = inspect.getclosurevars(type(stock).forward).nonlocals["func"]
+            wrapped = wrapped_function(stock)
             stock.forward = partial(_chosen, _OURS[name], _Stock(stock.forward, inspect.unwrap(wrapped)))
         else:
             names[name] = partial(_chosen, _OURS[name], _Stock(stock, inspect.unwrap(stock)))

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map
 
 from treadle.distributed.ranks import Ranks
 from treadle.engine.engine import Engine
 from treadle.engine.output import Output
 from treadle.errors import require
+from treadle.internals.torch import tree_map
 from treadle.run.modules.datasets import UserData
 from treadle.tasks.options import Fit
 

@@ -8,6 +8,7 @@ from torch import nn
 
 from treadle.distributed.layout import Layout
 from treadle.distributed.mesh import Mesh, local
+from treadle.internals.torch import join_fake_ranks
 from treadle.model.backbone import Model
 from treadle.model.forward.logprob_model import LogProbModel
 from treadle.model.parallel.placement import place
@@ -20,9 +21,7 @@ def held_shares(models: list[Model], layout: Layout, dtype: torch.dtype) -> dict
 
 
 def _on_rank(models: list[Model], layout: Layout, dtype: torch.dtype, rank: int) -> dict[nn.Parameter, float]:
-    from torch.testing._internal.distributed.fake_pg import FakeStore  # the import registers the backend
-
-    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=layout.size)
+    join_fake_ranks(rank, layout.size)
     try:
         mesh, shares = Mesh(layout), dict[nn.Parameter, float]()
         for model in models:

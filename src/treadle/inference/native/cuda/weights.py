@@ -4,7 +4,6 @@ A matrix in another type than the run's is copied into that type. Where memory a
 projections of one input are stacked into one matmul.
 """
 
-import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -17,6 +16,7 @@ from transformers.pytorch_utils import Conv1D
 
 from treadle import fallbacks
 from treadle.engine.hardware import autocast_kind
+from treadle.internals.torch import child_slots, has_forward_hooks, parameter_slots, shallow_copy
 from treadle.model.backbone import Model
 from treadle.model.cpu.lora import is_plain_lora
 from treadle.model.forward.half import group_experts
@@ -73,30 +73,28 @@ class SamplingCopy:
 
     def _clone(self, module: nn.Module) -> nn.Module:
         if self._rearranges and _is_plain_lora(module):
-            clone = _shallow(_base(module))
-            clone._parameters = dict(self._stacked([module]))
-            return clone
-        clone = _shallow(module)
-        children = dict(module._modules)
+            return _shallow(_base(module), parameters=self._stacked([module]))
+        children = child_slots(module)
         replaced: dict[str, nn.Module] = {}
         for names in _STACKED if self._rearranges else ():
             layers: list[Any] = [children.get(name) for name in names]
             if all(map(_is_linear, layers)) and len({_base(layer).in_features for layer in layers}) == 1:
                 stack = _Stack([_base(layer).out_features for layer in layers], **self._stacked(layers))
                 replaced |= {name: _Projection(stack, index) for index, name in enumerate(names)}
-        clone._modules = {
+        cloned_children = {
             name: replaced[name] if name in replaced else None if child is None else self._clone(child)
             for name, child in children.items()
         }
-        own = {name: weight for name, weight in module._parameters.items() if weight is not None}
+        parameters = parameter_slots(module)
+        own = {name: weight for name, weight in parameters.items() if weight is not None}
         experts = any(weight.ndim == 3 for weight in own.values())
         if self._dtype and (experts or isinstance(module, nn.Linear | Conv1D)):
-            clone._parameters = module._parameters | {
+            parameters |= {
                 name: self._copy(weight, weight.shape[1:], [(len(weight), weight.detach)])
                 for name, weight in own.items()
                 if weight.is_floating_point() and weight.dtype != self._dtype
             }
-        return clone
+        return _shallow(module, parameters=parameters, children=cloned_children)
 
     def _stacked(self, layers: Sequence[Any]) -> dict[str, nn.Parameter | None]:
         """The weight and the bias of one linear layer that gives the outputs of all these."""
@@ -140,9 +138,9 @@ class _Projection(nn.Module):
         return stack.waiting.pop(self.index)[1]
 
 
-def _shallow(module: nn.Module) -> nn.Module:
+def _shallow(module: nn.Module, **replaced: Any) -> nn.Module:
     """In eval mode, and without any `forward` that treadle gave the module for training, which is bound to it."""
-    clone = copy.copy(module)
+    clone = shallow_copy(module, **replaced)
     clone.training = False
     forward = vars(clone).get("forward")
     if str(getattr(getattr(forward, "func", forward), "__module__", "")).startswith("treadle."):
@@ -159,7 +157,7 @@ def _is_linear(layer: nn.Module | None) -> bool:
     if type(layer) is not nn.Linear:
         return _is_plain_lora(layer)
     plain = type(layer.weight) is nn.Parameter and "forward" not in vars(_shallow(layer))
-    return plain and not (layer._forward_hooks or layer._forward_pre_hooks)
+    return plain and not has_forward_hooks(layer)
 
 
 def _is_plain_lora(layer: Any) -> bool:

@@ -1,0 +1,190 @@
+"""The private names of torch that treadle uses."""
+
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map as tree_map
+from torch.utils._pytree import tree_map_only as tree_map_only
+
+# What a checkpoint's index names, beside the records of torch.distributed.checkpoint.metadata.
+CHECKPOINT_INDEX_HELPERS = ("torch.serialization._get_layout", "torch.distributed.checkpoint.filesystem._StorageInfo")
+COMPILER_MODULE = "torch._dynamo"  # it takes seconds to import
+
+
+# Modules
+
+
+def parameter_slots(module: nn.Module) -> dict[str, nn.Parameter | None]:
+    """Return the module's own parameters by name, including those that are None, such as a missing bias."""
+    return dict(module._parameters)
+
+
+def child_slots(module: nn.Module) -> dict[str, nn.Module | None]:
+    """Return the module's children by name, including those that are None or that appear twice."""
+    return dict(module._modules)
+
+
+def persistent_buffer_slots(module: nn.Module) -> list[str]:
+    """Return the names of the module's own buffers that belong in a checkpoint, including those that are None."""
+    return [name for name in module._buffers if name not in module._non_persistent_buffers_set]
+
+
+def shallow_copy(
+    module: nn.Module,
+    *,
+    parameters: Mapping[str, Tensor | None] | None = None,
+    children: Mapping[str, nn.Module | None] | None = None,
+) -> Any:
+    """Return a module that shares everything with this one, except that it may have other parameters or children."""
+    clone = copy.copy(module)
+    if parameters is not None:
+        vars(clone)["_parameters"] = dict(parameters)
+    if children is not None:
+        vars(clone)["_modules"] = dict(children)
+    return clone
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+# Operations
+
+
+def changes_its_arguments(operation: Any) -> bool:
+    """Return whether an overload of torch.ops.aten writes into one of its arguments."""
+    return operation._schema.is_mutable
+
+
+def norms_of(tensors: Sequence[Tensor]) -> Tensor:
+    """Return the Euclidean norm of each tensor, in a few launches for all of them."""
+    return torch.stack(torch._foreach_norm(list(tensors)))
+
+
+def multiply_each(tensors: Sequence[Tensor], factor: float) -> None:
+    torch._foreach_mul_(list(tensors), factor)
+
+
+def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    torch._foreach_copy_(list(targets), list(sources))
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """Fail unless the condition holds, without waiting for the device."""
+    torch._assert_async(condition, message)
+
+
+def cpu_flash_attention(
+    query: Tensor, key: Tensor, value: Tensor, *, scale: float, causal: bool = False, bias: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Return attention's output and its log-sum-exp, which the public function does not give. Heads may be grouped."""
+    return torch._scaled_dot_product_flash_attention_for_cpu(
+        query, key, value, 0.0, causal, attn_mask=bias, scale=scale
+    )
+
+
+def cpu_flash_attention_backward(
+    upstream: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    output: Tensor,
+    log_sum_exp: Tensor,
+    *,
+    scale: float,
+    causal: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the gradients of the query, the key and the value."""
+    backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+    return backward(upstream, query, key, value, output, log_sum_exp, 0.0, causal, scale=scale)
+
+
+def is_in_backward_pass() -> bool:
+    return torch._C._current_graph_task_id() >= 0
+
+
+# Devices
+
+
+def cpu_has_amx() -> bool:
+    return torch.cpu._is_amx_tile_supported() and torch.cpu._init_amx()
+
+
+def configure_allocator(settings: str) -> None:
+    """Apply settings in the form of PYTORCH_ALLOC_CONF, which torch may have read already."""
+    torch._C._accelerator_setAllocatorSettings(settings)
+
+
+# The compiler
+
+
+@contextmanager
+def compiling_for_every_length() -> Iterator[None]:
+    """Set the compiler so that one graph serves every length, and so that any failure comes in the forward pass."""
+    import torch._functorch.config
+    import torch.fx.experimental._config
+
+    with (
+        # FlexAttention cannot compile a soft cap that is a symbol. A hook that is added later must not be skipped.
+        torch._dynamo.config.patch(specialize_float=True, recompile_limit=64, skip_nnmodule_hook_guards=False),
+        # A length that happens to equal the model's width must not be taken for it.
+        torch.fx.experimental._config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
+        # The backward pass is compiled now, where a failure can still fall back.
+        torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
+    ):
+        yield
+
+
+def refusing_to_recompile() -> AbstractContextManager[Any]:
+    """Inside the block, a compiled function that would need one more graph raises a `recompile_error()`."""
+    return torch._dynamo.config.patch(error_on_recompile=True)
+
+
+def recompile_error() -> type[Exception]:
+    return torch._dynamo.exc.RecompileError
+
+
+def hide_fsdp_from_the_compiler(module: nn.Module) -> None:
+    """Dynamo makes a symbol of every number on a module that FSDP has marked, and then cannot compile the head size.
+
+    The mark is for compiling across FSDP's hooks. A layer's `forward` is compiled between them, on whole weights.
+    """
+    for part in module.modules():
+        vars(part).pop("_is_fsdp_managed_module", None)
+
+
+# Ranks
+
+
+def shard_bounds(tensor: Any) -> tuple[slice, ...]:
+    """Return where this rank's shard of a DTensor lies in the whole tensor."""
+    [chunk] = tensor.__create_chunk_list__()
+    return tuple(slice(start, start + size) for start, size in zip(chunk.offsets, chunk.sizes, strict=True))
+
+
+def join_fake_ranks(rank: int, size: int) -> None:
+    """Make this process one rank of a default process group whose other ranks do not exist."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore  # the import registers the backend
+
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=size)
+
+
+def separate_group(store: dist.Store, rank: int, size: int, *, host: str, nccl: bool, timeout: timedelta) -> Any:
+    """Return a process group that has nothing to do with the default one. Over gloo, it listens on `host`."""
+    backends: Any = dist
+    if nccl:
+        options = backends.ProcessGroupNCCL.Options()
+        options._timeout = timeout
+        return backends.ProcessGroupNCCL(store, rank, size, options)
+    options = backends.ProcessGroupGloo._Options()
+    options._timeout = timeout
+    options._devices = [backends.ProcessGroupGloo.create_device(hostname=host)]
+    return backends.ProcessGroupGloo(store, rank, size, options)

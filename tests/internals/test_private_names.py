@@ -1,0 +1,277 @@
+"""Each private name of another library still does what treadle relies on, and only treadle.internals uses any."""
+
+import ast
+import inspect
+import re
+from datetime import timedelta
+from pathlib import Path
+
+import jsonargparse
+import peft
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Shard, distribute_tensor
+from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
+
+import treadle
+from treadle.internals import jsonargparse as of_jsonargparse
+from treadle.internals import kernels as of_kernels
+from treadle.internals import peft as of_peft
+from treadle.internals import ray as of_ray
+from treadle.internals import torch as of_torch
+from treadle.internals import transformers as of_transformers
+
+import tiny
+
+SOURCE = Path(treadle.__file__).parent
+# The standard library documents these, although they begin with an underscore.
+DOCUMENTED = {"_replace", "_asdict", "_fields", "_exit", "_current_frames", "_get_running_loop"}
+
+
+def is_private(name):
+    return name.startswith("_") and not name.endswith("__") and name != "_"
+
+
+def private_names_in(file):
+    """Return the private names that a file imports, or reads from an object that is not an instance of its own."""
+    nodes = list(ast.walk(ast.parse(file.read_text())))
+    defined = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+    used = set()
+    for node in nodes:
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) in ("self", "cls", "super()"):
+            defined.add(node.attr)
+        elif isinstance(node, ast.Attribute):
+            used.add(node.attr)
+        elif isinstance(node, ast.ImportFrom | ast.alias):
+            used.update((getattr(node, "module", None) or getattr(node, "name", "")).split("."))
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "hasattr", "setattr"):
+            used.add(str(getattr(node.args[1], "value", "")))
+    return {name for name in used - defined - DOCUMENTED if is_private(name)}
+
+
+def test_no_other_module_uses_a_private_name_of_another_library():
+    files = [file for file in SOURCE.rglob("*.py") if file.parent.name != "internals"]
+    assert {str(file.relative_to(SOURCE)): names for file in files if (names := private_names_in(file))} == {}
+    assert "_foreach_norm" in private_names_in(SOURCE / "internals/torch.py")
+
+
+def test_every_function_of_the_internals_has_a_test_here():
+    modules = (of_jsonargparse, of_kernels, of_peft, of_ray, of_torch, of_transformers)
+    functions = {
+        name
+        for module in modules
+        for name, value in vars(module).items()
+        if inspect.isfunction(value) and value.__module__ == module.__name__
+    }
+    assert functions - set(re.findall(r"of_\w+\.(\w+)", Path(__file__).read_text())) == set()
+
+
+def test_a_modules_slots_include_those_that_are_none():
+    module = nn.Sequential(nn.Linear(2, 2, bias=False))
+    module.register_module("missing", None)
+    module.register_buffer("empty", None)
+    module.register_buffer("constant", torch.ones(1), persistent=False)
+    assert list(of_torch.parameter_slots(module[0])) == ["weight", "bias"]
+    assert list(of_torch.child_slots(module)) == ["0", "missing"]
+    assert of_torch.persistent_buffer_slots(module) == ["empty"]
+
+
+def test_a_shallow_copy_runs_with_its_own_parameters_and_children_and_leaves_the_original_alone():
+    original, x = nn.Sequential(nn.Linear(2, 2)), torch.ones(2)
+    before = original(x)
+    layer = of_torch.shallow_copy(original[0], parameters={"weight": 3 * torch.eye(2), "bias": None})
+    assert of_torch.shallow_copy(original, children={"0": layer})(x).tolist() == [3, 3]
+    assert torch.equal(original(x), before)
+
+
+@pytest.mark.parametrize("register", [nn.Module.register_forward_hook, nn.Module.register_forward_pre_hook])
+def test_hooks_are_seen(register):
+    module = nn.Identity()
+    with register(module, print):
+        assert of_torch.has_forward_hooks(module)
+    assert not of_torch.has_forward_hooks(module)
+
+
+def test_operations_on_lists_of_tensors():
+    tensors = [torch.zeros(2), torch.zeros(1)]
+    of_torch.copy_each(tensors, [torch.tensor([3.0, 4.0]), torch.ones(1)])
+    of_torch.multiply_each(tensors, 2)
+    assert of_torch.norms_of(tensors).tolist() == [10, 2]
+
+
+def test_an_operation_in_place_is_told_from_one_that_makes_a_tensor():
+    assert of_torch.changes_its_arguments(torch.ops.aten.add_.Tensor)
+    assert not of_torch.changes_its_arguments(torch.ops.aten.add.Tensor)
+
+
+def test_an_assertion_on_the_device_fails_with_its_message():
+    of_torch.assert_on_device(torch.tensor(True), "It holds.")
+    with pytest.raises(RuntimeError, match="It does not hold"):
+        of_torch.assert_on_device(torch.tensor(False), "It does not hold.")
+
+
+def test_the_cpus_flash_attention_gives_the_public_functions_results_and_the_log_sum_exp():
+    torch.manual_seed(0)
+    query, key, value = (torch.randn(1, 2, 5, 8, requires_grad=True) for _ in range(3))
+    upstream = torch.randn(1, 2, 5, 8)
+    expected = F.scaled_dot_product_attention(query, key, value, scale=0.3)
+    with torch.no_grad():
+        output, total = of_torch.cpu_flash_attention(query, key, value, scale=0.3)
+        found = of_torch.cpu_flash_attention_backward(
+            upstream, query, key, value, output, total, scale=0.3, causal=False
+        )
+    torch.testing.assert_close((output, total), (expected, (0.3 * query @ key.mT).logsumexp(-1)))
+    torch.testing.assert_close(found, torch.autograd.grad(expected, (query, key, value), upstream))
+
+
+def test_the_backward_pass_is_told_from_the_forward_pass():
+    x, seen = torch.ones((), requires_grad=True), [of_torch.is_in_backward_pass()]
+    x.register_hook(lambda _: seen.append(of_torch.is_in_backward_pass()))
+    (2 * x).backward()
+    assert seen == [False, True]
+
+
+def test_amx_is_found_only_where_the_cpu_lists_it():
+    listed = Path("/proc/cpuinfo").exists() and "amx_tile" in Path("/proc/cpuinfo").read_text()
+    assert listed or not of_torch.cpu_has_amx()
+
+
+def test_the_allocator_reads_its_settings():
+    """tests/null_gpu shows that they take effect."""
+    with pytest.raises((RuntimeError, ValueError), match=r"expandable_segments|True"):
+        of_torch.configure_allocator("expandable_segments:perhaps")
+
+
+def test_one_graph_serves_every_length_and_a_second_can_be_refused():
+    @torch.compile(backend="eager", dynamic=True)
+    def doubled(x):
+        return 2 * x
+
+    with of_torch.compiling_for_every_length():
+        doubled(torch.ones(4, 4))
+        with of_torch.refusing_to_recompile():
+            assert doubled(torch.ones(7, 4)).sum() == 56
+            with pytest.raises(of_torch.recompile_error()):
+                doubled(torch.ones(4, 4, dtype=torch.float64))
+
+
+@pytest.fixture
+def second_of_two_ranks():
+    of_torch.join_fake_ranks(1, 2)
+    yield init_device_mesh("cpu", (2,))
+    dist.destroy_process_group()
+
+
+def test_a_shard_knows_its_place(second_of_two_ranks):
+    sharded = distribute_tensor(torch.zeros(5, 3), second_of_two_ranks, [Shard(0)], src_data_rank=None)
+    assert of_torch.shard_bounds(sharded) == (slice(3, 5), slice(0, 3))
+
+
+def test_under_fsdp_a_modules_numbers_stay_constants_to_the_compiler(second_of_two_ranks):
+    def backend(graph, inputs):
+        symbols.extend(each for each in inputs if isinstance(each, torch.SymInt))
+        return graph
+
+    layer, symbols = fully_shard(nn.Linear(4, 4), mesh=second_of_two_ranks), []
+    of_torch.hide_fsdp_from_the_compiler(layer)
+    torch.compile(lambda module: torch.ones(module.in_features), backend=backend, dynamic=True, fullgraph=True)(layer)
+    assert symbols == []
+
+
+def test_a_separate_group_works_without_the_default_one():
+    timeout = timedelta(seconds=30)
+    group = of_torch.separate_group(dist.HashStore(), 0, 1, host="127.0.0.1", nccl=False, timeout=timeout)
+    group.broadcast([torch.ones(1)]).wait()
+    assert group.size() == 1 and not dist.is_initialized()
+
+
+def test_a_models_attention_can_be_chosen_and_swapped_for_a_while():
+    def noted(module, query, *args, **kwargs):
+        calls.append(module.layer_idx)
+        return query.transpose(1, 2), None
+
+    config, calls = tiny.model().config, []
+    of_transformers.choose_attention(config, "sdpa")
+    model = AutoModelForCausalLM.from_config(config)
+    AttentionInterface.register("noted", noted)
+    with of_transformers.using_attention(model.config, "noted"):
+        model(torch.ones(1, 3, dtype=torch.long))
+    model(torch.ones(1, 3, dtype=torch.long))
+    assert calls == [0, 1] and of_transformers.attention_of(model.config) == "sdpa"
+
+
+def test_each_modules_initialisation_can_be_wrapped_and_repeated():
+    def wrapper(model, module, initialize):
+        before = of_transformers.is_initialized(module)
+        initialize()
+        seen.setdefault(module, (before, of_transformers.is_initialized(module)))
+
+    seen = {}
+    with of_transformers.around_initialization(wrapper):
+        model = tiny.model()
+    assert seen[model.model.layers[0].mlp.up_proj] == (False, True)
+    fresh = nn.Linear(64, 64)
+    of_transformers.initialize(model, fresh)
+    assert fresh.weight.std().item() == pytest.approx(model.config.initializer_range, rel=0.1)
+
+
+def test_the_tensors_that_transformers_passes_over_are_known():
+    assert of_transformers.names_never_saved(tiny.model()) == set()
+    patterns = of_transformers.patterns_never_loaded(tiny.of_family("qwen3_5_text"))
+    assert any(re.search(pattern, "mtp.fc.weight") for pattern in patterns)
+
+
+def test_a_config_keeps_its_path_under_the_known_key(llama):
+    assert AutoConfig.from_pretrained(llama).to_dict()[of_transformers.PATH_KEY] == llama
+
+
+def test_only_a_mixture_of_experts_records_router_logits():
+    assert of_transformers.recorder_of(tiny.model("mixtral").model, "router_logits").target_class
+    assert of_transformers.recorder_of(tiny.model().model, "router_logits") is None
+
+
+def test_a_model_that_forgets_its_quantiser_can_be_cast(tmp_path):
+    folder = tiny.save(tmp_path, hidden_size=64, intermediate_size=64)
+    model = AutoModelForCausalLM.from_pretrained(
+        folder, quantization_config=BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4"), device_map="cpu"
+    )
+    with pytest.raises(ValueError, match="quantized"):
+        model.float()
+    of_transformers.forget_quantizer(model)
+    assert model.float().lm_head.weight.dtype == torch.float32
+
+
+def test_an_adapter_is_switched_off_and_still_trains():
+    config = peft.LoraConfig(target_modules=["0"], init_lora_weights=False)
+    layer, x = peft.inject_adapter_in_model(config, nn.Sequential(nn.Linear(4, 4)))[0], torch.ones(4)
+    of_peft.switch_adapter(layer, on=False)
+    assert torch.equal(layer(x), layer.base_layer(x)) and layer.lora_A["default"].weight.requires_grad
+    of_peft.switch_adapter(layer, on=True)
+    assert not torch.equal(layer(x), layer.base_layer(x))
+
+
+def test_a_flag_keeps_its_annotation():
+    parser = jsonargparse.ArgumentParser(add_help=False)
+    parser.add_argument("--on", type=bool | None)
+    assert [of_jsonargparse.type_of(action) for action in of_jsonargparse.actions_of(parser)] == [bool | None]
+
+
+def test_the_function_under_a_hub_kernel_is_found():
+    kernels = pytest.importorskip("kernels")
+
+    def plain(x):
+        return x
+
+    assert of_kernels.wrapped_function(kernels.use_kernel_forward_from_hub("plain")(plain)) is plain
+
+
+def test_ray_still_has_what_keeps_it_local():
+    """No Ray is started here. Patching a name that has gone raises."""
+    constants = pytest.importorskip("ray._private.ray_constants")
+    with of_ray.staying_local():
+        assert constants.ENABLE_RAY_CLUSTER is False
