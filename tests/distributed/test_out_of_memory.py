@@ -1,6 +1,7 @@
 """One rank runs out of memory in the middle of a pass, while the others wait for it."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,7 +10,9 @@ from torch import nn
 
 import treadle
 from treadle import SFT, TreadleError
+from treadle.distributed.ranks import Ranks
 from treadle.errors import RankOutOfMemory
+from treadle.run.out_of_memory import OutOfMemoryMarks
 
 import ranks
 import runs
@@ -87,3 +90,22 @@ def test_a_users_own_model_survives_it_too(tmp_path):
     two = treadle.fit(lambda: nn.Linear(3, 1), data, forward_step, options)
     assert runs.events(two.folder, "retry")
     torch.testing.assert_close(two.model.state_dict(), alone.model.state_dict())
+
+
+def test_a_size_that_fell_inside_the_marked_step_is_undercut_at_its_start(tmp_path):
+    """Otherwise each start would run out of memory in the same way, for ever."""
+
+    def shrink():
+        sizes.append(sizes[-1] // 2)
+        return f"{sizes[-1]} tokens"
+
+    state = SimpleNamespace(step=0)
+    trainer = SimpleNamespace(folder=tmp_path, rank=0, state=state, ranks=Ranks(), event=lambda *event: None)
+    marks, sizes = OutOfMemoryMarks(lambda: sizes[-1], shrink), [16384]
+    marks.on_start(trainer)
+    sizes.append(6000)
+    with pytest.raises(RankOutOfMemory):
+        marks.mark_and_raise()
+    sizes[:] = [16384]
+    marks.on_start(trainer)
+    assert sizes[-1] == 4096

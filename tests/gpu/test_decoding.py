@@ -6,6 +6,7 @@ import warnings
 import pytest
 import torch
 
+from tests.gpu.cards import skip_unless_experts_are_grouped
 from treadle import fallbacks, notices
 from treadle.errors import TreadleError
 from treadle.inference.native import cache
@@ -72,6 +73,8 @@ def test_logprobs_in_float32_are_the_stock_models(kind, paths):
     ids=str,
 )
 def test_compiled_layers_in_16_bits_follow_the_weights_and_keep_their_graphs(kind, dtype, lora, paths):
+    if kind == "mixtral":
+        skip_unless_experts_are_grouped()
     model = decoding.with_lora(built(kind)) if lora else built(kind)
     sampler, graphs = sampler_of(model, compile=True), []
     for _ in range(2):

@@ -10,6 +10,7 @@ import torch
 from torch._dynamo.utils import counters
 
 import treadle
+from tests.gpu.cards import skip_unless_experts_are_grouped
 from treadle import DPO, GRPO, PPO, SFT, RewardModel
 from treadle.commands.verify.command import check_trial
 from treadle.commands.verify.shorten import shortened
@@ -82,6 +83,8 @@ def test_the_default_path_of_this_machine_gives_the_stock_gradient(tmp_path):
     ids=str,
 )
 def test_compiled_layers_give_the_stock_gradient(tmp_path, family, settings):
+    if family == "mixtral":
+        skip_unless_experts_are_grouped()
     paths = COMPILED | ({EXPERTS} if family == "mixtral" else set())
     assert_verified(options(SFT, tmp_path, family, **settings), tmp_path, paths)
 
@@ -101,6 +104,7 @@ def test_every_task_gives_the_stock_gradient(tmp_path, kind):
 
 
 def test_compiled_experts_have_the_uncompiled_balancing_loss(tmp_path):
+    skip_unless_experts_are_grouped()
     settings = {"steps": 2, "aux_loss_weight": 1.0, "activation_checkpointing": True}
     ours = treadle.train(options(SFT, tmp_path / "compiled", "mixtral", **settings))
     plain = treadle.train(options(SFT, tmp_path / "plain", "mixtral", **settings, device="cpu", precision="float32"))
@@ -119,6 +123,9 @@ def test_tf32_turns_no_fast_path_off(tmp_path, monkeypatch, kind):
 
 @pytest.mark.parametrize(("kind", "family"), [(SFT, "llama"), (SFT, "mixtral"), (DPO, "qwen3")])
 def test_after_the_first_step_no_pass_waits_for_the_device_or_compiles(tmp_path, kind, family):
+    if family == "mixtral":
+        skip_unless_experts_are_grouped()
+
     class Strict(treadle.Callback):
         def on_start(self, trainer):
             self.engine, self.schedule, self.graphs = trainer.engine, trainer.engine._schedule, []
@@ -192,6 +199,8 @@ def fast_paths(folder):
 )
 def test_with_default_settings_a_compiled_run_resumes_to_the_same_bits(tmp_path, kind, family, settings):
     """The resumed run compiles anew, and on a later batch. The run that is left alone has the first start's kernels."""
+    if family == "mixtral":
+        skip_unless_experts_are_grouped()
     run = options(kind, tmp_path, "llama" if family == "hybrid" else family, steps=4, **settings)
     run = replace(run, model=hybrid(tmp_path / "hybrid")) if family == "hybrid" else run
     for out, stop, cache in (("resumed", 2, "first"), ("alone", None, "first"), ("resumed", None, "second")):

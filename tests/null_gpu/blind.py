@@ -42,7 +42,6 @@ def _stop_triton_before_ptxas():
 def _invent_what_the_host_reads():
     """Each of these still runs, and so still waits for the device."""
     _overrule(torch.Tensor, "__bool__", lambda tensor, found: True)
-    _overrule(torch, "allclose", lambda tensor, found: True)
     _overrule(torch.Tensor, "item", lambda tensor, found: PLAUSIBLE if tensor.is_floating_point() else found)
     _overrule(torch.Tensor, "tolist", _plausible_list)
 

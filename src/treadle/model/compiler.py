@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from treadle import fallbacks
+from treadle import fallbacks, notices
 from treadle.engine.hardware import out_of_memory, out_of_shared_memory
-from treadle.errors import first_line
 from treadle.internals.torch import compiling_for_every_length, recompile_error, refusing_to_recompile
+from treadle.model.checking import cause_of
 from treadle.model.running import current_pass
 
 logger = logging.getLogger(__name__)
@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 Form = TypeVar("Form")
 
+DOES_NOT_COMPILE = "it does not compile here"
 EXAMPLE_TOKENS = 1103  # in the example on which a layer is compiled; no block size divides it
 OPTIONS: dict[str, Any] = {
     "fallback_random": True,  # dropout draws what it would uncompiled, so a chunk's second run repeats its first
@@ -68,7 +69,7 @@ class Compiled:
             if out_of_memory(error) or type(error).__module__ == "torch.utils.checkpoint":
                 raise
             logger.debug("%s does not compile.", self.path, exc_info=True)
-            self.give_up(does_not_compile(error))
+            self.give_up(f"{DOES_NOT_COMPILE} ({cause_of(error)})")
             return None
         ran_compiled.add((self, kind))
         fallbacks.ran(self.path)
@@ -84,17 +85,14 @@ class Compiled:
                     return call()
             except recompile_error():
                 check()
+        if torch.are_deterministic_algorithms_enabled():
+            message = f"{self.path} needs a graph for a batch of this run, so a resume may differ by rounding."
+            notices.warn(f"{self.path} on a batch", message)
         return call()
 
     def give_up(self, reason: str) -> None:
         self.failure = reason
         fallbacks.fell_back(self.path, reason)
-
-
-def does_not_compile(error: Exception) -> str:
-    """Word one of the compiler's errors as the reason for a fall-back."""
-    cause = getattr(error, "inner_exception", error)
-    return f"it does not compile here ({first_line(cause)})"
 
 
 def first_that_fits(forms: Sequence[Form], attempt: Callable[[Form], object]) -> Form:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from treadle.model.backbone import Model, layers_of, stock_hidden_states
+from treadle.model.checking import FLOAT32_OPERATION, Results, agrees
 from treadle.model.forward.half import is_expert_stack
 from treadle.model.probing.tiny_model import tiny_model
 from treadle.model.running import Routing, current_routing, routed
@@ -49,8 +50,10 @@ def obstacle(model: Model) -> str | None:
     expected, routing = run(None)
     if len(routing.chosen) != count:
         return "its routers do not choose by a top-k over all the experts"
-    same, other = (torch.allclose(run(each)[0], expected) for each in (routing.table(), 0 * routing.table()))
-    return None if same and not other else "its routers do not follow a given choice"
+    reference = Results([expected])
+    follows_its_own = agrees(reference, Results([run(routing.table())[0]]), FLOAT32_OPERATION)
+    ignores_another = agrees(reference, Results([run(0 * routing.table())[0]]), FLOAT32_OPERATION)
+    return None if follows_its_own and not ignores_another else "its routers do not follow a given choice"
 
 
 def _mixture(forward: Callable[..., Any], number: int, sizes: tuple[int, int], *args: Any, **kwargs: Any) -> Any:

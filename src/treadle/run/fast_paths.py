@@ -59,9 +59,9 @@ def on_fastest_paths(
             fuse_layers(role.model, device)
         elif compiling and fast and cuda and not can.compiles:
             fallbacks.fell_back("Compiling whole layers", _NOT_WHOLE)
-            compile_blocks(role.model)
+            models[name].compiled_code.append(compile_blocks(role.model))
         elif task.options.compile and compiling and not (fast and cuda):
-            compile_blocks(role.model)
+            models[name].compiled_code.append(compile_blocks(role.model))
     if cuda or dtype == torch.bfloat16:
         bare = {name: role.model for name, role in roles.items()}
         keep_in_precision(bare, dtype, device, task.context.mesh.layout.splits)

@@ -36,6 +36,7 @@ from treadle.rollout.user_code import UserFiles
 from treadle.run import base_model, corrected_data
 from treadle.run.evaluation import Evaluations, results_folder, write_metrics
 from treadle.run.expert_balance import ExpertFrequencies, ExpertLoads, aux_loss_weight
+from treadle.run.given_up import GivenUpCode
 from treadle.run.inputs import open_inputs, task_class, with_loaded_objective
 from treadle.run.lifecycle import LoopParts, Result, Run, open_run, require_validation
 from treadle.run.models import load_models
@@ -162,6 +163,11 @@ def _train(options: LanguageOptions, callbacks: Sequence[Callback], mesh: Mesh) 
         pinned["commits"] = commits
         experts = {"experts": ExpertFrequencies(policy.balance, mesh)} if policy.balance else {}
         loads = {"expert loads": ExpertLoads(policy.model, mesh)} if mesh.layout.ep > 1 else {}
+        given_up = GivenUpCode(batcher, run.pinned, hardware, options.compile)
+
+        def pins() -> dict[str, Any]:
+            return pinned | corrected_data.pin(run) | given_up.pin() | {"micro_batch_tokens": [asked, batcher.budget]}
+
         parts = LoopParts(
             models.engine,
             training.source,
@@ -173,9 +179,9 @@ def _train(options: LanguageOptions, callbacks: Sequence[Callback], mesh: Mesh) 
             export=partial(_export, run, policy.model, tokenizer, options.export) if task.trains else None,
             micro_batch_size=lambda: batcher.budget,
             shrink=batcher.shrink,
-            pinned=lambda: pinned | corrected_data.pin(run) | {"micro_batch_tokens": [asked, batcher.budget]},
+            pinned=pins,
             benchmarks=evaluations.benchmarks,
-            callbacks={**experts, **loads, **training.callbacks, "replies": evaluations},
+            callbacks={"given up": given_up, **experts, **loads, **training.callbacks, "replies": evaluations},
         )
         resolved = replace(base_model.resolved(options, source), optim=optim, micro_batch_tokens=batcher.budget)
         run.train(resolved, parts, callbacks, {"blueprint": base_model.blueprint(options, source, policy.model)})

@@ -6,6 +6,8 @@ result therefore does not depend on when that checkpoint was saved.
 """
 
 import logging
+import math
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -50,11 +52,11 @@ class OutOfMemoryMarks(Callback):
     def __init__(self, size: Callable[[], int], shrink: Callable[[], str | None]) -> None:
         self._size = size
         self._shrink = shrink
-        self._marks: set[str] = set()
+        self._too_large: dict[int, int] = {}  # for each marked step, the smallest size that ran out of memory
 
     def on_start(self, trainer: Trainer) -> None:
         self._trainer = trainer
-        self._marks = trainer.ranks.decide(lambda: _marks_in(trainer.folder))
+        self._too_large = trainer.ranks.decide(lambda: _marks_in(trainer.folder))
         self._shrink_if_marked()
 
     def after_step(self, state: State, result: StepResult) -> None:
@@ -63,7 +65,7 @@ class OutOfMemoryMarks(Callback):
     def mark_and_raise(self) -> bool:
         """For `Engine.shrink`. It returns only if the micro-batch cannot be any smaller, and then with False."""
         trainer = self._trainer
-        mark = self._mark()
+        mark = f"step-{trainer.state.step}-size-{self._size()}"
         smaller = self._shrink()
         if smaller is None:
             return False
@@ -72,12 +74,16 @@ class OutOfMemoryMarks(Callback):
         raise RankOutOfMemory(message, trainer.folder) from None
 
     def _shrink_if_marked(self) -> None:
-        while self._mark() in self._marks and (smaller := self._shrink()):
+        """The size may have fallen inside the marked step, so it need not be the marked one when that step begins."""
+        too_large = self._too_large.get(self._trainer.state.step, math.inf)
+        while self._size() >= too_large and (smaller := self._shrink()):
             self._trainer.event("retry", f"Out of memory. Trying again with {smaller}.")
 
-    def _mark(self) -> str:
-        return f"step-{self._trainer.state.step}-size-{self._size()}"
 
-
-def _marks_in(run: Path) -> set[str]:
-    return {file.stem for file in (run / FOLDER).glob("step-*")}
+def _marks_in(run: Path) -> dict[int, int]:
+    smallest: dict[int, int] = {}
+    for file in (run / FOLDER).glob("step-*"):
+        if mark := re.fullmatch(r"step-(\d+)-size-(\d+)\.rank-\d+", file.name):
+            step, size = int(mark[1]), int(mark[2])
+            smallest[step] = min(size, smallest.get(step, size))
+    return smallest

@@ -143,7 +143,7 @@ def check_trial(trial: Trial, folder: Path, label: str = "", *, kill: bool = Tru
 
 def _resume(trial: Trial, run: ObservedRun, folder: Path) -> Finding:
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        if trial.device.type != "cpu" and trial.options.deterministic is False:  # only then is a resume exact
+        if trial.device.type != "cpu" and trial.options.deterministic is False:  # its resume would not be exact
             shutil.rmtree(run.folder / "checkpoints")
             trial = trial.changed(deterministic=True)
             run = trial.observe(Path(scratch, "alone"))

@@ -12,12 +12,13 @@ from torch import Tensor
 
 from treadle.batching.planner import Chunk, paths_of, plan
 from treadle.data.sample import Sample
-from treadle.engine.hardware import full_precision, out_of_memory
+from treadle.engine.hardware import full_precision
 from treadle.model.attention import flex
 from treadle.model.attention.flex import BLOCK, PATH, TILES, Verdict, block_mask
 from treadle.model.attention.forest import ForestAttention
 from treadle.model.attention.interface import AttentionCall
-from treadle.model.compiler import Compiled, WrongResult, aside, does_not_compile, first_that_fits
+from treadle.model.checking import FLOAT32_MODEL, HALF_ATTENTION, Results, agrees, objection
+from treadle.model.compiler import DOES_NOT_COMPILE, Compiled, aside, first_that_fits
 
 
 @dataclass(frozen=True)
@@ -44,32 +45,35 @@ def probe_flex(call: AttentionCall) -> Verdict:
 
 @cache
 def _probe(kernel: _Kernel) -> Verdict:
-    try:
+    verdicts: dict[str, bool] = {}  # for the tiles that fit the GPU
+
+    def try_tiles(tiles: str) -> None:
+        verdicts[tiles] = _agrees(kernel, tiles)
+
+    def trial() -> bool:
         with warnings.catch_warnings(action="ignore"), full_precision(), aside():
-            return Verdict(tiles=first_that_fits(list(TILES), partial(_check, kernel)))
-    except WrongResult as error:
-        return Verdict(why_not=str(error))
-    except Exception as error:  # the compiler's errors have no common class
-        if out_of_memory(error):
-            raise
-        return Verdict(why_not=does_not_compile(error))
+            return verdicts[first_that_fits(list(TILES), try_tiles)]
+
+    if reason := objection(trial, "it gives other results than segment-by-segment attention", DOES_NOT_COMPILE):
+        return Verdict(why_not=reason)
+    (tiles,) = verdicts
+    return Verdict(tiles=tiles)
 
 
-def _check(kernel: _Kernel, tiles: str) -> None:
+def _agrees(kernel: _Kernel, tiles: str) -> bool:
     """Try two trees with a branch, over several blocks and two chunks; with and without a window, and gradients."""
     tokens = np.random.default_rng(0).integers(0, 99, size=(3, 2 * BLOCK + 21))
     tokens[1, : BLOCK + 9] = tokens[0, : BLOCK + 9]
     paths = paths_of([Sample(row, np.arange(len(row)) > 0) for row in tokens])
     chunk = next(chunk for chunk in plan([paths], 4 * BLOCK + 5) if chunk.last)
-    tolerance = 1e-4 if kernel.dtype == torch.float32 else 2e-2
+    tolerance = FLOAT32_MODEL if kernel.dtype == torch.float32 else HALF_ATTENTION
     for window, gradients in product((None, BLOCK + 30), (True, False)):
         with torch.set_grad_enabled(gradients):
             found = _run(kernel, chunk, window, partial(_by_flex, chunk, tiles))
             expected = _run(kernel, chunk, window, partial(_by_segment, chunk))
-        for ours, theirs in zip(found, expected, strict=True):
-            agrees = (ours - theirs).norm() <= tolerance * theirs.norm()
-            if not agrees:
-                raise WrongResult("it gives other results than segment-by-segment attention")
+        if not agrees(expected, found, tolerance):
+            return False
+    return True
 
 
 def _by_flex(chunk: Chunk, tiles: str, call: AttentionCall, carried: tuple[Tensor, ...]) -> Tensor:
@@ -84,7 +88,7 @@ def _by_segment(chunk: Chunk, call: AttentionCall, carried: tuple[Tensor, ...]) 
     return ForestAttention(chunk, [{0: carried}])(call)
 
 
-def _run(kernel: _Kernel, chunk: Chunk, window: int | None, attention: Callable[..., Tensor]) -> list[Tensor]:
+def _run(kernel: _Kernel, chunk: Chunk, window: int | None, attention: Callable[..., Tensor]) -> Results:
     generator, size, half = torch.Generator().manual_seed(0), chunk.stop - chunk.start, kernel.dtype != torch.float32
 
     def drawn(heads: int, length: int, width: int) -> Tensor:
@@ -100,4 +104,4 @@ def _run(kernel: _Kernel, chunk: Chunk, window: int | None, attention: Callable[
         output = attention(call, tuple(carried))
     upstream = drawn(kernel.heads, size, kernel.value_width).transpose(1, 2)
     grads = torch.autograd.grad(output, inputs, upstream) if output.requires_grad else ()
-    return [tensor.float() for tensor in (output.detach(), *grads)]
+    return Results([output.detach().float()], [grad.float() for grad in grads])

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from treadle.fallbacks import fell_back
+from treadle.model.checking import FLOAT32_OPERATION, Results, agrees, passes
 from treadle.model.cpu.kernels import ops
 from treadle.model.cpu.kernels.probe import kernels_accept
 
@@ -52,11 +53,8 @@ def _pairs_halves(stock: Any) -> bool:
     generator = torch.Generator().manual_seed(0)
     shapes = [(1, 4, 3, 8), (1, 2, 3, 8), (1, 3, 8), (1, 3, 8)]
     inputs = [torch.randn(shape, generator=generator) for shape in shapes]
-    try:
-        pairs = zip(stock(*inputs), (ops.rotate(x, *inputs[2:]) for x in inputs[:2]), strict=True)
-        return all(torch.allclose(theirs, ours, atol=1e-5) for theirs, ours in pairs)
-    except Exception:  # it takes other arguments
-        return False
+    rotated = Results([ops.rotate(x, *inputs[2:]) for x in inputs[:2]])
+    return passes(lambda: agrees(Results(stock(*inputs)), rotated, FLOAT32_OPERATION))
 
 
 def _rotate(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -28,12 +28,13 @@ def can_compile(device: torch.device) -> bool:
     return True
 
 
-def compile_blocks(model: Model) -> None:
+def compile_blocks(model: Model) -> Compiled:
     """Compile the layers' dense MLPs and RMS norms, once for every length. They fall back together."""
     compiled = Compiled(stock_forward, PATH)
     for name, module in layers_of(model).named_modules():
         if _is_dense_mlp(name, module) or _is_rms_norm(module):
             module.forward = _CompiledBlock(module, compiled)
+    return compiled
 
 
 @contextmanager

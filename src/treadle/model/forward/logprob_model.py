@@ -92,7 +92,9 @@ class LogProbModel(nn.Module):
         self.flex = Flex(self.device, shape_of(model.config).window, probe_flex) if flex else None
         rows = part_rows(self.device, shape_of(model.config).vocabulary)
         self.softmax = CompiledSoftmax(rows) if compiled else None
-        self._compiled_layers = compile_layers(model) if compiled and capabilities.compiles else None
+        self.compiled_code = [self.softmax.compiled] if self.softmax else []  # without it, a pass needs more memory
+        if compiled and capabilities.compiles:
+            self.compiled_code.append(compile_layers(model))
         self.balance = (
             Balance(model, aux_loss_weight, compiled=compiled and capabilities.compiles) if aux_loss_weight else None
         )
@@ -101,13 +103,6 @@ class LogProbModel(nn.Module):
         self.vocabulary: VocabularySplit | None = None
         self.sharded = self.replays_routing = False
         self.keeps_gradients = self.keeps_weights = False  # whether FSDP leaves them whole between micro-batches
-
-    @property
-    def gave_up_compiling(self) -> bool:
-        """Whether layers or a softmax that were meant to be compiled now run as they are, and so need more memory."""
-        layers_failed = self._compiled_layers is not None and self._compiled_layers.failure is not None
-        softmax_failed = self.softmax is not None and self.softmax.compiled.failure is not None
-        return layers_failed or softmax_failed
 
     def train(self, mode: bool = True) -> Self:
         return super().train(mode and self.dropout)

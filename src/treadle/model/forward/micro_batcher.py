@@ -89,6 +89,8 @@ class MicroBatcher:
         `uncompiled_budget` gives the tokens that fit if a model has to give up its compiled code.
         """
         self._uncompiled_budget = uncompiled_budget
+        self._compiled = {f"{name}: {code.path}": code for name, each in models.items() for code in each.compiled_code}
+        self.given_up: dict[str, str] = {}  # the compiled code that no rank uses any more, with the reasons
         self.models, self.budget, self.shift, self._mesh = models, budget, shift, mesh or Mesh()
         self._vocabularies = {name: len(each.model.get_input_embeddings().weight) for name, each in models.items()}
         self._mixes = {name: not module.is_stochastic() for name, module in models.items()}
@@ -96,7 +98,7 @@ class MicroBatcher:
 
     def split(self, request: ObjectiveBatch) -> list[_Scheduled]:
         """This rank's micro-batches."""
-        self._size_again_if_uncompiled()
+        self.share_fallbacks()
         paths = paths_of(request.batch.samples, shift=self.shift)
         largest = max((sample.tokens.max() for sample in request.batch.samples), default=0)
         vocabulary = min(self._vocabularies[name] for name in request.objectives)
@@ -137,14 +139,26 @@ class MicroBatcher:
                 micro_batches.append(_Scheduled(name, inputs, boundary, states, counts, chunk is chunks[-1]))
         return micro_batches
 
-    def _size_again_if_uncompiled(self) -> None:
+    def share_fallbacks(self) -> None:
+        """Give up on every rank the compiled code that any rank has given up. All ranks must call this together."""
+        if not self._compiled:
+            return
         ranks = self._mesh.ranks
-        if self._uncompiled_budget and ranks.any(any(model.gave_up_compiling for model in self.models.values())):
+        for failures in ranks.gather({key: code.failure for key, code in self._compiled.items() if code.failure}):
+            self.give_up(failures)
+        if self.given_up and self._uncompiled_budget:
             fitting = ranks.decide(self._uncompiled_budget)
             self._uncompiled_budget = None
             if fitting < self.budget:
                 self.budget = fitting
                 logger.info("Uncompiled layers need more memory, so micro-batches now have %d tokens.", fitting)
+
+    def give_up(self, failures: Mapping[str, str]) -> None:
+        """Stop using the compiled code that these entries of `given_up` name."""
+        for key, reason in failures.items():
+            if key in self._compiled and key not in self.given_up:
+                self.given_up[key] = reason
+                self._compiled[key].give_up(reason)
 
     def _plan(self, units: list[list[Path]], name: str) -> list[Chunk]:
         mesh, layout, can = self._mesh, self._mesh.layout, self.models[name].capabilities

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from treadle.model import checking
+from treadle.model.checking import FLOAT32_MODEL, HALF_RESULT
 from treadle.model.compiler import Compiled, WrongResult, resized
 from treadle.model.cpu.kernels import ops
 from treadle.model.cpu.kernels.probe import kernels_accept
@@ -112,7 +114,10 @@ def fusible_softmax(
 
 
 def _agree(ours: Tensor | None, plain: Tensor | None) -> bool:
-    if ours is None or plain is None or not plain.isfinite().all():
+    """Compare number by number. An error of 1e-4 is allowed however small a number is."""
+    if ours is None or plain is None:
         return True
-    tolerance = 1e-4 if ours.dtype == torch.float32 else 1e-2
-    return torch.allclose(ours[: len(plain)].float(), plain, rtol=tolerance, atol=1e-4)
+    tolerance = FLOAT32_MODEL if ours.dtype == torch.float32 else HALF_RESULT
+    reference = checking.Results([plain[..., None]])
+    candidate = checking.Results([ours[: len(plain), ..., None]])
+    return checking.agrees(reference, candidate, tolerance, floor=1e-4 / tolerance, may_overflow=True)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from treadle.fallbacks import fell_back
 from treadle.model.backbone import Model
+from treadle.model.checking import FLOAT32_OPERATION, Results, agrees, passes
 from treadle.model.cpu import blocks, lora, matmul, rotary
 from treadle.model.cpu.kernels import probe
 
@@ -85,8 +86,11 @@ def _agrees(module: nn.Module, ours: Callable[[Any, Tensor], Tensor], parts: dic
         setattr(stand_in, name, part)
     x = torch.linspace(-1, 1, 16).view(1, 4, 4) * torch.tensor([1e-3, 1.0, 10.0, 100.0])[:, None]
     x = torch.cat([x, -x], dim=1).as_subclass(_NotForKernels)
-    try:
+
+    def trial() -> bool:
         with torch.enable_grad():
-            return torch.allclose(type(module).forward(stand_in, x), ours(stand_in, x), rtol=1e-5, atol=0)
-    except Exception:  # it needs more than we know of
-        return False
+            stock = type(module).forward(stand_in, x)
+            found = ours(stand_in, x)
+        return agrees(Results([stock[..., None]]), Results([found[..., None]]), FLOAT32_OPERATION)  # number by number
+
+    return passes(trial)

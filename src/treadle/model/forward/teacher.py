@@ -8,6 +8,7 @@ from torch import Tensor
 from treadle.engine.hardware import full_precision
 from treadle.errors import require
 from treadle.model.backbone import Model, logits, stock_hidden_states
+from treadle.model.checking import FLOAT32_OPERATION, Results, agrees
 from treadle.model.cpu.matmul import linear
 from treadle.model.probing.tiny_model import VOCABULARY, tiny_model
 from treadle.model.shape import shape_of
@@ -31,7 +32,7 @@ class TeacherHead:
             hidden, _ = stock_hidden_states(small, {"input_ids": tokens})
             ours, stock = logits(small, hidden), small(tokens).logits[0]
         require(
-            torch.allclose(ours, stock, atol=1e-4),
+            agrees(Results([stock]), Results([ours]), FLOAT32_OPERATION),
             f"{type(model).__name__} cannot be a teacher: it changes its logits in a way that treadle does not know.",
         )
         head = model.get_output_embeddings()

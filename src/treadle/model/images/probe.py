@@ -16,10 +16,10 @@ from treadle.data.images.keys import mark_of
 from treadle.data.images.reader import ImageReader, images_of
 from treadle.data.images.store import ImageStore
 from treadle.data.sample import Example, Sample
-from treadle.engine.hardware import full_precision, out_of_memory
-from treadle.errors import first_line
+from treadle.engine.hardware import full_precision
 from treadle.model.backbone import Model
 from treadle.model.capabilities import ALL, NONE
+from treadle.model.checking import FLOAT32_MODEL, Results, agrees, objection
 from treadle.model.forward.logprob_model import CarriedState, LogProbModel, MicroBatch
 from treadle.model.images.vision import Vision
 from treadle.model.objective import TokenBatch
@@ -46,19 +46,23 @@ def vision_of(model: Model, tokenizer: Any) -> Vision | None:
 @torch.no_grad()
 def _verdict(model: Model, images: ImageReader) -> dict[str, Any]:
     own = ImageReader(lambda: images.processor, [], ImageStore(), {})
-    try:
-        with torch.autocast("cpu", enabled=False):
-            vision, samples = Vision(tiny_model(model, towers=True), own), _samples(own)
-            stock = _logprobs(replace(vision, packs=False), samples)
-            for bidirectional in (False, True):
-                found = _logprobs(replace(vision, bidirectional=bidirectional), samples)
-                if (found - stock).abs().max() < 1e-4:
-                    return {"bidirectional": bidirectional}
-    except Exception as error:  # whatever the reason, the fallback is the safe answer
-        if out_of_memory(error):
-            raise
-        return {"packs": False, "why_not": f"its check does not run ({first_line(error)})"}
-    return {"packs": False, "why_not": "a packed batch gives other results than its stock forward pass"}
+    matching: dict[str, Any] = {}
+
+    def trial() -> bool:
+        vision = Vision(tiny_model(model, towers=True), own)
+        samples = _samples(own)
+        stock = Results.of_logprobs(_logprobs(replace(vision, packs=False), samples))
+        for bidirectional in (False, True):
+            found = Results.of_logprobs(_logprobs(replace(vision, bidirectional=bidirectional), samples))
+            if agrees(stock, found, FLOAT32_MODEL):
+                matching["bidirectional"] = bidirectional
+                return True
+        return False
+
+    with torch.autocast("cpu", enabled=False):
+        differs = "a packed batch gives other results than its stock forward pass"
+        reason = objection(trial, differs, "its check does not run")
+    return {"packs": False, "why_not": reason} if reason else matching
 
 
 def _samples(images: ImageReader) -> tuple[Sample, ...]:

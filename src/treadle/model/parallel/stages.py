@@ -13,6 +13,7 @@ from treadle.batching.planner import Chunk
 from treadle.model.attention.forest import ForestAttention
 from treadle.model.attention.interface import Attend
 from treadle.model.backbone import Model, hidden_states, layers_of
+from treadle.model.checking import FLOAT32_OPERATION, Results, agrees, passes
 from treadle.model.probing.tiny_model import tiny_model
 
 _SCORED_SHARE = 0.8  # of a typical batch's tokens, which is where the head runs
@@ -97,14 +98,15 @@ def stage_bounds(model: Model, count: int) -> list[int]:
 
 def runs_in_stages(model: Model) -> bool:
     """Whether the architecture can be cut into stages: a tiny model of it must give the same result in two."""
-    try:
+
+    def trial() -> bool:
         small, hidden = tiny_model(model), None
         for stage in (0, 1):
             stages = Stages(copy.deepcopy(small), [0, 1, len(layers_of(small))], [stage])
             hidden = stages.run(stage, hidden, *_short_row())
-        return hidden is not None and torch.allclose(hidden, probe_row(small))
-    except Exception:  # its forward pass needs something that a stage lacks
-        return False
+        return hidden is not None and agrees(Results([probe_row(small)]), Results([hidden]), FLOAT32_OPERATION)
+
+    return passes(trial)
 
 
 def probe_row(small: Model) -> Tensor:

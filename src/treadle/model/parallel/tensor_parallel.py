@@ -12,6 +12,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 from treadle.errors import require
 from treadle.model.backbone import Model, layers_of
+from treadle.model.checking import FLOAT32_OPERATION, Results, agrees, passes
 from treadle.model.cpu.matmul import linear as apply_linear
 from treadle.model.loading.quantize import stored_method
 from treadle.model.parallel.sequence import blocks_of, split_sequence
@@ -105,7 +106,8 @@ class _Reversed:
 
 def takes_split_sequence(model: Model) -> bool:
     """Whether all that a layer does outside its blocks is to each token alone: a tiny model must show it."""
-    try:
+
+    def trial() -> bool:
         small = tiny_model(model)
         expected, summed = probe_row(small), summed_blocks(small)
         split_sequence(small, _Reversed(), summed)
@@ -113,9 +115,9 @@ def takes_split_sequence(model: Model) -> bool:
         for module, style in (pair for layer in layers_of(small) for pair in _planned(small, layer)):
             if style == "rowwise" and module in inside:
                 module.register_forward_hook(lambda module, inputs, output: output / 2)
-        return torch.allclose(probe_row(small), expected, atol=1e-5)
-    except Exception:  # something beside the hidden states has a row for each token
-        return False
+        return agrees(Results([expected]), Results([probe_row(small)]), FLOAT32_OPERATION)
+
+    return passes(trial)  # it raises if something beside the hidden states has a row for each token
 
 
 def split_layer(model: Model, layer: nn.Module, mesh: Any, summed: set[nn.Module] | None) -> set[nn.Parameter]:

@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from treadle.engine.hardware import full_precision, out_of_memory
 from treadle.internals.transformers import attention_of
 from treadle.model.backbone import Model, layers_of
 from treadle.model.capabilities import ALL, CACHE_GRAIN, NONE, Capabilities
+from treadle.model.checking import FLOAT32_MODEL, Results, agrees, objection
 from treadle.model.forward.logprob_model import CarriedState, LogProbModel, MicroBatch
 from treadle.model.forward.speed import fuse_layers
 from treadle.model.loading.copies import has_scalar_head
@@ -25,6 +27,7 @@ from treadle.model.token_rows import frozen_part
 
 _VERDICTS: dict[tuple[object, ...], Capabilities] = {}
 _TRUNK = WINDOW + 2
+_DIFFERS = "a packed batch gives other results than its stock forward pass"
 # From the most to the least. Each is tried only where the one before it has failed.
 _LAYOUTS = (ALL, replace(ALL, chunks=False), replace(ALL, sharing=False, chunks=False))
 
@@ -63,15 +66,13 @@ def _probe(model: Model, device: torch.device) -> Capabilities:
         return replace(NONE, why_not="its own forward and backward pass fail on a tiny model of its architecture")
     fuse_layers(small, device)
 
+    def gives_stock_results(trial: Capabilities) -> bool:
+        trunk = _TRUNK if trial.grain <= 1 else 2 * CACHE_GRAIN + 2
+        expected = stock if trunk == _TRUNK else _run(small, NONE, trunk)
+        return agrees(expected, _run(small, trial, trunk), FLOAT32_MODEL)
+
     def fault(trial: Capabilities) -> str | None:
-        try:
-            trunk = _TRUNK if trial.grain <= 1 else 2 * CACHE_GRAIN + 2
-            expected = stock if trunk == _TRUNK else _run(small, NONE, trunk)
-            found = _run(small, trial, trunk)
-        except Exception as error:  # whatever the reason, the fallback is the safe answer
-            return str(error) if isinstance(error, NotImplementedError) else "its layers do not run on a packed batch"
-        same = all((ours - theirs).norm() <= 1e-4 * theirs.norm() for ours, theirs in zip(found, expected, strict=True))
-        return None if same else "a packed batch gives other results than its stock forward pass"
+        return objection(partial(gives_stock_results, trial), _DIFFERS, "its layers do not run on a packed batch")
 
     head, why_not = fault(replace(NONE, head=True)) is None, ""
     if shape_of(model.config).longrope:
@@ -88,7 +89,7 @@ def _probe(model: Model, device: torch.device) -> Capabilities:
     return replace(by_cache, sharing=fault(by_cache) is None)
 
 
-def _run(model: Model, capabilities: Capabilities, trunk: int = _TRUNK) -> tuple[Tensor, Tensor]:
+def _run(model: Model, capabilities: Capabilities, trunk: int = _TRUNK) -> Results:
     """Outputs and gradients for two trees, with branches within `trunk` tokens, samples past the window, a cut."""
     module = LogProbModel(model, capabilities, scalar=has_scalar_head(model))
     tokens = np.random.default_rng(0).integers(1, VOCABULARY, size=(4, trunk + 3 * WINDOW - 2))
@@ -102,4 +103,4 @@ def _run(model: Model, capabilities: Capabilities, trunk: int = _TRUNK) -> tuple
         if loss is not None:
             loss.backward()
     grads = [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in module.parameters()]
-    return objective.seen, torch.cat([grad.flatten() for grad in grads])
+    return Results([objective.seen.to(model.device)], grads)

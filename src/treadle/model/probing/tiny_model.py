@@ -70,7 +70,7 @@ _TOWER = {
 }
 
 
-class CannotShrink(TreadleError):
+class CannotShrink(TreadleError, NotImplementedError):
     """No tiny model could be made of a config."""
 
 

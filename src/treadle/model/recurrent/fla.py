@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from treadle import fallbacks
-from treadle.engine.hardware import full_precision, out_of_memory, upload
-from treadle.errors import first_line
+from treadle.engine.hardware import full_precision, upload
+from treadle.model.checking import HALF_RECURRENCE, Results, agrees, objection
 from treadle.model.compiler import aside
 from treadle.model.recurrent.interface import Scan
 from treadle.model.recurrent.packed import Packing
@@ -23,7 +23,6 @@ PATH = "flash-linear-attention"
 _DECIDED = "a configuration has won"
 _BLOCK = 64  # tokens that the kernels take at once
 _PROBED_LENGTHS = (2 * _BLOCK + 9, 1, _BLOCK - 3)
-_TOLERANCE = 3e-2  # the kernels round their matmuls' inputs to 16 bits, and the plain function does not
 
 
 @dataclass(frozen=True)
@@ -77,17 +76,15 @@ def _why_not(rule: DeltaRule, plain: Scan) -> str | None:
         return "its kernels would round float32 to TF32"
     if find_spec("fla") is None:
         return 'it is not installed, which pip install "treadle[hybrid]" would mend'
-    try:
+
+    def trial() -> bool:
         _kernel(rule.decays_by_feature)
         if torch.are_deterministic_algorithms_enabled():
             _stop_tuning_by_the_clock()
         with fallbacks.unnoticed(), torch.inference_mode(False), torch.enable_grad(), full_precision(), aside():
-            agrees = _agrees(rule, plain)
-    except Exception as error:  # Triton or the library may fail in any way, and plain PyTorch is still right
-        if out_of_memory(error):
-            raise
-        return f"it does not run here ({first_line(error)})"
-    return None if agrees else "it gives other results than plain PyTorch"
+            return _agrees(rule, plain)
+
+    return objection(trial, "it gives other results than plain PyTorch", "it does not run here")
 
 
 def _kernel(decays_by_feature: bool) -> Callable[..., Any]:
@@ -132,8 +129,9 @@ def _agrees(rule: DeltaRule, plain: Scan) -> bool:
     found = rule.scan(inputs, states, packing)
     found_gradients = torch.autograd.grad(found, leaves, upstream)
 
-    pairs = zip((*found, *found_gradients), (*expected, *expected_gradients), strict=True)
-    return all((ours.float() - theirs).norm() <= _TOLERANCE * theirs.float().norm() for ours, theirs in pairs)
+    reference = Results([tensor.flatten() for tensor in expected], expected_gradients)
+    candidate = Results([tensor.flatten() for tensor in found], found_gradients)
+    return agrees(reference, candidate, HALF_RECURRENCE)
 
 
 def _stop_tuning_by_the_clock() -> None:

@@ -12,6 +12,7 @@ from torch import Tensor
 from treadle import fallbacks
 from treadle.engine.hardware import out_of_memory
 from treadle.errors import first_line
+from treadle.model.checking import HALF_LAYER, Results, agrees
 
 PATH = "CUDA graph replay"
 
@@ -73,7 +74,7 @@ class Graphs:
         load_inputs()
         expected = step().float()
         graph.replay()
-        if expected.isfinite().all() and not (output - expected).norm() <= 0.05 * expected.norm():
+        if not agrees(Results([expected]), Results([output]), HALF_LAYER, may_overflow=True):
             raise NotImplementedError("a replayed step gives other results than the step itself")
         self._graphs.append(graph)
         return partial(_replay, graph, output)

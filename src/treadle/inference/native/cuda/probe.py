@@ -14,6 +14,7 @@ from treadle.inference.native.sequences import Decoding
 from treadle.inference.sampler import Sampling
 from treadle.model import backbone
 from treadle.model.attention.interface import AttentionCall
+from treadle.model.checking import FLOAT32_MODEL, HALF_ATTENTION, Results, agrees
 
 _WINDOW = 11
 _PAGES = 256
@@ -31,7 +32,7 @@ def draw_agrees(model: backbone.Model, hidden: Tensor, logits: Tensor) -> bool:
     tokens, logprobs = torch.empty_like(numbers), torch.empty_like(numbers, dtype=torch.float32)
     draw(logits, numbers, numbers, Sampling(1), tokens, logprobs)
     expected = backbone.logits(model, hidden).log_softmax(-1)[numbers, tokens]
-    return torch.allclose(logprobs, expected, atol=1e-3, equal_nan=True)
+    return agrees(Results.of_logprobs(expected), Results.of_logprobs(logprobs), FLOAT32_MODEL, may_overflow=True)
 
 
 def _agrees(call: AttentionCall, tiling: plan.Tiling) -> bool:
@@ -65,9 +66,9 @@ def _agrees(call: AttentionCall, tiling: plan.Tiling) -> bool:
     whole = [_plain(of(row.decoding.all_tokens)) for row in scheduler.running]
     expected = [each[start:stop] for each, (_, start, stop) in zip(whole, spans, strict=True)]
     expected += [each[-1:] for each in whole]
-    tolerance = max(1e-4, 4 * torch.finfo(call.value.dtype).eps)
+    tolerance = FLOAT32_MODEL if call.value.dtype == torch.float32 else HALF_ATTENTION
     found = torch.cat([prefilled, stepped]).double()
-    return torch.allclose(found, torch.cat(expected).to(device), tolerance, tolerance)
+    return agrees(Results([torch.cat(expected).to(device)]), Results([found]), tolerance)
 
 
 def _plain(call: AttentionCall) -> Tensor:

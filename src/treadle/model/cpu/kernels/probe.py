@@ -9,7 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from treadle.engine.hardware import out_of_memory
 from treadle.fallbacks import fell_back
+from treadle.model.checking import FLOAT32_OPERATION, Results, agrees
 from treadle.model.cpu.kernels import attention, library, ops, recurrent
 
 _DENSE = (Tensor, nn.Parameter)  # a subclass, such as a shard, may have no memory of its own
@@ -37,11 +39,16 @@ def obstacle() -> str | None:
         with ThreadPoolExecutor(1) as thread:
             return None if thread.submit(_agree).result() else "as built here, it gives wrong results"
     except Exception as error:  # whatever the reason, torch's own operations are right
+        if out_of_memory(error):
+            raise
         return str(error) or type(error).__name__
 
 
 def _agree() -> bool:
-    return all((ours - theirs).norm() <= 1e-5 * theirs.norm() for ours, theirs in _comparisons())
+    return all(
+        agrees(Results([theirs.flatten()]), Results([ours.flatten()]), FLOAT32_OPERATION)
+        for ours, theirs in _comparisons()
+    )
 
 
 def _comparisons() -> Iterator[tuple[Tensor, Tensor]]:
