@@ -1,5 +1,6 @@
 """Taking over the signals that ask a process to stop."""
 
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -22,3 +23,33 @@ def stop_signals_to(handler: Callable[[int, object], None]) -> Iterator[None]:
     finally:
         for number, earlier in before.items():
             signal.signal(number, earlier)
+
+
+@contextmanager
+def reading_stop_signals() -> Iterator[Callable[[], signal.Signals | None]]:
+    """Yield a function that returns a stop signal which has arrived since its last call, or else None.
+
+    Another thread can call it while the main thread is in compiled code, where Python's signal handlers cannot run.
+    Only the main thread can enter this context.
+    """
+    reading, writing = os.pipe()
+    os.set_blocking(reading, False)
+    os.set_blocking(writing, False)
+
+    def read() -> signal.Signals | None:
+        try:
+            numbers = os.read(reading, 1 << 16)  # one byte for each signal
+        except BlockingIOError:
+            return None
+        for stop_signal in stop_signals():
+            if stop_signal in numbers:
+                return stop_signal
+        return None
+
+    before = signal.set_wakeup_fd(writing, warn_on_full_buffer=False)
+    try:
+        yield read
+    finally:
+        signal.set_wakeup_fd(before)
+        os.close(reading)
+        os.close(writing)

@@ -20,6 +20,7 @@ import torch
 from treadle.data.sample import Example
 from treadle.errors import InputError, Stopped, TreadleError
 from treadle.loop.state import State
+from treadle.rollout.rewards import watchdog
 from treadle.rollout.rewards.combined import Rewards
 from treadle.rollout.user_code import UserFiles
 
@@ -283,13 +284,36 @@ def test_a_dotted_path_names_the_answer_and_the_result_keeps_it():
 
 def test_the_process_ends_with_its_stacks_after_a_hang_in_code_that_takes_no_signals():
     script = (
-        "from treadle.rollout.rewards import deadline\n"
-        "deadline._GRACE_SECONDS = 0.5\n"
+        "from treadle.rollout.rewards import watchdog\n"
+        "watchdog._GRACE_SECONDS = 0.5\n"
         "def work(): return sum(range(10**13))\n"
-        "deadline.run_within(work, 0.05, lambda: None)"
+        "watchdog.Watchdog().run(work, seconds=0.05, check_stop=lambda: None, stuck_message='')"
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=60)
     assert done.returncode == 1 and "in work" in done.stderr
+
+
+def test_a_hang_in_compiled_code_is_reported_with_the_function_the_rows_and_the_flag(monkeypatch):
+    monkeypatch.setattr(watchdog, "_STUCK_SECONDS", 0)
+    messages, reported = [], threading.Event()
+
+    def report(form, *values):
+        messages.append(form % values)
+        reported.set()
+
+    def deaf(completions):
+        """Like compiled code, it takes no signals while it waits."""
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGVTALRM])
+        try:
+            reported.wait()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+    monkeypatch.setattr(watchdog.logger, "error", report)
+    with pytest.raises(TreadleError, match="deaf did not return"):
+        score(build(deaf, timeout=0.05))
+    (message,) = messages
+    assert re.search(r"deaf did not return .* rows 4, 9 .*--rollout.reward_timeout.* process will be ended", message)
 
 
 @pytest.mark.parametrize(

@@ -118,8 +118,13 @@ class Trainer:
         reason = f" by {self._stop_request.reason}" if self._stop_request.reason else ""
         self.event("stop", f"Stopped{reason} after step {self.state.step}. The same --out continues the run.")
 
+    @property
+    def stop_signal(self) -> signal.Signals | None:
+        """The signal that has asked this rank to stop, if any."""
+        return self._stop_request.signal
+
     def stop_while_stuck(self, number: signal.Signals) -> None:
-        """From another thread, do what that signal would, if the loop's own thread were not stuck in a reward."""
+        """Save and stop as that signal does. The watchdog calls this while the loop's thread is stuck in a reward."""
         self._stop_request.signal = number
         self._rewind()
         self._save_and_stop()

@@ -13,8 +13,8 @@ from typing import Any
 
 from treadle.data.sample import Example
 from treadle.errors import TreadleError
-from treadle.rollout.rewards.deadline import Overdue, run_within
 from treadle.rollout.rewards.function import Function, Inputs, Logs
+from treadle.rollout.rewards.watchdog import Overdue, Watchdog
 from treadle.rollout.user_code import describe, place
 
 _SEARCH_SECONDS = 30.0  # for finding the prompt on which a function fails
@@ -29,7 +29,8 @@ class _WrongShape(Exception):
 class Caller:
     """Calls reward functions, plain or async, each within a time limit."""
 
-    def __init__(self, timeout: float, check_stop: Callable[[], None]) -> None:
+    def __init__(self, timeout: float, check_stop: Callable[[], None], watchdog: Watchdog) -> None:
+        self._watchdog = watchdog
         self._timeout = timeout
         self._check_stop = check_stop
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -40,13 +41,12 @@ class Caller:
         results: dict[str, Any] = {}
 
         def guarded(name: str, step: Callable[[], Any]) -> Any:
+            stuck = self._overdue_message(name, inputs.examples)
             try:
-                return run_within(step, self._timeout, self._check_stop)
+                return self._watchdog.run(step, seconds=self._timeout, check_stop=self._check_stop, stuck_message=stuck)
             except Overdue as error:
-                overdue = f"The reward function {name} did not return within {self._timeout:g} s"
-                where = _prompts(_hung_on(error.variables, arguments[name], inputs.examples) or inputs.examples)
-                message = f"{overdue}{place(error)}, on {where}. Fix it or raise --rollout.reward_timeout"
-                raise TreadleError(f"{message}, and the same command continues the run.") from error
+                examples = _hung_on(error.variables, arguments[name], inputs.examples) or inputs.examples
+                raise TreadleError(self._overdue_message(name, examples, place(error))) from error
             except _FAILURES as error:
                 self._cancel(results.values())
                 self._check_stop()
@@ -63,6 +63,12 @@ class Caller:
             return {name: _numbers(name, given, inputs.examples) for name, given in values.items()}
         finally:
             self._cancel(results.values())
+
+    def _overdue_message(self, name: str, examples: Sequence[Example], location: str = "") -> str:
+        return (
+            f"The reward function {name} did not return within {self._timeout:g} s{location}, on {_prompts(examples)}. "
+            "Fix it or raise --rollout.reward_timeout, and the same command continues the run."
+        )
 
     def _start(self, function: Function, arguments: dict[str, Any]) -> Any:
         result = function(arguments)
@@ -92,7 +98,12 @@ class Caller:
                 # Cancelling from inside the loop lets a task that never began start, so that it can unwind.
                 task.get_loop().call_soon(task.cancel)
                 with suppress(Overdue, *_FAILURES):
-                    run_within(partial(task.get_loop().run_until_complete, task), 1, lambda: None)
+                    self._watchdog.run(
+                        partial(task.get_loop().run_until_complete, task),
+                        seconds=1,
+                        check_stop=lambda: None,
+                        stuck_message="An async reward function did not return after it was cancelled.",
+                    )
 
     def _failing_alone(self, function: Function, inputs: Inputs, failure: type) -> Sequence[Example]:
         """A function gets the whole batch, so the prompt at fault is found by calling it again on each."""
@@ -111,7 +122,12 @@ class Caller:
         if len({example.id for example in inputs.examples}) == 1:
             return inputs.examples
         try:
-            return run_within(search, min(self._timeout, _SEARCH_SECONDS), self._check_stop)
+            return self._watchdog.run(
+                search,
+                seconds=min(self._timeout, _SEARCH_SECONDS),
+                check_stop=self._check_stop,
+                stuck_message=f"The reward function {function.name} failed, and hung when it was called again.",
+            )
         except Overdue:
             return ()
         finally:

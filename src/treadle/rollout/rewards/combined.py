@@ -4,7 +4,6 @@ import logging
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -19,6 +18,7 @@ from treadle.rollout.rewards.calling import Caller
 from treadle.rollout.rewards.function import Function, Inputs, Logs, first_value
 from treadle.rollout.rewards.model import RewardModel
 from treadle.rollout.rewards.spec import parse
+from treadle.rollout.rewards.watchdog import Watchdog
 from treadle.rollout.user_code import UserFiles
 
 log = logging.getLogger(__name__)
@@ -86,18 +86,15 @@ class Rewards:
         offload: bool = False,
         quantize: Quantization | None = None,
         commits: dict[str, str] | None = None,
-        watching: Callable[[], AbstractContextManager[None]] = nullcontext,
+        watchdog: Watchdog | None = None,
     ) -> None:
-        """`commits` has the commit of each reward model on the hub, and gains those that it lacks.
-
-        Functions are called within `watching`.
-        """
+        """`commits` has the commit of each reward model on the hub, and gains those that it lacks."""
         settings = {"device": device, "check_stop": check_stop, "offload": offload, "quantize": quantize}
         self._terms = parse(spec, files, partial(RewardModel, **settings, commits={} if commits is None else commits))
         functions = (term.reward for term in self._terms.values() if isinstance(term.reward, Function))
         self._answer_columns = [*(name for function in functions for name in function.answers), *ANSWER_COLUMNS]
         self.has_model = any(isinstance(term.reward, RewardModel) for term in self._terms.values())
-        self._caller, self._watching = Caller(timeout, check_stop), watching
+        self._caller = Caller(timeout, check_stop, watchdog or Watchdog())
         self._warn_once = cache(log.warning)
 
     def check(self, example: Example) -> None:
@@ -119,8 +116,7 @@ class Rewards:
         inputs = Inputs(examples, texts, tokens, turns, state, environments or [None] * len(texts))
         logs = Logs()
         functions = {name: term.reward for name, term in self._terms.items() if isinstance(term.reward, Function)}
-        with self._watching():
-            values = self._caller.call_all(functions, inputs, logs)
+        values = self._caller.call_all(functions, inputs, logs)
         by_function = {
             name: values[name] if isinstance(reward, Function) else reward.score(examples, texts)
             for name, (reward, _) in self._terms.items()

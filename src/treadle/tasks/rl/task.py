@@ -33,7 +33,7 @@ from treadle.rollout.metrics import pass_rates, summarise
 from treadle.rollout.replay import Replay
 from treadle.rollout.rewards.combined import Rewards
 from treadle.rollout.rewards.images import with_pictures
-from treadle.rollout.rewards.stuck import StuckRewardWatch
+from treadle.rollout.rewards.watchdog import Watchdog
 from treadle.rollout.rollout import Collector, Group, Rollout
 from treadle.rollout.user_code import UserFiles
 from treadle.tasks.options import ReinforcementOptions
@@ -89,7 +89,7 @@ class ReinforcementTask(Task[Options]):
         for source in context.corpus.sources if self._agent else ():
             self._agent.check(source.examples[0])  # type: ignore[union-attr]
         context.mesh.ranks.decide(lambda: check_sampler(options))
-        self._watch = StuckRewardWatch(context.mesh.ranks, context.resources)
+        self._watchdog = Watchdog(context.resources)
         self._rewards = self._open_rewards(files) if context.mesh.ranks.first and self.rewarded else None
         self.has_reward_model = context.mesh.ranks.decide(lambda: bool(self._rewards and self._rewards.has_model))
         if options.eval.samples > 1:
@@ -112,7 +112,7 @@ class ReinforcementTask(Task[Options]):
             offload=options.offload,
             quantize=options.quantize,
             commits=context.commits,
-            watching=self._watch.watching,
+            watchdog=self._watchdog,
         )
         for source in rewarded:
             rewards.check(with_pictures(source.examples[0], corpus.config.images))
@@ -162,7 +162,7 @@ class ReinforcementTask(Task[Options]):
             context.callbacks,
             before_training=models.offload.train,
         )
-        own = {"rollouts": RolloutFiles(episodes), "stuck": self._watch} if context.mesh.ranks.first else {}
+        own = {"rollouts": RolloutFiles(episodes), "stuck": self._watchdog} if context.mesh.ranks.first else {}
         return Training(episodes, evaluate, callbacks | own)
 
     def evaluator(self, models: LoadedModels) -> Evaluator:
