@@ -1,1 +1,1 @@
-"""Rewards: built-in ones, functions and reward models."""
+"""Gives completions their rewards, from built-in rewards, users' functions and reward models."""
