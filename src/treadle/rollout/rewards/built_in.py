@@ -5,13 +5,19 @@ import re
 import threading
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TypeGuard
 
+from treadle.data.formats.messages import Message
 from treadle.errors import InputError, require
-from treadle.rollout.rewards.function import Function, first_value
+from treadle.rollout.rewards.function import RewardFunction, first_value
 from treadle.rollout.rewards.numbers import final_number
 
 ANSWER_COLUMNS = ("answer", "solution", "ground_truth")
+
+_MATH_VERIFY_SECONDS = 5
+
+# A comparison takes a reply and an answer, and returns whether they match, or None if the answer is not usable.
+_Comparison = Callable[[str, str], bool | None]
 
 
 def _same_text(reply: str, answer: str) -> bool:
@@ -20,72 +26,121 @@ def _same_text(reply: str, answer: str) -> bool:
 
 def _same_number(reply: str, answer: str) -> bool | None:
     expected = final_number(answer)
-    return None if expected is None else final_number(reply) == expected
+    if expected is None:
+        return None
+    return final_number(reply) == expected
 
 
-def _same_maths(reply: str, answer: str) -> bool | None:
+def _same_math(reply: str, answer: str) -> bool | None:
     from math_verify import parse, verify
 
-    # Its own limits use signal.alarm.
-    seconds = 5 if threading.current_thread() is threading.main_thread() else None
-    answer = answer.rpartition("####")[2].strip()
-    # It finds LaTeX only between delimiters, and would read a bare 2\sqrt{3} as 2.
-    delimited = re.search(r"(?<!\\)\$|\\boxed|\\\[|\\\(", answer)
-    prose = re.search(r"(?<![\\\w])[A-Za-z]{2,} [A-Za-z]{2,}", re.sub(r"\{[^{}]*\}", "", answer))
-    expected = parse(answer if delimited or prose else f"${answer}$", parsing_timeout=seconds)
+    # math-verify can give up on one slow reply, which then scores 0. It does so with `signal.alarm`, which works only
+    # on the main thread. On any thread, the watchdog limits the time of the whole batch.
+    seconds = None
+    if threading.current_thread() is threading.main_thread():
+        seconds = _MATH_VERIFY_SECONDS
+    expected = parse(_delimited_answer(answer), parsing_timeout=seconds)
     if not expected:
         return None
-    return bool(verify(expected, parse(reply, parsing_timeout=seconds), timeout_seconds=seconds))
+    given = parse(reply, parsing_timeout=seconds)
+    return bool(verify(expected, given, timeout_seconds=seconds))
 
 
-def _text(value: Any) -> str:
-    """Of a string, a number, or a chat's last message."""
-    return str(value[-1]["content"] if _is_chat(value) else value)
+def _delimited_answer(answer: str) -> str:
+    r"""Return the final answer, between dollar signs if it is bare LaTeX.
+
+    math-verify finds LaTeX only between delimiters, and would read a bare 2\sqrt{3} as 2.
+    """
+    answer = answer.rpartition("####")[2].strip()  # GSM8K's worked answers end in "#### 72".
+    has_delimiters = re.search(r"(?<!\\)\$|\\boxed|\\\[|\\\(", answer)
+    outside_braces = re.sub(r"\{[^{}]*\}", "", answer)
+    is_prose = re.search(r"(?<![\\\w])[A-Za-z]{2,} [A-Za-z]{2,}", outside_braces)
+    if has_delimiters or is_prose:
+        return answer
+    return f"${answer}$"
 
 
-def _is_chat(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and isinstance(value[-1], dict) and "content" in value[-1]
+def _text_of(value: object) -> str:
+    """Return a string or a number as text. For a chat, return the text of its last message."""
+    if _is_chat(value):
+        return str(value[-1]["content"])
+    return str(value)
 
 
-def _against_answer(name: str, same: Callable[[str, str], bool | None], column: str) -> Function:
-    choices = (column,) if column else ANSWER_COLUMNS
-
-    def grade(reply: str, answer: Any) -> float | None:
-        accepted = answer if isinstance(answer, list) and not _is_chat(answer) else [answer]
-        verdicts = {same(reply, _text(each)) for each in accepted if each is not None} - {None}
-        return float(any(verdicts)) if verdicts else None
-
-    def reward(completions: list[Any], **columns: list[Any]) -> list[float | None]:
-        lists = {key: values for key, values in columns.items() if isinstance(values, list)}
-        rows = ({key: values[row] for key, values in lists.items()} for row in range(len(completions)))
-        return [grade(_text(reply), first_value(row, choices)) for reply, row in zip(completions, rows, strict=True)]
-
-    advice = f"Name the answer's column, as in --reward {name}:COLUMN, or {name}:OUTER.INNER for a nested one."
-    return Function(name, reward, needs=(choices,), advice=advice, answers=choices)
+def _is_chat(value: object) -> TypeGuard[list[Message]]:
+    if not isinstance(value, list) or not value:
+        return False
+    return isinstance(value[-1], dict) and "content" in value[-1]
 
 
-def _maths(column: str) -> Function:
+def _grade(reply: str, answer: object, compare: _Comparison) -> float | None:
+    """Return 1 if the reply matches the answer or one of a list of answers, 0 if not, and None if none is usable."""
+    accepted_answers = [answer]
+    if isinstance(answer, list) and not _is_chat(answer):
+        accepted_answers = answer
+    verdicts = []
+    for accepted in accepted_answers:
+        if accepted is None:
+            continue
+        verdict = compare(reply, _text_of(accepted))
+        if verdict is not None:
+            verdicts.append(verdict)
+    if not verdicts:
+        return None
+    return float(any(verdicts))
+
+
+def _answer_reward(name: str, compare: _Comparison, column: str) -> RewardFunction:
+    """Build a reward that compares each reply with the answer in `column`, or in the usual columns if that is empty."""
+    answer_columns: tuple[str, ...] = ANSWER_COLUMNS
+    if column:
+        answer_columns = (column,)
+
+    def reward(completions: list[object], **arguments: object) -> list[float | None]:
+        rewards = []
+        for index, completion in enumerate(completions):
+            row = {key: values[index] for key, values in arguments.items() if isinstance(values, list)}
+            answer = first_value(row, answer_columns)
+            rewards.append(_grade(_text_of(completion), answer, compare))
+        return rewards
+
+    return RewardFunction(
+        name=name,
+        call=reward,
+        required_columns=(answer_columns,),
+        missing_column_advice=(
+            f"Name the answer's column, as in --reward {name}:COLUMN, or {name}:OUTER.INNER for a nested one."
+        ),
+        answer_columns=answer_columns,
+    )
+
+
+def _math_reward(column: str) -> RewardFunction:
     require(importlib.util.find_spec("math_verify"), "The reward math needs math-verify: pip install 'treadle[math]'.")
-    return _against_answer("math", _same_maths, column)
+    return _answer_reward("math", _same_math, column)
 
 
-def _regex(pattern: str) -> Function:
+def _regex_reward(pattern: str) -> RewardFunction:
     require(pattern, "The reward regex needs a pattern, as in --reward 'regex:<answer>.*</answer>'.")
     try:
         compiled = re.compile(pattern, re.DOTALL)
     except re.error as error:
         raise InputError(f"The reward's pattern {pattern!r} is not a regular expression: {error}.") from error
 
-    def reward(completions: list[Any]) -> list[float]:
-        return [float(compiled.search(_text(reply)) is not None) for reply in completions]
+    def reward(completions: list[object]) -> list[float]:
+        rewards = []
+        for completion in completions:
+            match = compiled.search(_text_of(completion))
+            rewards.append(float(match is not None))
+        return rewards
 
-    return Function.of(reward, "regex")
+    return RewardFunction.from_callable(reward, name="regex")
 
 
-# Each takes what follows the colon in its spec.
-BUILT_IN: dict[str, Callable[[str], Function]] = {
-    "exact": partial(_against_answer, "exact", _same_text),
-    "number": partial(_against_answer, "number", _same_number),
-    "math": _maths,
-    "regex": _regex,
+# Each of these builds a reward from what follows the colon in `--reward NAME:ARGUMENT`.
+BUILT_IN: dict[str, Callable[[str], RewardFunction]] = {
+    "exact": partial(_answer_reward, "exact", _same_text),
+    "number": partial(_answer_reward, "number", _same_number),
+    "math": _math_reward,
+    "regex": _regex_reward,
 }

@@ -1,4 +1,4 @@
-"""TRL's calling convention for a reward function."""
+"""TRL's calling convention for a reward function: the keywords that it gets, and the columns that it needs."""
 
 import copy
 import functools
@@ -6,14 +6,26 @@ import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from inspect import Parameter
 
+from treadle.data.formats.messages import Message
 from treadle.data.sample import Example
 from treadle.errors import require
 from treadle.loop.state import State
 
-_ALWAYS_GIVEN = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
-_ENVIRONMENTS = "environments"
+# The keyword arguments of one call. Most are named after the data's columns, so their names are not known here.
+Arguments = dict[str, object]
+
+# The trainer supplies these keywords, so the data needs no columns of these names.
+_TRAINER_KEYWORDS = (
+    "prompts",
+    "completions",
+    "completion_ids",
+    "trainer_state",
+    "log_metric",
+    "log_extra",
+    "environments",
+)
 
 
 @dataclass(frozen=True)
@@ -27,115 +39,176 @@ class TrainerState:
     num_input_tokens_seen: int
 
 
-def first_value(columns: Mapping[str, Any], names: Iterable[str]) -> Any:
-    """The value of the first of these columns that has one, or None. A dotted name is a path to a nested column."""
+def first_value(columns: Mapping[str, object], names: Iterable[str]) -> object:
+    """Return the value of the first of the named columns that has one, or None."""
     for name in names:
-        value: Any = columns
-        for key in [name] if name in columns else name.split("."):
-            value = value.get(key) if isinstance(value, Mapping) else None
+        value = _column_value(columns, name)
         if value is not None:
             return value
     return None
 
 
-class Logs:
-    """What functions log while they score one batch."""
+def _column_value(columns: Mapping[str, object], name: str) -> object:
+    """Return a column's value, or None. A dotted name is a path to a nested column, unless a column has that name."""
+    if name in columns:
+        return columns[name]
+    value: object = columns
+    for key in name.split("."):
+        if not isinstance(value, Mapping):
+            return None
+        value = value.get(key)
+    return value
+
+
+class RewardLogs:
+    """Collects what reward functions log while they score one batch."""
 
     def __init__(self) -> None:
         self.metrics: dict[str, list[float]] = defaultdict(list)
-        self.extras: dict[str, list[Any]] = defaultdict(list)
+        self.extras: dict[str, list[object]] = defaultdict(list)
 
     def log_metric(self, name: str, value: float) -> None:
         self.metrics[name].append(float(value))
 
-    def log_extra(self, column: str, values: Iterable[Any]) -> None:
-        # Arrays and their elements become plain values, which a rollout file can hold.
-        self.extras[column] += [value.tolist() if hasattr(value, "tolist") else value for value in values]
+    def log_extra(self, column: str, values: Iterable[object]) -> None:
+        plain_values = []
+        for value in values:
+            # Arrays and their elements become plain values, which a rollout file can hold.
+            if hasattr(value, "tolist"):
+                value = value.tolist()
+            plain_values.append(value)
+        self.extras[column].extend(plain_values)
 
 
 @dataclass(frozen=True)
-class Inputs:
-    """A batch to score. Every sequence has one entry for each completion."""
+class RewardBatch:
+    """A batch of completions to score. Every sequence has one entry for each completion."""
 
     examples: Sequence[Example]
-    texts: Sequence[str]
+    texts: Sequence[str]  # the text of the last reply
     tokens: Sequence[list[int]]
-    turns: Sequence[list[Any]]  # the messages, the last of which has the text
+    turns: Sequence[list[Message]]  # all the messages after the prompt
     state: State
-    environments: Sequence[Any]  # the objects of an environment in TRL's manner, or else None for each
+    environments: Sequence[object]  # an instance from TRL's `environment_factory`, or None
 
-    def by_prompt(self) -> list["Inputs"]:
-        groups = defaultdict(list)
-        for row in zip(self.examples, self.texts, self.tokens, self.turns, self.environments, strict=True):
-            groups[row[0].id].append(row)
-        columns = (zip(*rows, strict=True) for rows in groups.values())
-        return [
-            Inputs(examples, texts, tokens, turns, self.state, own) for examples, texts, tokens, turns, own in columns
-        ]
+    def split_by_prompt(self) -> list["RewardBatch"]:
+        """Return one batch for each prompt, which holds that prompt's completions."""
+        indices_by_prompt = defaultdict(list)
+        for index, example in enumerate(self.examples):
+            indices_by_prompt[example.id].append(index)
+        return [self._select(indices) for indices in indices_by_prompt.values()]
 
-    def arguments(self, logs: Logs) -> dict[str, Any]:
-        """A function's keyword arguments. They are copies, so that it cannot harm the data or another function."""
-        state = self.state
-        names = dict.fromkeys(name for example in self.examples for name in example.columns)
-        return {
-            **{name: [copy.deepcopy(example.columns.get(name)) for example in self.examples] for name in names},
-            "prompts": [copy.deepcopy(example.prompt) for example in self.examples],
-            "completions": [
-                copy.deepcopy(turns) if isinstance(example.prompt, list) else text
-                for example, text, turns in zip(self.examples, self.texts, self.turns, strict=True)
-            ],
-            "completion_ids": [list(tokens) for tokens in self.tokens],
-            "trainer_state": TrainerState(
-                state.step, state.max_steps, float(state.epochs), state.max_epochs, state.tokens
-            ),
-            **({_ENVIRONMENTS: list(self.environments)} if any(each is not None for each in self.environments) else {}),
-            "log_metric": logs.log_metric,
-            "log_extra": logs.log_extra,
-        }
+    def _select(self, indices: Sequence[int]) -> "RewardBatch":
+        return RewardBatch(
+            examples=[self.examples[index] for index in indices],
+            texts=[self.texts[index] for index in indices],
+            tokens=[self.tokens[index] for index in indices],
+            turns=[self.turns[index] for index in indices],
+            state=self.state,
+            environments=[self.environments[index] for index in indices],
+        )
+
+    def arguments(self, logs: RewardLogs) -> Arguments:
+        """Return one function's keyword arguments. They are copies, so it cannot harm the data or another function."""
+        arguments = self._columns()
+        arguments["prompts"] = [copy.deepcopy(example.prompt) for example in self.examples]
+        arguments["completions"] = self._completions()
+        arguments["completion_ids"] = [list(tokens) for tokens in self.tokens]
+        arguments["trainer_state"] = TrainerState(
+            global_step=self.state.step,
+            max_steps=self.state.max_steps,
+            epoch=float(self.state.epochs),
+            num_train_epochs=self.state.max_epochs,
+            num_input_tokens_seen=self.state.tokens,
+        )
+        if any(environment is not None for environment in self.environments):
+            arguments["environments"] = list(self.environments)
+        arguments["log_metric"] = logs.log_metric
+        arguments["log_extra"] = logs.log_extra
+        return arguments
+
+    def _columns(self) -> Arguments:
+        """Return a copy of each column that any row has, with None for the rows that lack it."""
+        columns: Arguments = {}
+        for example in self.examples:
+            for name in example.columns:
+                if name not in columns:
+                    columns[name] = [copy.deepcopy(row.columns.get(name)) for row in self.examples]
+        return columns
+
+    def _completions(self) -> list[str | list[Message]]:
+        """Return each completion in the form of its prompt: messages for a chat, and text for a string."""
+        completions: list[str | list[Message]] = []
+        for example, text, turns in zip(self.examples, self.texts, self.turns, strict=True):
+            if isinstance(example.prompt, list):
+                completions.append(copy.deepcopy(turns))
+            else:
+                completions.append(text)
+        return completions
 
 
-@dataclass(frozen=True)
-class Function:
+@dataclass(frozen=True, kw_only=True)
+class RewardFunction:
     """A reward function, with the columns that it needs and the keywords that it takes."""
 
     name: str
-    call: Callable[..., Any]
-    needs: tuple[tuple[str, ...], ...] = ()  # the data must have one column of each of these
-    takes: frozenset[str] | None = None  # the keywords that it accepts; None for all
-    advice: str = "Add the column to the data, or give the argument a default."
-    answers: tuple[str, ...] = ()  # the columns that a built-in reward compares the reply with
+    call: Callable[..., object]
+    required_columns: tuple[tuple[str, ...], ...] = ()  # The data must have one column from each inner tuple.
+    keywords: frozenset[str] | None = None  # None means that the function takes any keyword.
+    missing_column_advice: str = "Add the column to the data, or give the argument a default."
+    answer_columns: tuple[str, ...] = ()  # A built-in reward compares the reply with these columns.
 
     @classmethod
-    def of(cls, call: Callable[..., Any], name: str | None = None) -> "Function":
-        """A user's function, whose needs are read from its signature."""
-        named = call.func if isinstance(call, functools.partial) else call
-        name = name or getattr(named, "__name__", type(named).__name__).strip("<>")
+    def from_callable(cls, call: Callable[..., object], name: str | None = None) -> "RewardFunction":
+        """Wrap a user's function, and read from its signature which columns it needs and which keywords it takes."""
+        name = name or _name_of(call)
         try:
-            parameters = list(inspect.signature(call).parameters.values())
-        except ValueError:  # compiled code may have no signature
-            return cls(name, call)
-        require(
-            not any(each.kind is each.POSITIONAL_ONLY and each.default is each.empty for each in parameters),
-            f"The reward function {name} has positional-only arguments, but is called by keyword. Remove the '/'.",
-        )
-        keywords = [each for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
-        needs = tuple(
-            (each.name,)
-            for each in keywords
-            if each.default is each.empty and each.name not in (*_ALWAYS_GIVEN, _ENVIRONMENTS)
-        )
-        takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters)
-        return cls(name, call, needs, None if takes_all else frozenset(each.name for each in keywords))
+            parameters = inspect.signature(call).parameters.values()
+        except ValueError:  # Compiled code may have no signature.
+            return cls(name=name, call=call)
+
+        keywords = set()
+        required_columns = []
+        for parameter in parameters:
+            required = parameter.default is Parameter.empty
+            if parameter.kind is Parameter.POSITIONAL_ONLY:
+                require(
+                    not required,
+                    f"The reward function {name} has positional-only arguments, but is called by keyword. "
+                    "Remove the '/'.",
+                )
+            elif parameter.kind in (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY):
+                keywords.add(parameter.name)
+                if required and parameter.name not in _TRAINER_KEYWORDS:
+                    required_columns.append((parameter.name,))
+
+        if any(parameter.kind is Parameter.VAR_KEYWORD for parameter in parameters):
+            return cls(name=name, call=call, required_columns=tuple(required_columns))
+        return cls(name=name, call=call, required_columns=tuple(required_columns), keywords=frozenset(keywords))
 
     def check(self, example: Example) -> None:
-        for choices in self.needs:
+        """Refuse a row that lacks a column which this function needs."""
+        for choices in self.required_columns:
+            has_column = any(name in example.columns for name in choices)
+            has_nested_value = first_value(example.columns, choices) is not None
+            wanted = " or ".join(map(repr, choices))
+            present = ", ".join(example.columns) or "nothing"
             require(
-                any(name in example.columns for name in choices) or first_value(example.columns, choices) is not None,
-                f"The reward {self.name} needs the column {' or '.join(map(repr, choices))}, which row {example.id} of "
-                f"the data lacks. Beside its prompt it has: {', '.join(example.columns) or 'nothing'}. {self.advice}",
+                has_column or has_nested_value,
+                f"The reward {self.name} needs the column {wanted}, which row {example.id} of the data lacks. "
+                f"Beside its prompt it has: {present}. {self.missing_column_advice}",
             )
 
-    def __call__(self, arguments: dict[str, Any]) -> Any:
-        return self.call(
-            **{name: value for name, value in arguments.items() if self.takes is None or name in self.takes}
-        )
+    def __call__(self, arguments: Arguments) -> object:
+        """Call the function with those of the arguments that it takes."""
+        if self.keywords is not None:
+            arguments = {name: value for name, value in arguments.items() if name in self.keywords}
+        return self.call(**arguments)
+
+
+def _name_of(call: Callable[..., object]) -> str:
+    """Return the name under which a function, a partial or a callable object is logged."""
+    if isinstance(call, functools.partial):
+        call = call.func
+    name = getattr(call, "__name__", type(call).__name__)
+    return name.strip("<>")  # A lambda is named "<lambda>".

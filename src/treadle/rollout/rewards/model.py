@@ -1,130 +1,210 @@
-"""A reward model as `--reward`. It reads a chat in the form in which `treadle reward` trains one."""
+"""Scores replies with a reward model. It reads a chat in the form in which `treadle reward` trains one."""
 
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import (
+    AutoConfig,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    PretrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 
 from treadle.data.formats.chat import Renderer
-from treadle.data.formats.messages import with_reply
+from treadle.data.formats.messages import Message, with_reply
 from treadle.data.sample import Example
 from treadle.errors import InputError, TreadleError, require
 from treadle.model.loading.hub import locate
 from treadle.model.loading.quantize import quantize
 from treadle.model.options import Quantization
 
+T = TypeVar("T")
+
 log = logging.getLogger(__name__)
 
-_CPU_BATCH_TOKENS, _GPU_BATCH_TOKENS = 1024, 8192
+# One forward pass takes at most this many tokens, with padding.
+_CPU_BATCH_TOKENS = 1024
+_GPU_BATCH_TOKENS = 8192
+
+_ChatTokens = tuple[int, ...]
 
 
-class RewardModel:
-    """A sequence classifier. Its config and tokenizer are checked at once, and its weights load at first use."""
+class FrozenRewardModel:
+    """A sequence classifier that `--reward` names by its folder or hub id.
+
+    Its config and tokenizer are checked at once, and its weights load at first use. With `offload`, they are moved to
+    host memory between batches. A hub model is loaded at its commit in `commits`, or else is pinned there.
+    """
 
     def __init__(
         self,
         source: str,
-        device: Any,
+        *,
+        device: torch.device,
         check_stop: Callable[[], None],
         offload: bool,
+        quantization: Quantization | None,
         commits: dict[str, str],
-        quantize: Quantization | None = None,
     ) -> None:
-        self._quantize = quantize
-        folder = Path(source)
-        if folder.is_dir() and not (folder / "config.json").exists() and (folder / "model").is_dir():
-            source = str(folder / "model")  # a run's folder
-        self._repository, _ = locate(source, commits.get(source), "--reward")
-        if self._repository.commit:
-            commits[source] = self._repository.commit
-        self.name = folder.resolve().name
-        self._source, self._device, self._check_stop, self._offload = source, torch.device(device), check_stop, offload
+        self.name = Path(source).resolve().name
+        self._source = _model_source(source)
+        self._device = device
+        self._check_stop = check_stop
+        self._offload = offload
+        self._quantization = quantization
         self._warn_once = cache(log.warning)
-        config = self._load(AutoConfig)
-        classifies = any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
-        require(
-            classifies and config.num_labels == 1,
-            f"{source} is not a reward model, which is a sequence classifier with one label. "
-            "`treadle reward` trains one from it.",
-        )
-        self._tokenizer = self._load(AutoTokenizer)
-        # Without its files, `transformers` makes up a tokenizer that knows no text.
-        require(
-            self._tokenizer.encode("a", add_special_tokens=False) not in ([], [self._tokenizer.unk_token_id]),
-            f"The reward model {source} has no tokenizer. Save the one that it was trained with beside it.",
-        )
-        self._renderer = Renderer(self._tokenizer)
-        self._context = getattr(config.get_text_config(), "max_position_embeddings", None) or math.inf
+
+        self._repository, _ = locate(self._source, commits.get(self._source), "--reward")
+        if self._repository.commit:
+            commits[self._source] = self._repository.commit
+
+        config = self._load_config()
+        self._context_length = getattr(config.get_text_config(), "max_position_embeddings", None) or math.inf
+        self._renderer = Renderer(self._load_tokenizer())
 
     def score(self, examples: Sequence[Example], texts: Sequence[str]) -> list[float | None]:
-        """The score of each reply, or None for a chat that is longer than the model's context."""
-        chats = [tuple(self._renderer.chat_tokens(_chat(*pair))) for pair in zip(examples, texts, strict=True)]
-        if max(map(len, chats)) > self._context:
-            self._warn_once(f"The reward model {self._source} gives no value to chats of over {self._context} tokens.")
-        # Equal replies are scored once, so rounding cannot give one of them an advantage.
-        distinct = sorted({chat for chat in chats if len(chat) <= self._context}, key=lambda chat: (len(chat), chat))
-        scores: dict[tuple[int, ...], float] = {}
-        for batch in _batches(distinct, _CPU_BATCH_TOKENS if self._device.type == "cpu" else _GPU_BATCH_TOKENS):
+        """Return the score of each reply, or None for a chat that is longer than the model's context."""
+        chats = []
+        for example, text in zip(examples, texts, strict=True):
+            tokens = self._renderer.chat_tokens(_chat(example, text))
+            chats.append(tuple(tokens))
+
+        fitting = [chat for chat in chats if len(chat) <= self._context_length]
+        if len(fitting) < len(chats):
+            self._warn_once(
+                f"The reward model {self._source} gives no value to chats of over {self._context_length} tokens."
+            )
+        # Equal replies are scored once, so that rounding cannot give one of them an advantage.
+        score_by_chat = self._score_chats(set(fitting))
+
+        scores = [score_by_chat.get(chat) for chat in chats]
+        for example, score in zip(examples, scores, strict=True):
+            if score is not None and not math.isfinite(score):
+                raise TreadleError(f"The reward model {self._source} gave {score} on row {example.id}'s prompt.")
+        return scores
+
+    def _score_chats(self, chats: set[_ChatTokens]) -> dict[_ChatTokens, float]:
+        max_tokens = _GPU_BATCH_TOKENS
+        if self._device.type == "cpu":
+            max_tokens = _CPU_BATCH_TOKENS
+        by_length = sorted(chats, key=lambda chat: (len(chat), chat))
+        score_by_chat: dict[_ChatTokens, float] = {}
+        for batch in _batches(by_length, max_tokens):
             self._check_stop()
-            scores.update(zip(batch, self._forward(batch).tolist(), strict=True))
-        if self._offload and distinct:
+            scores = self._forward(batch).tolist()
+            score_by_chat.update(zip(batch, scores, strict=True))
+        if self._offload and chats:
             self._model.cpu()
-        for example, chat in zip(examples, chats, strict=True):
-            if not math.isfinite(scores.get(chat, 0)):
-                raise TreadleError(f"The reward model {self._source} gave {scores[chat]} on row {example.id}'s prompt.")
-        return [scores.get(chat) for chat in chats]
+        return score_by_chat
 
     @torch.no_grad()
-    def _forward(self, chats: Sequence[tuple[int, ...]]) -> Tensor:
+    def _forward(self, chats: Sequence[_ChatTokens]) -> Tensor:
+        """Return the head's output at the last token of each chat."""
         model = self._model.to(self._device)
-        tokens = pad_sequence([torch.tensor(chat) for chat in chats], batch_first=True).to(self._device)
+        rows = [torch.tensor(chat) for chat in chats]
+        tokens = pad_sequence(rows, batch_first=True).to(self._device)  # [chats, longest]
         lengths = torch.tensor([len(chat) for chat in chats], device=self._device)
-        mask = (torch.arange(tokens.shape[1], device=self._device) < lengths[:, None]).long()
-        if not hasattr(model, "score"):  # an encoder, which pools in its own way
+        positions = torch.arange(tokens.shape[1], device=self._device)
+        mask = (positions < lengths[:, None]).long()
+        if not hasattr(model, "score"):  # The model is an encoder, which pools in its own way.
             return model(input_ids=tokens, attention_mask=mask).logits[:, 0]
         # The stock pooling takes the last token that is not the pad token, and the end-of-turn token often is that.
         hidden = model.base_model(input_ids=tokens, attention_mask=mask, use_cache=False).last_hidden_state
-        return model.score(hidden[torch.arange(len(chats), device=self._device), lengths - 1])[:, 0]
+        chat_indices = torch.arange(len(chats), device=self._device)
+        last_hidden = hidden[chat_indices, lengths - 1]  # [chats, hidden size]
+        return model.score(last_hidden)[:, 0]
+
+    def _load_config(self) -> PretrainedConfig:
+        config = self._load(AutoConfig.from_pretrained)
+        architectures = config.architectures or ()
+        is_classifier = any(name.endswith("ForSequenceClassification") for name in architectures)
+        require(
+            is_classifier and config.num_labels == 1,
+            f"{self._source} is not a reward model, which is a sequence classifier with one label. "
+            "`treadle reward` trains one from it.",
+        )
+        return config
+
+    def _load_tokenizer(self) -> PreTrainedTokenizerBase:
+        tokenizer = self._load(AutoTokenizer.from_pretrained)
+        # Where the tokenizer's files are missing, `transformers` makes up one that knows no text.
+        tokens = tokenizer.encode("a", add_special_tokens=False)
+        require(
+            tokens not in ([], [tokenizer.unk_token_id]),
+            f"The reward model {self._source} has no tokenizer. Save the one that it was trained with beside it.",
+        )
+        return tokenizer
 
     @cached_property
-    def _model(self) -> Any:
-        widened = self._device.type == "cpu"
-        dtype = torch.float32 if widened and not self._quantize else "auto"
+    def _model(self) -> PreTrainedModel:
+        """The classifier, which is loaded at first use. On a CPU it computes in float32."""
+        on_cpu = self._device.type == "cpu"
+        dtype: torch.dtype | str = "auto"
+        if on_cpu and not self._quantization:
+            dtype = torch.float32
+        # Loading may draw random numbers, which must not change the run's.
         with torch.random.fork_rng(devices=[]):
-            model, report = self._load(
-                AutoModelForSequenceClassification, dtype=dtype, use_kernels=False, output_loading_info=True
+            model, loading_info = self._load(
+                AutoModelForSequenceClassification.from_pretrained,
+                dtype=dtype,
+                use_kernels=False,
+                output_loading_info=True,
             )
-        missing = sorted(report["missing_keys"])
+        missing = sorted(loading_info["missing_keys"])
         require(not missing, f"The reward model {self._source} has no weights for {', '.join(missing[:3])}.")
-        if self._quantize:
-            quantize(model.requires_grad_(False), self._quantize)
-        return model.float().eval() if widened else model.eval()
+        if self._quantization:
+            model.requires_grad_(False)
+            quantize(model, self._quantization)
+        if on_cpu:
+            model = model.float()
+        return model.eval()
 
-    def _load(self, loader: Any, **options: Any) -> Any:
+    def _load(self, from_pretrained: Callable[..., T], **options: object) -> T:
+        """Load a part of the model at its pinned commit, and never run its repository's code."""
+        repository = self._repository
         try:
-            name, commit = self._repository.name, self._repository.commit
-            return loader.from_pretrained(name, revision=commit, trust_remote_code=False, **options)
+            return from_pretrained(repository.name, revision=repository.commit, trust_remote_code=False, **options)
         except (OSError, ValueError) as error:
             reason = str(error).strip().partition("\n")[0]
             raise InputError(f"--reward {self._source} does not load as a reward model: {reason}") from error
 
 
-def _chat(example: Example, reply: str) -> list[dict[str, Any]]:
-    prompt = example.prompt if isinstance(example.prompt, list) else [{"role": "user", "content": example.prompt}]
+def _model_source(source: str) -> str:
+    """Return the `model/` inside a run's folder, and any other source as it is."""
+    folder = Path(source)
+    if (folder / "model").is_dir() and not (folder / "config.json").exists():
+        return str(folder / "model")
+    return source
+
+
+def _chat(example: Example, reply: str) -> list[Message]:
+    """Return the prompt's messages followed by the reply. A string prompt becomes a user message."""
+    prompt = example.prompt
+    if not isinstance(prompt, list):
+        prompt = [{"role": "user", "content": prompt}]
     return with_reply(prompt, [{"role": "assistant", "content": reply}])
 
 
-def _batches(chats: Sequence[tuple[int, ...]], most_tokens: int) -> Iterator[Sequence[tuple[int, ...]]]:
-    """Runs of chats, sorted by length, that fit `most_tokens` when padded."""
-    start = 0
-    for stop in range(1, len(chats) + 1):
-        if stop == len(chats) or (stop + 1 - start) * len(chats[stop]) > most_tokens:
-            yield chats[start:stop]
-            start = stop
+def _batches(chats: Sequence[_ChatTokens], max_tokens: int) -> Iterator[list[_ChatTokens]]:
+    """Split chats, which are sorted by length, into batches that have at most `max_tokens` when padded.
+
+    A chat that is longer than that is a batch of its own.
+    """
+    batch: list[_ChatTokens] = []
+    for chat in chats:
+        padded_tokens = (len(batch) + 1) * len(chat)
+        if batch and padded_tokens > max_tokens:
+            yield batch
+            batch = []
+        batch.append(chat)
+    if batch:
+        yield batch

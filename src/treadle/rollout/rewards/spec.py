@@ -1,42 +1,61 @@
-"""Parsing `--reward` into named reward functions and reward models, each with its weight."""
+"""Parses `--reward` into named reward functions and reward models, each with its weight."""
 
 import math
 import re
-from collections.abc import Callable, Mapping
-from itertools import count
+from collections.abc import Callable, Container, Mapping
+from dataclasses import dataclass
 from numbers import Real
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple
 
 from treadle.errors import InputError, require
 from treadle.rollout.rewards.built_in import BUILT_IN
-from treadle.rollout.rewards.function import Function
-from treadle.rollout.rewards.model import RewardModel
+from treadle.rollout.rewards.function import RewardFunction
+from treadle.rollout.rewards.model import FrozenRewardModel
 from treadle.rollout.user_code import UserFiles
 
 _CHOICES = "exact[:COLUMN], number[:COLUMN], math[:COLUMN], regex:PATTERN, FILE.py:FUNCTION, or a reward model"
+_FILE_AND_FUNCTION = re.compile(r"(?P<file>.+\.py)(?::(?P<function>.*))?")
+_HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 
 
-class Term(NamedTuple):
-    reward: Function | RewardModel
+@dataclass(frozen=True)
+class WeightedReward:
+    """One term of the weighted sum that is a completion's reward."""
+
+    reward: RewardFunction | FrozenRewardModel
     weight: float
 
 
-def parse(spec: Any, files: UserFiles, load_model: Callable[[str], RewardModel]) -> dict[str, Term]:
-    """The terms of the sum, by the name that each is logged under. `spec` is one item or a list of them."""
-    items = spec if isinstance(spec, list | tuple) else [spec]
+def parse_rewards(
+    spec: object, files: UserFiles, load_model: Callable[[str], FrozenRewardModel]
+) -> dict[str, WeightedReward]:
+    """Return the rewards that `spec` names, by the name that each is logged under. It is one item or a list of them."""
+    items = [spec]
+    if isinstance(spec, list | tuple):
+        items = list(spec)
     require(spec is not None and items, f"No reward is given. Pass --reward with {_CHOICES}.")
-    terms: dict[str, Term] = {}
+    terms: dict[str, WeightedReward] = {}
     for item in items:
-        source, weight = _weighted(item)
-        reward = _load(source, files, load_model)
-        names = (reward.name if number == 1 else f"{reward.name}_{number}" for number in count(1))
-        terms[next(name for name in names if name not in terms)] = Term(reward, weight)
+        source, weight = _source_and_weight(item)
+        reward = _load_reward(source, files, load_model)
+        name = _unused_name(reward.name, taken=terms)
+        terms[name] = WeightedReward(reward=reward, weight=weight)
     return terms
 
 
-def _weighted(item: Any) -> tuple[Any, float]:
+def _unused_name(name: str, taken: Container[str]) -> str:
+    """Return the first of NAME, NAME_2, NAME_3 and so on that is not taken."""
+    candidate = name
+    number = 1
+    while candidate in taken:
+        number += 1
+        candidate = f"{name}_{number}"
+    return candidate
+
+
+def _source_and_weight(item: object) -> tuple[object, float]:
+    """Split an item of the form {name: REWARD, weight: 0.5}. Any other item has the weight 1."""
     if not isinstance(item, Mapping):
         return item, 1.0
     require(
@@ -44,24 +63,35 @@ def _weighted(item: Any) -> tuple[Any, float]:
         f"--reward has the item {dict(item)}. Write a reward with a weight as {{name: REWARD, weight: 0.5}}.",
     )
     weight = item.get("weight", 1.0)
+    is_number = isinstance(weight, Real) and not isinstance(weight, bool)
     require(
-        isinstance(weight, Real) and not isinstance(weight, bool) and math.isfinite(weight),
+        is_number and math.isfinite(weight),
         f"The weight of the reward {item['name']} is {weight!r}. It must be a finite number.",
     )
     return item["name"], float(weight)
 
 
-def _load(source: Any, files: UserFiles, load_model: Callable[[str], RewardModel]) -> Function | RewardModel:
+def _load_reward(
+    source: object, files: UserFiles, load_model: Callable[[str], FrozenRewardModel]
+) -> RewardFunction | FrozenRewardModel:
+    """Load a reward from a callable, a built-in's name, FILE.py:FUNCTION, or a reward model's folder or hub id."""
     if callable(source):
-        return Function.of(source)
+        return RewardFunction.from_callable(source)
     require(isinstance(source, str | PathLike), f"--reward has the item {source!r}. An item is {_CHOICES}.")
-    source = str(source)
-    kind, _, argument = source.partition(":")
-    if kind in BUILT_IN:
-        return BUILT_IN[kind](argument)
-    if match := re.fullmatch(r"(.+\.py)(?::(.*))?", source):
-        return Function.of(files.function(Path(match[1]).expanduser(), match[2] or ""), name=match[2])
-    folder = Path(source).expanduser()
-    if (source and folder.is_dir()) or re.fullmatch(r"\w[\w.-]*/[\w.-]+", source):  # a folder or a hub id
+    text = str(source)
+
+    name, _, argument = text.partition(":")
+    if name in BUILT_IN:
+        return BUILT_IN[name](argument)
+
+    match = _FILE_AND_FUNCTION.fullmatch(text)
+    if match:
+        file = Path(match["file"]).expanduser()
+        function = files.function(file, match["function"] or "")
+        return RewardFunction.from_callable(function, name=match["function"])
+
+    folder = Path(text).expanduser()
+    is_folder = text != "" and folder.is_dir()  # An empty path would stand for the working directory.
+    if is_folder or _HUB_ID.fullmatch(text):
         return load_model(str(folder))
-    raise InputError(f"--reward {source!r} is not a built-in, a Python file or a folder. Pass {_CHOICES}.")
+    raise InputError(f"--reward {text!r} is not a built-in, a Python file or a folder. Pass {_CHOICES}.")
