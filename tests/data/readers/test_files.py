@@ -51,6 +51,15 @@ def arrow(write):
     return sink.getvalue().to_pybytes()
 
 
+def zstd_with_long_window(content):
+    """Compress as `zstd --long=31` does when it reads from a pipe."""
+    parameters = zstandard.ZstdCompressionParameters(window_log=31)
+    compressor = zstandard.ZstdCompressor(compression_params=parameters).compressobj()
+    return compressor.compress(content) + compressor.flush()
+
+
+ZSTD_SKIPPABLE_FRAME = b"\x50\x2a\x4d\x18\x04\0\0\0size"
+
 FILES = {
     "clean.jsonl": jsonl(ROWS),
     "no-extension": jsonl(ROWS),
@@ -67,6 +76,8 @@ FILES = {
     "utf-16-no-mark.jsonl": jsonl(ROWS).encode("utf-16-le"),
     "rows.jsonl.gz": gzip.compress(jsonl(ROWS).encode()),
     "frames.jsonl.zst": b"".join(zstandard.compress(jsonl([row]).encode()) for row in ROWS),
+    "long-window.jsonl.zst": zstd_with_long_window(jsonl(ROWS).encode()),
+    "pzstd.jsonl.zst": ZSTD_SKIPPABLE_FRAME + zstandard.compress(jsonl(ROWS).encode()),
     "cp1252.csv": table(ROWS).encode("cp1252"),
     "excel-hint.csv": "sep=;\n" + table(ROWS, ";"),
     "title.csv": "Questions for May,\nExported,2024-05-01\n,\n" + table(ROWS) + ",\n",
@@ -212,6 +223,8 @@ UNREADABLE = {
     "cut.json": (json.dumps(ROWS, indent=1)[:-2], "line 13: the JSON ends before"),
     "cut.jsonl.gz": (gzip.compress(GOOD.encode())[:-12], "cannot be read"),
     "cut.jsonl.zst": (zstandard.compress(GOOD.encode())[:-5], "ends early"),
+    "cut-second-frame.jsonl.zst": ((zstandard.compress(GOOD.encode()) * 2)[:-5], "ends early"),
+    "damaged-second-frame.jsonl.zst": (zstandard.compress(GOOD.encode()) + b"not a frame", "cannot be read"),
     "cut.parquet": (FILES["rows.parquet"][:-20], "cannot be read as Parquet"),
     "book.xlsx": (b"PK\x03\x04rest", "is not text"),
     "pointer.parquet": ("version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),

@@ -4,6 +4,7 @@ import codecs
 import gzip
 import io
 import re
+import sys
 from collections.abc import Iterator
 from functools import partial
 from itertools import islice
@@ -38,22 +39,19 @@ class _BlockStream(io.RawIOBase):
 
 
 def _zstd_blocks(raw: IO[bytes]) -> Iterator[bytes]:
-    """A zstd stream's content. It raises where the stream is cut short, which the library's own reader does not."""
-    import zstandard
+    """Yield the content of a zstd file. Damage raises `OSError` or `EOFError`, as it does with gzip."""
+    if sys.version_info >= (3, 14):
+        from compression import zstd
+    else:
+        from backports import zstd
 
-    frame = None
-    # Small reads bound what one call can expand to.
-    while data := raw.read(4096):
-        while data:
-            frame = frame or zstandard.ZstdDecompressor(max_window_size=1 << 31).decompressobj()
-            try:
-                content = frame.decompress(data)
-            except zstandard.ZstdError as error:
-                raise OSError(str(error)) from None
-            yield from (content[start : start + _BLOCK] for start in range(0, len(content), _BLOCK))
-            frame, data = (None, frame.unused_data) if frame.eof else (frame, b"")
-    if frame:
-        raise EOFError("the compressed data ends early")
+    # The default window is too small for files that were written with `zstd --long=31`.
+    file = zstd.ZstdFile(raw, options={zstd.DecompressionParameter.window_log_max: 31})
+    try:
+        while block := file.read(_BLOCK):
+            yield block
+    except zstd.ZstdError as error:
+        raise OSError(str(error)) from None
 
 
 def _unless_mostly_blank(blocks: Iterator[bytes]) -> Iterator[bytes]:

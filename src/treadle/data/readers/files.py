@@ -143,5 +143,9 @@ class DataFile:
     def _reading(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, EOFError, UnicodeError, zlib.error) as error:
+        except EOFError:
+            raise InputError(
+                f"{self.name} cannot be read: the compressed data ends early. Copy or download the file again."
+            ) from None
+        except (OSError, UnicodeError, zlib.error) as error:
             raise InputError(f"{self.name} cannot be read: {getattr(error, 'strerror', None) or error}.") from None
