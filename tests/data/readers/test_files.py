@@ -66,6 +66,9 @@ FILES = {
     "lines.json": jsonl(ROWS),
     "array.jsonl": json.dumps(ROWS, indent=2),
     "one-line.json": json.dumps(ROWS),
+    "trailing-comma.json": json.dumps(ROWS)[:-1] + ",\n]",
+    "joined-arrays.json": json.dumps(ROWS[:1], indent=1) + "\n\ufeff" + json.dumps(ROWS[1:], indent=1),
+    "not-a-number.json": json.dumps([{**row, "score": float("nan")} for row in ROWS]),
     "wrapped.json": json.dumps({"version": 1, "data": ROWS}),
     "pretty-objects.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
     "blank-rows.jsonl": "\n \n" + jsonl(ROWS).replace("}\n", "}\n\n"),
@@ -221,6 +224,9 @@ UNREADABLE = {
     "twice.csv": ("question,answer,Answer\na,b,c\n", "two columns are named 'answer'"),
     "types.csv": ("body,type\na,b\nc,text\nd,e\n", "the columns are 'body', 'type'"),
     "cut.json": (json.dumps(ROWS, indent=1)[:-2], "line 13: the JSON ends before"),
+    "no-comma.json": (json.dumps(ROWS, indent=1).replace("},", "}"), "line 6: a comma is missing"),
+    "bare-word.json": (json.dumps(ROWS, indent=1).replace('"NA"', "NA"), "line 12: the JSON is not valid at 'NA"),
+    "deep.json": ("[\n{},\n" + "[" * 100_000, "line 3: the row is nested deeper"),
     "cut.jsonl.gz": (gzip.compress(GOOD.encode())[:-12], "cannot be read"),
     "cut.jsonl.zst": (zstandard.compress(GOOD.encode())[:-5], "ends early"),
     "cut-second-frame.jsonl.zst": ((zstandard.compress(GOOD.encode()) * 2)[:-5], "ends early"),
@@ -246,6 +252,15 @@ def test_a_row_past_the_size_limit_is_refused(read, tmp_path, monkeypatch, name)
     rows = [ROWS[0], {"question": "x" * 1000, "answer": "a"}]
     with pytest.raises(InputError, match="larger than the limit"):
         read("chat", saved(tmp_path, name, jsonl(rows) if name.endswith("l") else json.dumps(rows)))
+
+
+def test_a_json_file_past_its_size_limit_is_refused_before_its_end(read, tmp_path, monkeypatch):
+    monkeypatch.setattr(json_rows, "MAX_JSON_CHARACTERS", 200)
+    # A reader that went on to the end would complain of the missing last bytes instead.
+    content = gzip.compress(json.dumps(ROWS * 30_000, ensure_ascii=False).encode())[:-4]
+    with pytest.raises(InputError, match=r"rows\.json\.gz is larger than the limit of 200 .* Save it as JSON Lines"):
+        read("chat", saved(tmp_path, "rows.json.gz", content))
+    assert read("chat", saved(tmp_path, "rows.jsonl", jsonl(ROWS * 3))) == chats(ROWS * 3)
 
 
 def test_a_bad_byte_in_plain_text_is_refused_with_its_line(read, tmp_path):

@@ -1,4 +1,4 @@
-"""Rows from JSON Lines and from JSON, read a little at a time so that each has a line number."""
+"""Reads the rows of JSON Lines and JSON files, each with the number of its line."""
 
 import json
 import re
@@ -7,6 +7,8 @@ from typing import Any, TextIO
 
 from treadle.data.readers.rows import MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, BadRow, Row, plain_name
 from treadle.errors import InputError
+
+MAX_JSON_CHARACTERS = 2_000_000_000  # for a file that is not JSON Lines
 
 _BLOCK = 1 << 20
 _DECODER = json.JSONDecoder(strict=False)  # a raw tab inside a string has only one meaning
@@ -70,17 +72,90 @@ def json_lines(text: TextIO, name: str) -> Iterator[Row]:
 
 
 def json_values(text: TextIO, name: str, known: Collection[str]) -> Iterator[Row]:
-    """The items of an array, or objects that follow one another, or the array in a wrapper such as {"data": [...]}."""
-    scanner = _Scanner(text, name)
-    while character := scanner.peek():
-        if character == "[":
-            yield from scanner.items()
+    """Yield the items of an array, objects that follow one another, or the items of a wrapper like {"data": [...]}."""
+    document = _read_whole(text, name)
+    line = 1
+    counted_to = 0
+    try:
+        for start, value, in_array in _decode_values(document):
+            line += document.count("\n", counted_to, start)
+            counted_to = start
+            if in_array or (key := _wrapped(value, known)) is None:
+                yield Row(f"{name}, line {line}", value)
+                continue
+            for number, item in enumerate(value[key], start=1):
+                yield Row(f"{name}, item {number} of {key!r}", item)
+    except _BrokenDocument as error:
+        line += document.count("\n", counted_to, error.position)
+        raise InputError(f"{name}, line {line}: {error}. Fix the file: the rows after this cannot be found.") from None
+
+
+def _read_whole(text: TextIO, name: str) -> str:
+    """Return all of a JSON file's text, or refuse the file as soon as it passes the limit."""
+    blocks = []
+    size = 0
+    while block := text.read(_BLOCK):
+        size += len(block)
+        if size > MAX_JSON_CHARACTERS:
+            raise InputError(
+                f"{name} is larger than the limit of {MAX_JSON_CHARACTERS:,} characters for a JSON file, which is "
+                "read into memory whole. Save it as JSON Lines, with one row on each line."
+            )
+        blocks.append(block)
+    return "".join(blocks)
+
+
+class _BrokenDocument(Exception):
+    """A JSON file cannot be read past `position`. The message is the cause."""
+
+    def __init__(self, cause: str, position: int) -> None:
+        super().__init__(cause)
+        self.position = position
+
+
+def _decode_values(document: str) -> Iterator[tuple[int, Any, bool]]:
+    """Yield each top-level value, or item of a top-level array, as its position, itself and whether it is an item.
+
+    `json.loads` would not tell where an item starts, and an error about a row must name its line.
+    """
+    position = _skip_padding(document, 0)
+    while position < len(document):
+        if not document.startswith("[", position):
+            value, end = _decode_value(document, position)
+            yield position, value, False
+            position = _skip_padding(document, end)
             continue
-        row = scanner.row()
-        if (key := _wrapped(row.value, known)) is None:
-            yield row
-        else:
-            yield from (Row(f"{name}, item {n} of {key!r}", item) for n, item in enumerate(row.value[key], 1))
+        position = _skip_padding(document, position + 1)
+        while not document.startswith("]", position):
+            value, end = _decode_value(document, position)
+            yield position, value, True
+            position = _skip_padding(document, end)
+            if document.startswith(",", position):
+                position = _skip_padding(document, position + 1)
+            elif position < len(document) and document[position] != "]":
+                raise _BrokenDocument("a comma is missing before this item", position)
+        position = _skip_padding(document, position + 1)
+
+
+def _decode_value(document: str, start: int) -> tuple[Any, int]:
+    """Return the JSON value that begins at `start`, and the position after it."""
+    try:
+        value, end = _DECODER.raw_decode(document, start)
+    except json.JSONDecodeError as error:
+        raise _BrokenDocument(_cause(error), error.pos) from None
+    except (ValueError, RecursionError) as error:
+        raise _BrokenDocument(_cause(error), start) from None
+    if end - start > MAX_ROW_CHARACTERS:
+        raise _BrokenDocument(TOO_LARGE, start)
+    return value, end
+
+
+def _skip_padding(document: str, start: int) -> int:
+    """Return the position of the next character that is not padding, or else the document's length."""
+    match = _VISIBLE.search(document, start)
+    if match is None:
+        return len(document)
+    return match.start()
 
 
 def _wrapped(value: Any, known: Collection[str]) -> str | None:
@@ -90,64 +165,3 @@ def _wrapped(value: Any, known: Collection[str]) -> str | None:
     if len(lists) > 1:
         return None
     return next((key for key in lists if not {"role", "from"}.intersection(map(plain_name, value[key][0]))), None)
-
-
-class _Scanner:
-    """Parses JSON values one at a time from a text stream, counting lines."""
-
-    def __init__(self, text: TextIO, name: str) -> None:
-        self.text, self.name = text, name
-        self.buffer, self.at, self.line = "", 0, 1
-
-    def peek(self) -> str:
-        """The next character that is not padding; empty at the end."""
-        while not (match := _VISIBLE.search(self.buffer, self.at)):
-            self._advance(len(self.buffer))
-            if not self._read():
-                return ""
-        self._advance(match.start())
-        return match.group()
-
-    def items(self) -> Iterator[Row]:
-        self.at += 1
-        while (character := self.peek()) != "]":
-            if not character:
-                raise self._refusal(self.line, "the JSON ends before its brackets close")
-            yield self.row()
-            if (character := self.peek()) == ",":
-                self.at += 1
-            elif character not in ("]", ""):
-                raise self._refusal(self.line, "a comma is missing before this item")
-        self.at += 1
-
-    def row(self) -> Row:
-        while True:
-            try:
-                value, end = _DECODER.raw_decode(self.buffer, self.at)
-            except json.JSONDecodeError as error:
-                cut_off = error.msg.startswith("Unterminated string") or error.pos > len(self.buffer) - 16
-                if cut_off and len(self.buffer) - self.at > MAX_ROW_CHARACTERS:
-                    raise self._refusal(self.line, TOO_LARGE) from None
-                line = self.line + self.buffer.count("\n", self.at, error.pos)
-                if not (cut_off and self._read()):
-                    raise self._refusal(line, _cause(error)) from None
-            except (ValueError, RecursionError) as error:
-                raise self._refusal(self.line, _cause(error)) from None
-            else:
-                row = Row(f"{self.name}, line {self.line}", value)
-                self._advance(end)
-                return row
-
-    def _advance(self, to: int) -> None:
-        self.line += self.buffer.count("\n", self.at, to)
-        self.at = to
-
-    def _read(self) -> bool:
-        # Doubling keeps a huge row linear, though each try parses it from its start.
-        held = len(self.buffer) - self.at
-        more = self.text.read(max(_BLOCK, min(held, MAX_ROW_CHARACTERS - held)))
-        self.buffer, self.at = self.buffer[self.at :] + more, 0
-        return bool(more)
-
-    def _refusal(self, line: int, cause: str) -> InputError:
-        return InputError(f"{self.name}, line {line}: {cause}. Fix the file: the rows after this cannot be found.")
