@@ -1,1 +1,1 @@
-"""From files, hub data sets and Python objects to rows."""
+"""Reads rows from files, hub data sets and Python objects."""

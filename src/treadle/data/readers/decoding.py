@@ -6,36 +6,57 @@ import io
 import re
 import sys
 from collections.abc import Iterator
-from functools import partial
-from itertools import islice
 from pathlib import Path
-from typing import IO, Any, TextIO
+from typing import IO, TYPE_CHECKING, TextIO
 
 from treadle.data.readers.rows import MAX_ROW_CHARACTERS
 
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
+
 _BLOCK = 1 << 16
-_BLANK = b" \t\n\r\f\v\0,;|"  # with the separators of a table's empty rows, and the zero bytes of UTF-16
-_ASCII_BLOCKS = 4096  # past this much plain ASCII a file is taken for UTF-8, so that a huge one is not read twice
-_UNICODE = ("utf-16", "utf-16-le", "utf-16-be", "utf-32")
-_ENCODINGS = (*_UNICODE, *(f"cp{page}" for page in range(1250, 1259)), "cp932", "cp949", "cp950", "gb18030")
-# The middle of a long run of ASCII, which would drown a few foreign words. Fours keep UTF-16 and UTF-32 aligned.
-_ASCII_FILLER = re.compile(rb"(?<=[\x01-\x7f]{48})(?:[\x01-\x7f]{4})+(?=[\x01-\x7f]{48})")
+_GZIP_MAGIC = b"\x1f\x8b"
+_ZSTD_MAGICS = (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")  # a frame, and the skippable frame that pzstd writes first
+_BLANK_BYTES = b" \t\n\r\f\v\0,;|"  # white space, the zero bytes of UTF-16, and the separators of a table's empty rows
+
+# A file that starts with this many blocks of ASCII is taken for UTF-8, so that a huge file is not read twice.
+_MAX_ASCII_BLOCKS = 4096
+_UNICODE_ENCODINGS = ("utf-16", "utf-16-le", "utf-16-be", "utf-32")
+_WINDOWS_ENCODINGS = ("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp1258")
+_EAST_ASIAN_ENCODINGS = ("cp932", "cp949", "cp950", "gb18030")
+_ENCODINGS = _UNICODE_ENCODINGS + _WINDOWS_ENCODINGS + _EAST_ASIAN_ENCODINGS
+# This matches the middle of a long run of ASCII, in fours so that UTF-16 and UTF-32 stay aligned without it.
+_LONG_ASCII_RUN = re.compile(rb"(?<=[\x01-\x7f]{48})(?:[\x01-\x7f]{4})+(?=[\x01-\x7f]{48})")
 
 
-class _BlockStream(io.RawIOBase):
-    """A readable file made of an iterator's blocks."""
+def as_text(raw: IO[bytes], encoding: str) -> TextIO:
+    """Open the file as text, with no byte-order mark and with a line feed at the end of each line.
 
-    def __init__(self, blocks: Iterator[bytes]) -> None:
-        self._blocks, self._rest = blocks, memoryview(b"")
+    A byte that is not valid in the encoding becomes a lone surrogate, which `check_text` refuses with its row.
+    """
+    if codecs.lookup(encoding).name == "utf-8":
+        encoding = "utf-8-sig"
+    return io.TextIOWrapper(decompressed(raw), encoding=encoding, errors="surrogateescape")
 
-    def readable(self) -> bool:
-        return True
 
-    def readinto(self, buffer: Any) -> int:
-        self._rest = self._rest or memoryview(next(self._blocks, b""))
-        size = min(len(buffer), len(self._rest))
-        buffer[:size], self._rest = self._rest[:size], self._rest[size:]
-        return size
+def decompressed(raw: IO[bytes]) -> IO[bytes]:
+    """Return the content of a seekable file. Its first bytes, not its name, decide whether it is compressed."""
+    magic = raw.read(4)
+    raw.seek(0)
+    if magic.startswith(_GZIP_MAGIC):
+        blocks = _gzip_blocks(raw)
+    elif magic in _ZSTD_MAGICS:
+        blocks = _zstd_blocks(raw)
+    else:
+        return raw
+    stream = _BlockStream(_refuse_blank_expansion(blocks))
+    return io.BufferedReader(stream, buffer_size=_BLOCK)
+
+
+def _gzip_blocks(raw: IO[bytes]) -> Iterator[bytes]:
+    file = gzip.GzipFile(fileobj=raw)
+    while block := file.read(_BLOCK):
+        yield block
 
 
 def _zstd_blocks(raw: IO[bytes]) -> Iterator[bytes]:
@@ -54,61 +75,86 @@ def _zstd_blocks(raw: IO[bytes]) -> Iterator[bytes]:
         raise OSError(str(error)) from None
 
 
-def _unless_mostly_blank(blocks: Iterator[bytes]) -> Iterator[bytes]:
-    """The same blocks, or an error if a small file expands to gigabytes that hold no rows.
+def _refuse_blank_expansion(blocks: Iterator[bytes]) -> Iterator[bytes]:
+    """Yield the same blocks, but raise `OSError` if a small file expands to gigabytes that hold no rows.
 
     Blank blocks are held back until something follows them, so the error comes before any time goes into parsing them.
     """
-    held, blank, other = [], 0, 0
+    pending = []
+    blank_bytes = 0
+    content_bytes = 0
     for block in blocks:
-        held.append(block)
-        if block.lstrip(_BLANK):
-            other += len(block)
-            yield from held
-            held.clear()
-        elif (blank := blank + len(block)) > max(MAX_ROW_CHARACTERS, other):
+        pending.append(block)
+        if block.lstrip(_BLANK_BYTES):
+            content_bytes += len(block)
+            yield from pending
+            pending.clear()
+            continue
+        blank_bytes += len(block)
+        if blank_bytes > max(MAX_ROW_CHARACTERS, content_bytes):
             raise OSError(
                 f"it expands to more than {MAX_ROW_CHARACTERS:,} bytes of white space or empty rows. "
                 "Remove them, or decompress the file"
             )
-    yield from held
+    yield from pending
 
 
-def decompressed(raw: IO[bytes]) -> Any:
-    """The content of a seekable file, whatever its name says about compression."""
-    magic = raw.read(4)
-    raw.seek(0)
-    if magic[:2] == b"\x1f\x8b":
-        blocks: Iterator[bytes] = iter(partial(gzip.GzipFile(fileobj=raw).read, _BLOCK), b"")
-    elif magic in (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18"):
-        blocks = _zstd_blocks(raw)
-    else:
-        return raw
-    return io.BufferedReader(_BlockStream(_unless_mostly_blank(blocks)), _BLOCK)
+class _BlockStream(io.RawIOBase):
+    """A readable file whose bytes come from an iterator of blocks."""
+
+    def __init__(self, blocks: Iterator[bytes]) -> None:
+        self._blocks = blocks
+        self._unread = memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: "WriteableBuffer") -> int:
+        if not self._unread:
+            self._unread = memoryview(next(self._blocks, b""))
+        target = memoryview(buffer)
+        size = min(len(target), len(self._unread))
+        target[:size] = self._unread[:size]
+        self._unread = self._unread[size:]
+        return size
 
 
 def detect_encoding(path: Path) -> str | None:
-    """The encoding of a text file, or None if it is not text."""
-    with path.open("rb") as raw:
-        stream = decompressed(raw)
-        blocks = islice(iter(lambda: stream.read(_BLOCK), b""), _ASCII_BLOCKS)
-        sample = next((block for block in blocks if not block.isascii() or b"\0" in block), b"") + stream.read(_BLOCK)
-    if _is_utf8(sample):
+    """Return the encoding of a text file, or None if the file is not text."""
+    sample = _non_ascii_sample(path)
+    if _is_mostly_utf8(sample):
         return "utf-8"
+
     import chardet
 
-    return chardet.detect(_ASCII_FILLER.sub(b"", sample), include_encodings=_ENCODINGS, compat_names=False)["encoding"]
+    # chardet weighs ASCII as evidence too, and would read a few Russian rows among English ones as cp1252.
+    sample = _LONG_ASCII_RUN.sub(b"", sample)
+    result = chardet.detect(sample, include_encodings=_ENCODINGS, compat_names=False)
+    return result["encoding"]
 
 
-def _is_utf8(sample: bytes) -> bool:
-    """Damaged UTF-8 counts, so that its bad rows are refused one by one and the others are not garbled."""
-    text = codecs.getincrementaldecoder("utf-8")("ignore").decode(sample)
-    invalid, non_ascii = len(sample) - len(text.encode()), len(text) - len(text.encode("ascii", "ignore"))
-    return invalid <= non_ascii and sample.count(0) <= len(sample) // 100 + 2
+def _non_ascii_sample(path: Path) -> bytes:
+    """Return two blocks of the file, starting at the first block that is not plain ASCII."""
+    with path.open("rb") as raw:
+        stream = decompressed(raw)
+        for _ in range(_MAX_ASCII_BLOCKS):
+            block = stream.read(_BLOCK)
+            if not block:
+                break
+            if not block.isascii() or b"\0" in block:
+                return block + stream.read(_BLOCK)
+        return stream.read(_BLOCK)
 
 
-def as_text(raw: IO[bytes], encoding: str) -> TextIO:
-    """The file's text, with no byte-order mark and every line ending in a line feed."""
-    if codecs.lookup(encoding).name == "utf-8":
-        encoding = "utf-8-sig"
-    return io.TextIOWrapper(decompressed(raw), encoding=encoding, errors="surrogateescape")
+def _is_mostly_utf8(sample: bytes) -> bool:
+    """Return whether the sample is UTF-8, even with a few damaged bytes.
+
+    One damaged byte makes chardet rule UTF-8 out, which would garble every good row instead of refusing the bad one.
+    """
+    # UTF-16 and UTF-32 can be valid UTF-8 as well, but they are full of zero bytes.
+    if sample.count(0) > len(sample) // 100 + 2:
+        return False
+    text = sample.decode("utf-8", errors="ignore")
+    invalid_bytes = len(sample) - len(text.encode())
+    non_ascii_characters = len(text) - len(text.encode("ascii", errors="ignore"))
+    return invalid_bytes <= non_ascii_characters

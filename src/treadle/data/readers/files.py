@@ -6,13 +6,13 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from treadle.data.formats.columns import known_names
 from treadle.data.options import DataOptions
 from treadle.data.readers.csv_rows import csv_rows
 from treadle.data.readers.decoding import as_text, decompressed, detect_encoding
-from treadle.data.readers.json_rows import json_lines, json_values, one_row_a_line
+from treadle.data.readers.json_rows import is_json_lines, json_lines_rows, json_rows
 from treadle.data.readers.rows import BadRow, PlainText, Row, check_text, plain_name
 from treadle.errors import InputError
 
@@ -31,116 +31,144 @@ FORMATS = {
     ".text": "text",
     ".md": "text",
 }
-_COMPRESSED = (".gz", ".gzip", ".zst", ".zstd")
-_MAGIC = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow"}
-_ARCHIVES = (b"PK\x03\x04", b"\xfd7zXZ", b"BZh9", b"%PDF", b"\xd0\xcf\x11\xe0")
-_HEAD = 1 << 20
+_COMPRESSION_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd")
+_SEPARATORS = {"csv": ",", "tsv": "\t"}
+
+# A magic number is the bytes that every file of a format starts with.
+_PARQUET_MAGIC = b"PAR1"
+_ARROW_FILE_MAGIC = b"ARROW1"
+_ARROW_STREAM_MAGIC = b"\xff\xff\xff\xff"
+_GIT_LFS_MAGIC = b"version https://git-lfs"
+_UNSUPPORTED_MAGICS = (b"PK\x03\x04", b"\xfd7zXZ", b"BZh9", b"%PDF", b"\xd0\xcf\x11\xe0")  # zip, xz, bzip2, PDF, .xls
+_MAGIC_BYTES = 64
+
+_HEAD_CHARACTERS = 1 << 20  # this much of a file decides its format, separator and header
 _TEXT_BLOCK = 1 << 14
 
 
 def format_of(path: Path) -> str | None:
-    """The file format that the name's suffix stands for."""
-    return FORMATS.get((Path(path.stem) if path.suffix.lower() in _COMPRESSED else path).suffix.lower())
-
-
-def _sniffed(head: str, file_format: str | None, columns: Collection[str]) -> str:
-    """The format of a file with no known suffix, or a text suffix, which spreadsheets also give to tables."""
-    first = head.lstrip().partition("\n")[0]
-    if "".join(head[:200].split()).startswith(('{"', '[{"')):
-        return "json" if file_format is None or columns or one_row_a_line(head, named_so=False) else "text"
-    if any(plain_name(cell.strip('"')) in columns for cell in re.split("[\t,;|]", first[:1000])):
-        return "tsv" if "\t" in first else "csv"
-    return "text"
+    """Return the format that a file's suffix stands for, looking past a suffix of compression such as `.gz`."""
+    if path.suffix.lower() in _COMPRESSION_SUFFIXES:
+        path = Path(path.stem)
+    return FORMATS.get(path.suffix.lower())
 
 
 class DataFile:
     """One file of a data source."""
 
     def __init__(self, path: Path, options: DataOptions) -> None:
-        self.path, self.name, self._options = path.absolute(), str(path), options
-        self.folder, self._encoding = self.path.parent, options.encoding  # its images' paths start from the folder
+        self.path = path.absolute()
+        self.name = str(path)
+        self.folder = self.path.parent  # the paths of images in the rows are relative to this
+        self._options = options
         self._raw: IO[bytes] | None = None
-        with self._reading():
+        with self._explain_read_errors():
             status = path.stat()
-        self.size, self._modified = status.st_size, status.st_mtime_ns
+        self.size = status.st_size
+        self._modified_ns = status.st_mtime_ns
+        self._encoding = options.encoding
 
     def changed(self) -> bool:
-        """Whether the file has been written to since it was found."""
-        with self._reading():
+        """Return whether the file has been written to since it was found."""
+        with self._explain_read_errors():
             status = self.path.stat()
-        return (status.st_size, status.st_mtime_ns) != (self.size, self._modified)
+        return status.st_size != self.size or status.st_mtime_ns != self._modified_ns
 
     def progress(self) -> int:
-        """How many bytes of `size` have been read."""
-        return self._raw.tell() if self._raw and not self._raw.closed else self.size
+        """Return how many of the file's `size` bytes have been read."""
+        if self._raw is None or self._raw.closed:
+            return self.size
+        return self._raw.tell()
 
     def rows(self, documents: bool = False) -> Iterator[Row]:
-        """The file's rows. `documents` says whether the task takes plain text."""
-        for row in self._rows(documents):
-            known = self._options.encoding or self._encoding in (None, "utf-8")
-            yield row if known else replace(row, detected=self._encoding)
-
-    def _rows(self, documents: bool) -> Iterator[Row]:
-        with self._reading(), self.path.open("rb") as raw:
+        """Yield the file's rows. `documents` says whether the task can train on a plain text file."""
+        with self._explain_read_errors(), self.path.open("rb") as raw:
             self._raw = raw
-            start = decompressed(raw).read(64)
+            magic = decompressed(raw).read(_MAGIC_BYTES)
             raw.seek(0)
-            file_format = next((name for magic, name in _MAGIC.items() if start.startswith(magic)), None)
-            file_format = file_format or format_of(self.path)
-            if start.startswith(b"version https://git-lfs"):
+            if magic.startswith(_GIT_LFS_MAGIC):
                 raise InputError(f"{self.name} is a Git LFS pointer, not the data. Run `git lfs pull`.")
+            file_format = _format_from_magic(magic) or format_of(self.path)
             if file_format in ("parquet", "arrow"):
-                yield from self._arrow_rows(decompressed(raw), file_format, seekable=start.startswith(b"ARROW1"))
+                yield from self._columnar_rows(raw, file_format, magic)
                 return
-            self._encoding = None if start.startswith(_ARCHIVES) else self._encoding or detect_encoding(self.path)
-            if self._encoding is None:
-                raise InputError(f"{self.name} is not text, Parquet or Arrow. Save it as JSON Lines or CSV.")
-            with self.path.open("rb") as again:
-                head = as_text(again, self._encoding).read(_HEAD)
-            text = as_text(raw, self._encoding)
-            known = known_names(self._options)
-            if file_format in (None, "text"):
-                # Where it can be a document, a first line that looks like a header is too little to go by.
-                file_format = _sniffed(head, file_format, () if documents else known)
-            if file_format == "text":
-                yield Row(self.name, PlainText(self._blocks(text)))
-            elif file_format in ("csv", "tsv"):
-                yield from csv_rows(text, head, self.name, "," if file_format == "csv" else "\t", known)
-            elif one_row_a_line(head, named_so=file_format == "jsonl"):
-                yield from json_lines(text, self.name)
-            else:
-                yield from json_values(text, self.name, known)
 
-    def _blocks(self, text: IO[str]) -> Iterator[str]:
-        line = 1
-        with self._reading():
+            encoding = self._find_encoding(magic)
+            rows = self._text_rows(raw, file_format, encoding=encoding, documents=documents)
+            if self._options.encoding or encoding == "utf-8":
+                yield from rows
+                return
+            for row in rows:
+                yield replace(row, detected_encoding=encoding)
+
+    def _find_encoding(self, magic: bytes) -> str:
+        """Return the encoding that the user named, or else detect it once. Refuse a file that is not text."""
+        if not magic.startswith(_UNSUPPORTED_MAGICS):
+            self._encoding = self._encoding or detect_encoding(self.path)
+            if self._encoding:
+                return self._encoding
+        raise InputError(f"{self.name} is not text, Parquet or Arrow. Save it as JSON Lines or CSV.")
+
+    def _text_rows(self, raw: IO[bytes], file_format: str | None, *, encoding: str, documents: bool) -> Iterator[Row]:
+        """Yield the rows of a JSON Lines, JSON, CSV or TSV file, or a plain text file as one row."""
+        with self.path.open("rb") as second_handle:
+            head = as_text(second_handle, encoding).read(_HEAD_CHARACTERS)
+        text = as_text(raw, encoding)
+        known_columns = known_names(self._options)
+        if file_format in (None, "text"):
+            file_format = _format_from_content(
+                head, named_as_text=file_format == "text", documents=documents, known_columns=known_columns
+            )
+
+        if file_format == "text":
+            yield Row(self.name, PlainText(self._text_blocks(text)))
+        elif file_format in _SEPARATORS:
+            separator = _SEPARATORS[file_format]
+            yield from csv_rows(text, self.name, head=head, separator=separator, known_columns=known_columns)
+        elif is_json_lines(head, named_as_json_lines=file_format == "jsonl"):
+            yield from json_lines_rows(text, self.name)
+        else:
+            yield from json_rows(text, self.name, known_columns)
+
+    def _text_blocks(self, text: IO[str]) -> Iterator[str]:
+        """Yield a plain text file in blocks, and refuse it at the first byte that is not valid in its encoding."""
+        first_line = 1
+        with self._explain_read_errors():
             while block := text.read(_TEXT_BLOCK):
-                for offset, part in enumerate(() if block.isascii() else block.split("\n")):
-                    try:
-                        check_text(part)
-                    except BadRow as error:
-                        remedy = "Fix it, or name the encoding with --data.encoding."
-                        raise InputError(f"{self.name}, line {line + offset}: {error}. {remedy}") from None
-                line += block.count("\n")
+                if not block.isascii():
+                    self._check_lines(block, first_line)
+                first_line += block.count("\n")
                 yield block
 
-    def _arrow_rows(self, stream: Any, file_format: str, seekable: bool) -> Iterator[Row]:
+    def _check_lines(self, block: str, first_line: int) -> None:
+        for number, line in enumerate(block.split("\n"), start=first_line):
+            try:
+                check_text(line)
+            except BadRow as error:
+                remedy = "Fix it, or name the encoding with --data.encoding."
+                raise InputError(f"{self.name}, line {number}: {error}. {remedy}") from None
+
+    def _columnar_rows(self, raw: IO[bytes], file_format: str, magic: bytes) -> Iterator[Row]:
+        """Yield the rows of a Parquet or Arrow file."""
         import pyarrow as pa
 
         from treadle.data.readers.arrow_rows import arrow_rows, parquet_rows
 
+        stream = decompressed(raw)
+        random_access = file_format == "parquet" or magic.startswith(_ARROW_FILE_MAGIC)
         try:
-            if stream is not self._raw and (file_format == "parquet" or seekable):
+            if random_access and not stream.seekable():
                 stream = pa.BufferReader(stream.read())
             if file_format == "parquet":
-                yield from parquet_rows(stream, self.name, self._options.skip_bad_rows)
+                yield from parquet_rows(stream, self.name, skip_bad_rows=self._options.skip_bad_rows)
             else:
-                yield from arrow_rows(stream, self.name, seekable)
+                yield from arrow_rows(stream, self.name, random_access=random_access)
         except pa.ArrowException as error:
             raise InputError(f"{self.name} cannot be read as {file_format.title()}: {error}") from None
 
     @contextmanager
-    def _reading(self) -> Iterator[None]:
+    def _explain_read_errors(self) -> Iterator[None]:
+        """Turn an error from opening, decompressing or decoding the file into an `InputError` that names the file."""
         try:
             yield
         except EOFError:
@@ -148,4 +176,34 @@ class DataFile:
                 f"{self.name} cannot be read: the compressed data ends early. Copy or download the file again."
             ) from None
         except (OSError, UnicodeError, zlib.error) as error:
-            raise InputError(f"{self.name} cannot be read: {getattr(error, 'strerror', None) or error}.") from None
+            cause = getattr(error, "strerror", None) or error
+            raise InputError(f"{self.name} cannot be read: {cause}.") from None
+
+
+def _format_from_magic(magic: bytes) -> str | None:
+    """Return "parquet" or "arrow" if a file's first bytes show that format."""
+    if magic.startswith(_PARQUET_MAGIC):
+        return "parquet"
+    if magic.startswith((_ARROW_FILE_MAGIC, _ARROW_STREAM_MAGIC)):
+        return "arrow"
+    return None
+
+
+def _format_from_content(head: str, *, named_as_text: bool, documents: bool, known_columns: Collection[str]) -> str:
+    """Return the format of a file with an unknown suffix, or with a suffix like `.txt`, which tables have too."""
+    start = "".join(head[:200].split())
+    if start.startswith(('{"', '[{"')):
+        # A document may open with a JSON example, so it takes JSON Lines to overrule the file's name.
+        if named_as_text and documents and not is_json_lines(head, named_as_json_lines=False):
+            return "text"
+        return "json"
+    if documents:  # a document's first line can look like a header by chance
+        return "text"
+
+    first_line = head.lstrip().partition("\n")[0]
+    cells = re.split("[\t,;|]", first_line[:1000])
+    if not any(plain_name(cell.strip('"')) in known_columns for cell in cells):
+        return "text"
+    if "\t" in first_line:
+        return "tsv"
+    return "csv"

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Collection, Iterator
-from typing import Any, TextIO
+from typing import TextIO
 
 from treadle.data.readers.rows import MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, BadRow, Row, plain_name
 from treadle.errors import InputError
@@ -12,11 +12,11 @@ MAX_JSON_CHARACTERS = 2_000_000_000  # for a file that is not JSON Lines
 
 _BLOCK = 1 << 20
 _DECODER = json.JSONDecoder(strict=False)  # a raw tab inside a string has only one meaning
-_PADDING = " \t\n\r\ufeff\x1a"  # with the marks that joining Windows files leaves behind
+_PADDING = " \t\n\r\ufeff\x1a"  # white space, and the marks that joining Windows files leaves behind
 _VISIBLE = re.compile(f"[^{_PADDING}]")
 
 
-def parse_json(text: str) -> Any:
+def parse_json(text: str) -> object:
     """Parse JSON text, or raise `BadRow` with the cause in plain words."""
     try:
         return _DECODER.decode(text)
@@ -24,30 +24,42 @@ def parse_json(text: str) -> Any:
         raise BadRow(_cause(error)) from None
 
 
-def _cause(error: Exception) -> str:
+def _cause(error: ValueError | RecursionError) -> str:
+    """Put an error of the `json` module in plain words."""
     if isinstance(error, RecursionError):
         return TOO_DEEP
     if not isinstance(error, json.JSONDecodeError):
         return f"the JSON is not valid ({error})"
     if error.msg.startswith("Unterminated string"):
         return "the JSON ends inside a string"
-    if error.pos >= len(error.doc.rstrip()):
+    if _skip_padding(error.doc, error.pos) == len(error.doc):
         return "the JSON ends before its brackets close"
-    return f"the JSON is not valid at {error.doc[error.pos : error.pos + 20]!r} ({error.msg})"
+    excerpt = error.doc[error.pos : error.pos + 20]
+    return f"the JSON is not valid at {excerpt!r} ({error.msg})"
 
 
-def one_row_a_line(head: str, named_so: bool) -> bool:
-    """Whether a file that starts with `head` is JSON Lines. Names are often wrong, so they only break ties."""
-    first, second, *_ = [*[line for line in head.split("\n", 200) if line.strip(_PADDING)][:2], "", ""]
-    first = first.strip(_PADDING)
-    if _parses(first):
-        return bool(second)
+def is_json_lines(head: str, *, named_as_json_lines: bool) -> bool:
+    """Return whether a file that starts with `head` is JSON Lines. Names are often wrong, so they only break ties."""
+    first, second = _first_two_lines(head)
+    if _is_json(first):
+        return bool(second)  # a file of one line may be an array or a wrapper of rows
     if first.startswith("[") or first == "{":
         return False
-    return named_so or (second.startswith("{") and _parses(second))
+    # The first line is a broken row, or the start of an object that spans several lines.
+    if named_as_json_lines:
+        return True
+    return second.startswith("{") and _is_json(second)
 
 
-def _parses(text: str) -> bool:
+def _first_two_lines(head: str) -> tuple[str, str]:
+    """Return the first two lines that are not blank, with the empty string for a line that is missing."""
+    lines = (line for line in head.split("\n") if line.strip(_PADDING))
+    first = next(lines, "")
+    second = next(lines, "")
+    return first.strip(_PADDING), second
+
+
+def _is_json(text: str) -> bool:
     try:
         parse_json(text)
     except BadRow:
@@ -55,23 +67,28 @@ def _parses(text: str) -> bool:
     return True
 
 
-def json_lines(text: TextIO, name: str) -> Iterator[Row]:
-    """One row for each line that is not blank."""
-    for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
+def json_lines_rows(text: TextIO, name: str) -> Iterator[Row]:
+    """Yield a row for each line of a JSON Lines file that is not blank."""
+    number = 0
+    while line := text.readline(MAX_ROW_CHARACTERS + 1):
+        number += 1
         where = f"{name}, line {number}"
         if len(line) > MAX_ROW_CHARACTERS:
             yield Row(where, BadRow(TOO_LARGE))
-            while line and not line.endswith("\n"):
+            while line and not line.endswith("\n"):  # skip the rest of the line without holding it in memory
                 line = text.readline(_BLOCK)
-        elif line := line.strip(_PADDING):
-            try:
-                value = parse_json(line)
-            except BadRow as error:
-                value = error
-            yield Row(where, value)
+            continue
+        line = line.strip(_PADDING)
+        if not line:
+            continue
+        try:
+            value = parse_json(line)
+        except BadRow as error:
+            value = error
+        yield Row(where, value)
 
 
-def json_values(text: TextIO, name: str, known: Collection[str]) -> Iterator[Row]:
+def json_rows(text: TextIO, name: str, known_columns: Collection[str]) -> Iterator[Row]:
     """Yield the items of an array, objects that follow one another, or the items of a wrapper like {"data": [...]}."""
     document = _read_whole(text, name)
     line = 1
@@ -80,7 +97,11 @@ def json_values(text: TextIO, name: str, known: Collection[str]) -> Iterator[Row
         for start, value, in_array in _decode_values(document):
             line += document.count("\n", counted_to, start)
             counted_to = start
-            if in_array or (key := _wrapped(value, known)) is None:
+            if in_array or not isinstance(value, dict):
+                yield Row(f"{name}, line {line}", value)
+                continue
+            key = _key_of_wrapped_rows(value, known_columns)
+            if key is None:
                 yield Row(f"{name}, line {line}", value)
                 continue
             for number, item in enumerate(value[key], start=1):
@@ -113,8 +134,8 @@ class _BrokenDocument(Exception):
         self.position = position
 
 
-def _decode_values(document: str) -> Iterator[tuple[int, Any, bool]]:
-    """Yield each top-level value, or item of a top-level array, as its position, itself and whether it is an item.
+def _decode_values(document: str) -> Iterator[tuple[int, object, bool]]:
+    """Yield `(position, value, in_array)` for each top-level value, or for each item if that value is an array.
 
     `json.loads` would not tell where an item starts, and an error about a row must name its line.
     """
@@ -137,7 +158,7 @@ def _decode_values(document: str) -> Iterator[tuple[int, Any, bool]]:
         position = _skip_padding(document, position + 1)
 
 
-def _decode_value(document: str, start: int) -> tuple[Any, int]:
+def _decode_value(document: str, start: int) -> tuple[object, int]:
     """Return the JSON value that begins at `start`, and the position after it."""
     try:
         value, end = _DECODER.raw_decode(document, start)
@@ -158,10 +179,18 @@ def _skip_padding(document: str, start: int) -> int:
     return match.start()
 
 
-def _wrapped(value: Any, known: Collection[str]) -> str | None:
-    if not isinstance(value, dict) or any(plain_name(key) in known for key in value):
+def _key_of_wrapped_rows(value: dict[str, object], known_columns: Collection[str]) -> str | None:
+    """Return the key of the rows in a wrapper like {"data": [...]}, or None if the object is a row itself."""
+    if any(plain_name(key) in known_columns for key in value):
         return None
-    lists = [key for key, item in value.items() if isinstance(item, list) and item and isinstance(item[0], dict)]
-    if len(lists) > 1:
+    first_objects = {}
+    for key, item in value.items():
+        if isinstance(item, list) and item and isinstance(item[0], dict):
+            first_objects[key] = item[0]
+    if len(first_objects) != 1:
         return None
-    return next((key for key in lists if not {"role", "from"}.intersection(map(plain_name, value[key][0]))), None)
+    key, first_object = first_objects.popitem()
+    is_message = any(plain_name(field) in ("role", "from") for field in first_object)
+    if is_message:  # a list of messages is one conversation
+        return None
+    return key

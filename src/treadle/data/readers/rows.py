@@ -1,9 +1,8 @@
-"""`Row`, one record of a data source as a reader found it, and the limits on its size."""
+"""Defines `Row`, which is one record of a data source as a reader found it, and the limits on a row's size."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 MAX_ROW_CHARACTERS = 64_000_000
 MAX_NESTING = 64
@@ -12,9 +11,11 @@ MAX_MESSAGES = 2_000
 TOO_LARGE = f"the row is larger than the limit of {MAX_ROW_CHARACTERS:,} characters"
 TOO_DEEP = f"the row is nested deeper than the limit of {MAX_NESTING} levels"
 
+_ESCAPED_BYTE_BASE = 0xDC00  # Python's "surrogateescape" decodes an invalid byte to this code point plus the byte
+
 
 class BadRow(Exception):
-    """A row cannot be used. The message is the cause; whoever catches it knows the place."""
+    """A row cannot be used. The message gives the cause, and the code that catches it adds the file and line."""
 
     def __init__(self, cause: str, remedy: str = "Fix the row, or pass --data.skip_bad_rows true.") -> None:
         super().__init__(cause)
@@ -23,7 +24,7 @@ class BadRow(Exception):
 
 @dataclass(frozen=True)
 class PlainText:
-    """A whole file as one document, which need not fit in memory."""
+    """A whole text file as one document. It comes in blocks, so it need not fit in memory."""
 
     blocks: Iterator[str]
 
@@ -33,32 +34,38 @@ class Row:
     """One record of a source. A record that could not be parsed has the `BadRow` as its value."""
 
     where: str  # such as "train.jsonl, line 37"
-    value: Any
-    columnar: bool = False  # Arrow gives every object the keys of all the others, as nulls
-    detected: str | None = None  # the file's encoding, if it was detected and is not UTF-8
+    value: object
+    columnar: bool = False  # whether it comes from Arrow, which gives each object the keys of all others, as nulls
+    detected_encoding: str | None = None  # the file's encoding, if it was detected and is not UTF-8
 
 
-def check_nesting(value: Any, depth: int = 1) -> None:
-    """Refuse a value that would exhaust the stack of whatever walks it next."""
+def check_nesting(value: Iterable[object], depth: int = 1) -> None:
+    """Refuse a dict or list that is nested so deeply that later recursion over it could exhaust the stack."""
     if depth > MAX_NESTING:
         raise BadRow(TOO_DEEP)
-    for item in value.values() if isinstance(value, dict) else value:
+    if isinstance(value, dict):
+        value = value.values()
+    for item in value:
         if isinstance(item, dict | list):
             check_nesting(item, depth + 1)
 
 
 def check_text(text: str) -> None:
-    """Refuse text that no tokenizer takes: undecodable bytes arrive as lone surrogates, as do broken JSON escapes."""
+    """Refuse text with a lone surrogate, which no tokenizer takes. Invalid bytes and broken JSON escapes leave them."""
+    if text.isascii():
+        return
     try:
-        text.isascii() or text.encode()
+        text.encode()
     except UnicodeEncodeError as error:
-        code = ord(text[error.start])
-        if 0xDC80 <= code <= 0xDCFF:
+        code_point = ord(text[error.start])
+        byte = code_point - _ESCAPED_BYTE_BASE
+        if 0x80 <= byte <= 0xFF:
             remedy = "Fix it, name the encoding with --data.encoding, or pass --data.skip_bad_rows true."
-            raise BadRow(f"the byte 0x{code - 0xDC00:02X} is not valid in the file's encoding", remedy) from None
-        raise BadRow(f"the text holds half of a surrogate pair (\\u{code:04x})") from None
+            raise BadRow(f"the byte 0x{byte:02X} is not valid in the file's encoding", remedy) from None
+        raise BadRow(f"the text holds half of a surrogate pair (\\u{code_point:04x})") from None
 
 
-def plain_name(name: Any) -> str:
-    """A key or role without the letter case and spacing that it was typed with."""
-    return re.sub(r"[\s-]+", "_", str(name).replace("\ufeff", "").strip().lower())
+def plain_name(name: object) -> str:
+    """Normalise a column name or a role: lower case, with an underscore for each run of spaces or hyphens."""
+    text = str(name).replace("\ufeff", "")
+    return re.sub(r"[\s-]+", "_", text.strip().lower())

@@ -96,8 +96,8 @@ class Preprocessor:
     def render(self, row: Row, index: int, folder: Path) -> Iterator[RenderedExample]:
         """`folder` is where the paths of the row's images start."""
         self.findings.rows += 1
-        if row.detected:
-            what = f"are not UTF-8, and were read as {row.detected} (if that is wrong, pass --data.encoding)"
+        if row.detected_encoding:
+            what = f"are not UTF-8, and were read as {row.detected_encoding} (if that is wrong, pass --data.encoding)"
             self.findings.note(what, row.where)
         record = None
         try:
