@@ -7,10 +7,10 @@ import math
 import pickle
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, TypeAlias, TypeGuard
 
 from treadle.data.options import DataOptions
 from treadle.data.readers.files import DataFile, format_of
@@ -18,36 +18,57 @@ from treadle.data.readers.frames import frame_rows, is_frame
 from treadle.data.readers.rows import Row
 from treadle.errors import InputError, require
 
+if TYPE_CHECKING:
+    import datasets
+
 logger = logging.getLogger(__name__)
 
-_HUB = re.compile(r"(?P<name>\w[\w.-]*(?:/[\w.-]+)?)(?::(?P<config>[^@]+))?(?:@(?P<split>.+))?")
-_SPLITS = {"train": ("train", "training"), "valid": ("validation", "valid", "val", "dev", "eval"), "test": ("test",)}
+_Dataset: TypeAlias = "datasets.Dataset | datasets.IterableDataset"
+_DatasetDict: TypeAlias = "datasets.DatasetDict | datasets.IterableDatasetDict"
+
+_HUB_ID = re.compile(r"(?P<name>\w[\w.-]*(?:/[\w.-]+)?)(?::(?P<config>[^@]+))?(?:@(?P<split>.+))?")
+# These are the names that each role's split goes by. The first is the default for a hub data set.
+_SPLIT_NAMES = {
+    "train": ("train", "training"),
+    "valid": ("validation", "valid", "val", "dev", "eval"),
+    "test": ("test",),
+}
 _NOT_DATA = re.compile(r"(readme|license|licence)(\.\w+)?|(dataset_infos?|dataset_dict|state)\.json|cache-\w+\.arrow")
+_PATH_LENGTH_LIMIT = 4096
 
 
 class ObjectRows:
     """A shard that is a Python object: a list of rows, or a data set of the `datasets` library."""
 
-    def __init__(self, name: str, records: Any) -> None:
-        self.name, self._records, self._done, self.folder = name, records, 0, Path.cwd()
-        self.size = len(records) if hasattr(records, "__len__") else None
+    def __init__(self, name: str, records: Iterable[object]) -> None:
+        self.name = name
+        self.folder = Path.cwd()  # the paths of images in the rows are relative to this
+        self.size: int | None = None  # the number of rows, which a stream does not know
+        if isinstance(records, Sized):
+            self.size = len(records)
+        self._records = records
+        self._rows_read = 0
 
     def progress(self) -> int:
-        """How many rows of `size` have been read."""
-        return self._done
+        """Return how many of the shard's `size` rows have been read."""
+        return self._rows_read
 
     def rows(self, documents: bool = False) -> Iterator[Row]:
-        columnar, stored = _is_dataset(self._records), self._is_stored()
+        """Yield the rows. `documents` has no effect here, and is taken so that all shards are read alike."""
+        records = self._records
+        columnar = _is_dataset(records)
         try:
-            for number, value in enumerate(self._records.with_format(None) if stored else self._records, 1):
-                self._done = number
-                yield Row(f"{self.name}, row {number}", value, columnar)
+            if _is_untransformed_dataset(records):
+                records = records.with_format(None)  # this gives Python values in place of arrays or tensors
+            for number, value in enumerate(records, start=1):
+                self._rows_read = number
+                yield Row(f"{self.name}, row {number}", value, columnar=columnar)
         except (OSError, ImportError) as error:  # decoding an image or audio column needs a library of its own
             raise InputError(f"{self.name} cannot be read: {error}") from None
 
     def digest(self) -> str:
-        """A hash of the content, for the token cache's key."""
-        if self._is_stored():
+        """Return a hash of the content, for the token cache's key."""
+        if _is_untransformed_dataset(self._records):
             return str(self._records._fingerprint)
         digest = hashlib.sha256()
         for row in self.rows():
@@ -57,19 +78,15 @@ class ObjectRows:
                 raise InputError(f"{row.where} cannot be stored in the cache: {error}. Use plain values.") from None
         return digest.hexdigest()
 
-    def _is_stored(self) -> bool:
-        """Whether this is a `datasets` object whose rows are those it stores, and do not come from `with_transform`."""
-        return _is_dataset(self._records) and getattr(self._records, "format", {}).get("type") != "custom"
-
 
 Shard = DataFile | ObjectRows
 
 
-def weighted_sources(train: Any) -> list[tuple[Any, float]]:
-    """The sources to mix, each with its weight; just one where `train` gives no weights."""
+def weighted_sources(train: object) -> list[tuple[object, float]]:
+    """Return the training sources with their weights in the mix. Without weights, `train` is one source."""
     if isinstance(train, Mapping) and not _is_dataset(train):
         pairs = list(train.items())
-    elif isinstance(train, list) and train and all(isinstance(item, tuple) and len(item) == 2 for item in train):
+    elif isinstance(train, list) and train and all(map(_is_pair, train)):
         pairs = train
     else:
         return [(train, 1.0)]
@@ -82,52 +99,88 @@ def weighted_sources(train: Any) -> list[tuple[Any, float]]:
     return pairs
 
 
-def named_sources(sets: Any) -> dict[str, Any]:
-    """Evaluation sets by name; the one unnamed set is called ""."""
+def _is_pair(item: object) -> bool:
+    return isinstance(item, tuple) and len(item) == 2
+
+
+def named_sources(sets: object) -> dict[str, object]:
+    """Return the evaluation sets by name. A single set that was given no name has the empty string as its name."""
+    if sets is None:
+        return {}
     if isinstance(sets, Mapping) and not _is_dataset(sets):
         return {str(name): source for name, source in sets.items()}
-    return {} if sets is None else {"": sets}
+    return {"": sets}
 
 
-def find_shards(source: Any, role: str, options: DataOptions) -> list[Shard]:
-    """The shards of a source, in order. `role` is train, valid or test."""
+def find_shards(source: object, role: str, options: DataOptions) -> list[Shard]:
+    """Return the shards of a source, in order. `role` names the source's flag: "train", "valid" or "test"."""
     if isinstance(source, str | PathLike):
-        return _named_shards(str(source), role, options)
+        return _shards_from_name(str(source), role, options)
     if is_frame(source):
         require(len(source), f"--data.{role} is an empty DataFrame.")
         return [ObjectRows(f"the {role} DataFrame", frame_rows(source))]
     if _is_dataset(source):
-        if isinstance(source, Mapping):
-            split = next((name for name in _SPLITS[role] if name in source), None)
-            require(split, f"--data.{role} has the splits {', '.join(source)}. Pass one of them.")
-            source = source[split]
-        if role != "train" and not hasattr(source, "__len__"):
-            source = sys.modules["datasets"].Dataset.from_list(list(source))
-        return [ObjectRows(f"the {role} data set", source)]
-    require(
-        isinstance(source, list | tuple),
-        f"--data.{role} must be a path, a hub id, a data set, a DataFrame or a list, not {type(source).__name__}.",
-    )
+        return [_dataset_shard(source, role)]
+    if not isinstance(source, list | tuple):
+        raise InputError(
+            f"--data.{role} must be a path, a hub id, a data set, a DataFrame or a list, not {type(source).__name__}."
+        )
     require(source, f"--data.{role} is an empty list.")
-    if all(isinstance(item, str | PathLike) or _is_dataset(item) or is_frame(item) for item in source):
-        return [shard for item in source for shard in find_shards(item, role, options)]
-    return [ObjectRows(f"the {role} list", source)]
+    if not all(map(_is_source, source)):
+        return [ObjectRows(f"the {role} list", source)]
+    shards = []
+    for item in source:
+        shards.extend(find_shards(item, role, options))
+    return shards
 
 
 def describe(shards: list[Shard]) -> str:
-    """A source's name in messages."""
-    return shards[0].name + (f" and {len(shards) - 1:,} more" if len(shards) > 1 else "")
+    """Return the name that messages use for the source with these shards."""
+    if len(shards) == 1:
+        return shards[0].name
+    return f"{shards[0].name} and {len(shards) - 1:,} more"
 
 
-def _is_dataset(source: Any) -> bool:
-    # The library takes seconds to import, and whoever holds one of its objects has done so.
-    datasets = sys.modules.get("datasets")
-    names = ("Dataset", "IterableDataset", "DatasetDict", "IterableDatasetDict")
-    return datasets is not None and isinstance(source, tuple(getattr(datasets, name) for name in names))
+def _is_source(item: object) -> bool:
+    """Return whether an item of a list is a source of its own, rather than a row."""
+    return isinstance(item, str | PathLike) or _is_dataset(item) or is_frame(item)
 
 
-def _named_shards(name: str, role: str, options: DataOptions) -> list[Shard]:
-    require(name.strip() and len(name) < 4096, f"--data.{role} is not a path or a hub id: {name[:80]!r}.")
+def _is_dataset(source: object) -> TypeGuard["_Dataset | _DatasetDict"]:
+    """Return whether the source is a data set, or a dict of splits, of the `datasets` library."""
+    # The library takes seconds to import, and a caller who holds one of its objects has imported it already.
+    library = sys.modules.get("datasets")
+    if library is None:
+        return False
+    classes = (library.Dataset, library.IterableDataset, library.DatasetDict, library.IterableDatasetDict)
+    return isinstance(source, classes)
+
+
+def _is_untransformed_dataset(source: object) -> TypeGuard[_Dataset]:
+    """Return whether the source is a `datasets` object that gives its rows as stored, with no `with_transform`."""
+    if not _is_dataset(source):
+        return False
+    output_format = getattr(source, "format", {})
+    return output_format.get("type") != "custom"
+
+
+def _dataset_shard(dataset: "_Dataset | _DatasetDict", role: str) -> ObjectRows:
+    """Return the shard of a `datasets` object. From a dict of splits, it takes the split that fits the role."""
+    import datasets
+
+    if isinstance(dataset, Mapping):
+        splits = [name for name in _SPLIT_NAMES[role] if name in dataset]
+        require(splits, f"--data.{role} has the splits {', '.join(dataset)}. Pass one of them.")
+        dataset = dataset[splits[0]]
+    if role != "train" and not isinstance(dataset, Sized):  # only training data can be streamed
+        dataset = datasets.Dataset.from_list(list(dataset))
+    return ObjectRows(f"the {role} data set", dataset)
+
+
+def _shards_from_name(name: str, role: str, options: DataOptions) -> list[Shard]:
+    """Return the shards of a folder, a file, a hub id or a glob, which are tried in that order."""
+    if not name.strip() or len(name) >= _PATH_LENGTH_LIMIT:
+        raise InputError(f"--data.{role} is not a path or a hub id: {name[:80]!r}.")
     path = Path(name).expanduser()
     try:
         if path.is_dir():
@@ -136,71 +189,121 @@ def _named_shards(name: str, role: str, options: DataOptions) -> list[Shard]:
             require(path.is_file(), f"--data.{role}: {name} can be read only once. Save it as a file first.")
             return [DataFile(path, options)]
     except OSError as error:
-        raise InputError(
-            f"--data.{role}: {str(error.filename or name)[:200]} cannot be read: {error.strerror}."
-        ) from None
-    hub = _HUB.fullmatch(name)
-    if hub:
-        place = Path(hub["name"])
-        if not format_of(place) and not (len(place.parts) > 1 and place.parent.is_dir()):
-            return [_hub_shard(hub, role, options.stream and role == "train")]
-    matches = sorted(glob.glob(str(path), recursive=True))  # noqa: PTH207 (pathlib refuses absolute patterns)
-    paths = [path for path in map(Path, matches) if not path.is_dir() and not _NOT_DATA.fullmatch(path.name.lower())]
-    require(paths, f"--data.{role}: " + (f"no file matches {name}." if "*" in name else f"{name} does not exist."))
-    _warn_of_other_splits({path: _split_of([path.name]) for path in paths}, role)
-    return [DataFile(path, options) for path in paths]
+        unreadable = str(error.filename or name)
+        raise InputError(f"--data.{role}: {unreadable[:200]} cannot be read: {error.strerror}.") from None
+
+    hub_id = _HUB_ID.fullmatch(name)
+    if hub_id and not _looks_like_local_path(Path(hub_id["name"])):
+        return [_hub_shard(hub_id, role, streaming=options.stream and role == "train")]
+    return [DataFile(file, options) for file in _glob_files(name, role)]
 
 
-def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """Unlike `rglob`, this follows links to folders, and passes over no broken link or unreadable folder."""
-    if (real := folder.resolve()) in above:
+def _looks_like_local_path(path: Path) -> bool:
+    """Return whether a name that could be a hub id has a data file's suffix, or starts with a folder that exists."""
+    if format_of(path):
+        return True
+    return len(path.parts) > 1 and path.parent.is_dir()
+
+
+def _glob_files(pattern: str, role: str) -> list[Path]:
+    """Return the data files that match a glob, in name order."""
+    expanded = str(Path(pattern).expanduser())
+    matches = glob.glob(expanded, recursive=True)  # noqa: PTH207 (pathlib refuses absolute patterns)
+    files = []
+    for match in sorted(matches):
+        path = Path(match)
+        if not path.is_dir() and not _is_metadata(path):
+            files.append(path)
+    if not files and "*" in pattern:
+        raise InputError(f"--data.{role}: no file matches {pattern}.")
+    if not files:
+        raise InputError(f"--data.{role}: {pattern} does not exist.")
+    splits = {path: _split_of([path.name]) for path in files}
+    _warn_of_held_out_files(splits, role)
+    return files
+
+
+def _folder_files(folder: Path, role: str) -> list[Path]:
+    """Return the data files below a folder, in name order. If it holds several splits, return only the role's."""
+    files = []
+    unknown = []
+    for path in sorted(_walk(folder)):
+        if _is_metadata(path):
+            continue
+        if format_of(path):
+            files.append(path)
+        else:
+            unknown.append(path)
+    require(files, f"--data.{role}: {folder} holds no JSON, CSV, TSV, Parquet, Arrow or text file. Try a glob.")
+    if unknown:
+        logger.warning("%s: %d files of unknown types are not read, such as %s.", folder, len(unknown), unknown[0].name)
+
+    # A downloaded data set keeps its splits side by side, and reading them all would train on the test set.
+    splits = {path: _split_of(path.relative_to(folder).parts) for path in files}
+    distinct_splits = set(splits.values()) - {None}
+    if len(distinct_splits) < 2:
+        _warn_of_held_out_files(splits, role)
+        return files
+    chosen = [path for path in files if splits[path] == role]
+    require(chosen, f"--data.{role}: {folder} holds several splits, and none is named {role}. Name the files.")
+    logger.warning("%s holds several splits: reading %d of its %d files as %s.", folder, len(chosen), len(files), role)
+    return chosen
+
+
+def _walk(folder: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """Yield the files below a folder, except hidden ones.
+
+    Unlike `Path.rglob`, this follows links to folders. It also yields broken links and raises on an unreadable folder,
+    so that no data goes missing in silence.
+    """
+    resolved = folder.resolve()
+    if resolved in ancestors:  # a link has led back to a folder that is being listed
         return
     for path in folder.iterdir():
         if path.name.startswith("."):
             continue
         if path.is_dir():
-            yield from _walk(path, (*above, real))
+            yield from _walk(path, (*ancestors, resolved))
         elif path.is_file() or not path.exists():
             yield path
 
 
-def _folder_files(folder: Path, role: str) -> list[Path]:
-    found = sorted(path for path in _walk(folder) if not _NOT_DATA.fullmatch(path.name.lower()))
-    files = [path for path in found if format_of(path)]
-    require(files, f"--data.{role}: {folder} holds no JSON, CSV, TSV, Parquet, Arrow or text file. Try a glob.")
-    if others := [path for path in found if not format_of(path)]:
-        logger.warning("%s: %d files of unknown types are not read, such as %s.", folder, len(others), others[0].name)
-
-    # A downloaded data set keeps its splits side by side, and reading them all would train on the test.
-    splits = {path: _split_of(path.relative_to(folder).parts) for path in files}
-    if len(set(splits.values()) - {None}) < 2:
-        _warn_of_other_splits(splits, role)
-        return files
-    own = [path for path in files if splits[path] == role]
-    require(own, f"--data.{role}: {folder} holds several splits, and none is named {role}. Name the files.")
-    logger.warning("%s holds several splits: reading %d of its %d files as %s.", folder, len(own), len(files), role)
-    return own
+def _is_metadata(path: Path) -> bool:
+    """Return whether a file is a README, a licence, or one that `datasets` keeps beside the data."""
+    return _NOT_DATA.fullmatch(path.name.lower()) is not None
 
 
-def _warn_of_other_splits(splits: dict[Path, str | None], role: str) -> None:
-    if role == "train" and (others := [path for path, split in splits.items() if split not in (None, role)]):
-        logger.warning("--data.train includes %d files named like held-out data, such as %s.", len(others), others[0])
+def _warn_of_held_out_files(splits: dict[Path, str | None], role: str) -> None:
+    """Warn if the training data includes files that are named like validation or test data."""
+    if role != "train":
+        return
+    held_out = [path for path, split in splits.items() if split in ("valid", "test")]
+    if held_out:
+        message = "--data.train includes %d files named like held-out data, such as %s."
+        logger.warning(message, len(held_out), held_out[0])
 
 
-def _split_of(parts: Iterable[str]) -> str | None:
-    words = set(re.split("[^a-z]+", "/".join(parts).lower()))
-    return next((role for role, names in _SPLITS.items() if words.intersection(names)), None)
+def _split_of(path_parts: Iterable[str]) -> str | None:
+    """Return the role ("train", "valid" or "test") that a word in a path names, if any does."""
+    path = "/".join(path_parts).lower()
+    words = set(re.split("[^a-z]+", path))
+    for role, names in _SPLIT_NAMES.items():
+        if words.intersection(names):
+            return role
+    return None
 
 
-def _hub_shard(hub: re.Match[str], role: str, streaming: bool) -> ObjectRows:
+def _hub_shard(hub_id: re.Match[str], role: str, *, streaming: bool) -> ObjectRows:
+    """Load a data set from the Hugging Face Hub."""
     import datasets
 
-    split = hub["split"] or _SPLITS[role][0]
+    split = hub_id["split"] or _SPLIT_NAMES[role][0]
     try:
-        rows = datasets.load_dataset(hub["name"], hub["config"], split=split, streaming=streaming)
+        dataset = datasets.load_dataset(hub_id["name"], hub_id["config"], split=split, streaming=streaming)
     except Exception as error:  # the hub client, the file systems and the builders share no base class
+        cause = " ".join(str(error).split())
         raise InputError(
-            f"--data.{role}: {hub.string} is no file or folder, and did not load as a hub data set "
-            f"(NAME[:CONFIG][@SPLIT]): {' '.join(str(error).split())[:400]}"
+            f"--data.{role}: {hub_id.string} is no file or folder, and did not load as a hub data set "
+            f"(NAME[:CONFIG][@SPLIT]): {cause[:400]}"
         ) from None
-    return ObjectRows(hub.string, rows)
+    return ObjectRows(hub_id.string, dataset)
