@@ -6,6 +6,7 @@ import re
 from datetime import timedelta
 from pathlib import Path
 
+import datasets
 import jsonargparse
 import peft
 import pytest
@@ -19,6 +20,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 
 import treadle
+from treadle.internals import datasets as of_datasets
 from treadle.internals import jsonargparse as of_jsonargparse
 from treadle.internals import kernels as of_kernels
 from treadle.internals import peft as of_peft
@@ -61,7 +63,7 @@ def test_no_other_module_uses_a_private_name_of_another_library():
 
 
 def test_every_function_of_the_internals_has_a_test_here():
-    modules = (of_jsonargparse, of_kernels, of_peft, of_ray, of_torch, of_transformers)
+    modules = (of_datasets, of_jsonargparse, of_kernels, of_peft, of_ray, of_torch, of_transformers)
     functions = {
         name
         for module in modules
@@ -253,6 +255,11 @@ def test_an_adapter_is_switched_off_and_still_trains():
     assert torch.equal(layer(x), layer.base_layer(x)) and layer.lora_A["default"].weight.requires_grad
     of_peft.switch_adapter(layer, on=True)
     assert not torch.equal(layer(x), layer.base_layer(x))
+
+
+def test_a_data_sets_fingerprint_follows_its_content():
+    first, same, other = (datasets.Dataset.from_dict({"text": [text]}) for text in "aab")
+    assert of_datasets.fingerprint_of(first) == of_datasets.fingerprint_of(same) != of_datasets.fingerprint_of(other)
 
 
 def test_a_flag_keeps_its_annotation():
