@@ -19,13 +19,22 @@ def gradient(model, loss=None):
         loss.backward()
     trained = [p for p in model.parameters() if p.requires_grad]
     flat = torch.cat([(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in trained])
+    flat.tensor_sizes = [p.numel() for p in trained]  # for `relative_error`
     model.zero_grad()
     return flat
 
 
 def relative_error(ours, theirs):
+    """Return the relative error of the whole, or between gradients that of the worst tensor if it is larger.
+
+    A gradient may be zero but for rounding, so no tensor counts as smaller than a hundredth of the largest.
+    """
     assert theirs.norm() > 0
-    return ((ours - theirs).norm() / theirs.norm()).item()
+    sizes = getattr(theirs, "tensor_sizes", None) or getattr(ours, "tensor_sizes", len(theirs))
+    differences = torch.stack([part.norm() for part in (ours - theirs).split(sizes)])
+    norms = torch.stack([part.norm() for part in theirs.split(sizes)])
+    of_each_tensor = differences / norms.clamp(min=norms.max() / 100)
+    return torch.maximum(of_each_tensor.max(), differences.norm() / norms.norm()).item()
 
 
 def sample(prompt, reply):

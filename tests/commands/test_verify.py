@@ -72,6 +72,21 @@ def test_packed_samples_that_see_each_other_fail_the_gradient(llama, tmp_path, m
     assert failed(runs.options(SFT, llama, None), tmp_path, kill=False)[0] == "gradient"
 
 
+def test_one_small_wrong_tensor_fails_the_gradient_by_its_name(llama, tmp_path, monkeypatch):
+    class Plant(treadle.Callback):
+        def on_start(self, trainer):
+            weight = trainer.engine.models["policy"].model.model.layers[1].post_attention_layernorm.weight
+            weight.register_hook(lambda gradient: 1.002 * gradient)
+
+    train = treadle.train
+    monkeypatch.setattr(
+        "treadle.commands.verify.trial.train",
+        lambda options, objective, callbacks: train(options, callbacks=[*callbacks, Plant()]),
+    )
+    check = next(iter(check_trial(Trial(shortened(runs.options(SFT, llama, None))), tmp_path, kill=False)))
+    assert check.result == "fail" and "layers.1.post_attention_layernorm.weight" in check.detail
+
+
 def test_a_stale_sampler_fails_the_sampler_check(llama, tmp_path, monkeypatch):
     start = NativeSampler.__init__
     monkeypatch.setattr(NativeSampler, "__init__", lambda self, model, *a, **k: start(self, tiny.model(), *a, **k))

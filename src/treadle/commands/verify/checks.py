@@ -10,7 +10,7 @@ from torch import Tensor
 
 from treadle.commands.verify import same_run
 from treadle.commands.verify.observer import Observation
-from treadle.commands.verify.plain_loop import norm, relative_error
+from treadle.commands.verify.plain_loop import norm, relative_error, worst_tensor
 from treadle.commands.verify.stock import exported_loop, stock_loop
 from treadle.commands.verify.trial import ObservedRun, Trial
 from treadle.model.backbone import POLICY
@@ -53,10 +53,16 @@ def gradient(trial: Trial, run: ObservedRun) -> Finding:
         if not (size := norm(expected)):
             return Finding("fail" if norm(ours) else "skip", f"the plain loop's gradient of the {name} is zero")
         error = max(relative_error(ours, expected), abs(step.norms[name] / size - 1))
-        bound = FLOAT32_BOUND
+        tensor_error, tensor = worst_tensor(ours, expected)
+        bound = tensor_bound = FLOAT32_BOUND
         if trial.dtype != torch.float32:
-            bound = _bound(relative_error(_plain_gradients(trial, step, name, trial.dtype), expected))
-        findings.append(Finding.of(error, bound, f"relative error of the {name}'s gradient"))
+            rounded = _plain_gradients(trial, step, name, trial.dtype)
+            bound = _bound(relative_error(rounded, expected))
+            tensor_bound = _bound(worst_tensor(rounded, expected)[0])
+        if error <= bound and tensor_error > tensor_bound:  # a small wrong tensor hides in the whole
+            findings.append(Finding.of(tensor_error, tensor_bound, f"relative error of the {name}'s {tensor}"))
+        else:
+            findings.append(Finding.of(error, bound, f"relative error of the {name}'s gradient"))
     worst = max(findings, key=lambda each: (each.result == "fail", (each.figure or 0) / (each.bound or 1)))
     if worst.result == "pass" and (worst.bound or 0) >= _USELESS_BOUND:
         return replace(worst, result="skip", remark="rounding would hide any fault; try --precision float32")

@@ -123,5 +123,19 @@ def relative_error(ours: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -
     return sum(_squared(ours[name] - expected[name]) for name in expected) ** 0.5 / norm(expected)
 
 
+def worst_tensor(ours: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> tuple[float, str]:
+    """Return the largest relative error of one tensor, and that tensor's name.
+
+    A gradient may be zero but for rounding, so no tensor counts as smaller than a hundredth of the largest.
+    """
+    sizes = {name: _squared(tensor) ** 0.5 for name, tensor in expected.items()}
+    least = max(sizes.values()) / 100
+    errors = []
+    for name, size in sizes.items():
+        difference = _squared(ours[name] - expected[name]) ** 0.5
+        errors.append((difference / max(size, least), name))
+    return max(errors)
+
+
 def _squared(tensor: Tensor) -> float:
     return torch.linalg.vector_norm(tensor, dtype=torch.float64).item() ** 2
