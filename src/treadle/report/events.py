@@ -1,33 +1,55 @@
 """Reads a run's health warnings and fallback notices back from events.jsonl."""
 
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 from treadle.notices import Notice
 from treadle.report import jsonl
+from treadle.report.jsonl import JsonObject
 
 EVENTS = "events.jsonl"
 
 
-def _notice_events(folder: Path) -> list[dict[str, Any]]:
-    found: list[dict[str, Any]] = []
-    for event in jsonl.read(folder / EVENTS):
-        if event["kind"] == "start":  # with no checkpoint to resume from, the run began again
-            found.clear()
-        elif event.get("name"):
-            found.append(event)
-    return found
+class ListedNotice(TypedDict):
+    """A health warning or a fallback notice, in the form that summary.json stores."""
+
+    name: str
+    step: int
+    message: str
+
+
+class ListedNotices(TypedDict):
+    """All the notices of a run, under their keys in summary.json."""
+
+    warnings: list[ListedNotice]
+    fallbacks: list[ListedNotice]
 
 
 def earlier_notices(folder: Path) -> list[Notice]:
-    """The notices that a resume of this run must not repeat."""
+    """Return the notices that the run has already given, which a resume must not repeat."""
     return [Notice(event["kind"], event["name"], event["message"]) for event in _notice_events(folder)]
 
 
-def listed_notices(folder: Path) -> dict[str, list[dict[str, Any]]]:
-    """The run's `warnings` and `fallbacks`, as summary.json has them."""
+def listed_notices(folder: Path) -> ListedNotices:
+    """Return the run's health warnings and fallback notices, each in the order in which they were given."""
     events = _notice_events(folder)
-    return {
-        f"{kind}s": [{key: each[key] for key in ("name", "step", "message")} for each in events if each["kind"] == kind]
-        for kind in ("warning", "fallback")
-    }
+    return ListedNotices(warnings=_of_kind(events, "warning"), fallbacks=_of_kind(events, "fallback"))
+
+
+def _of_kind(events: list[JsonObject], kind: str) -> list[ListedNotice]:
+    notices = []
+    for event in events:
+        if event["kind"] == kind:
+            notices.append(ListedNotice(name=event["name"], step=event["step"], message=event["message"]))
+    return notices
+
+
+def _notice_events(folder: Path) -> list[JsonObject]:
+    """Return the events that are notices. Only a notice has a name."""
+    events: list[JsonObject] = []
+    for event in jsonl.read(folder / EVENTS):
+        if event["kind"] == "start":  # with no checkpoint to resume from, the run began again
+            events.clear()
+        elif event.get("name"):
+            events.append(event)
+    return events

@@ -1,4 +1,4 @@
-"""Strict JSON lines: writing values that JSON lacks, and reading files that a kill has torn."""
+"""Writes strict JSON Lines from values that JSON has no type for, and reads files that a kill has cut short."""
 
 import json
 import math
@@ -8,11 +8,16 @@ from typing import Any, TypeGuard
 
 from treadle.report.secrets import redact
 
+# An object whose keys are not fixed, such as a row of metrics, a saved rollout or a run's settings.
+JsonObject = dict[str, Any]
 
-def plain(value: Any) -> Any:
-    """`value` in JSON's own types. A number that is not finite becomes None."""
+
+def plain(value: object) -> Any:
+    """Return `value` in JSON's own types, with secrets masked. A number that is not finite becomes None."""
     if isinstance(value, float):
-        return float(value) if math.isfinite(value) else None
+        if math.isfinite(value):
+            return float(value)
+        return None
     if value is None or isinstance(value, int):
         return value
     if isinstance(value, Mapping):
@@ -24,39 +29,52 @@ def plain(value: Any) -> Any:
     return redact(str(value))
 
 
-def encode(row: Mapping[str, Any]) -> bytes:
-    return json.dumps(plain(row), allow_nan=False).encode() + b"\n"
+def encode(row: Mapping[str, object]) -> bytes:
+    """Return a row as one line of JSON, with its newline."""
+    text = json.dumps(plain(row), allow_nan=False)
+    return text.encode() + b"\n"
 
 
-def decode(line: bytes) -> dict[str, Any] | None:
-    """The line's row, or None if the line is torn."""
+def decode(line: bytes) -> JsonObject | None:
+    """Return the row on a line, or None if the line is cut short or holds no JSON object."""
     try:
         row = json.loads(line)
     except ValueError:
         return None
-    return row if isinstance(row, dict) else None
+    if not isinstance(row, dict):
+        return None
+    return row
 
 
-def read(path: Path) -> Iterator[dict[str, Any]]:
-    """The whole rows of a file that may be missing, torn or still growing."""
-    if path.is_file():
-        with path.open("rb") as file:
-            yield from filter(None, map(decode, file))
+def read(path: Path) -> Iterator[JsonObject]:
+    """Yield the complete rows of a file that may be missing, cut short or still growing."""
+    if not path.is_file():
+        return
+    with path.open("rb") as file:
+        for line in file:
+            row = decode(line)
+            if row:
+                yield row
 
 
 def is_number(value: object) -> TypeGuard[float]:
+    """Return whether `value` is a finite number."""
     return isinstance(value, int | float) and math.isfinite(value)
 
 
-def flatten(nested: Mapping[str, Any], separator: str, prefix: str = "") -> dict[str, Any]:
-    """Nested dicts as one, with the keys of each level joined by `separator`."""
-    flat: dict[str, Any] = {}
+def flatten(nested: Mapping[str, object], separator: str, prefix: str = "") -> JsonObject:
+    """Return nested dicts as one dict, with the keys of each level joined by `separator`."""
+    flat: JsonObject = {}
     for key, value in nested.items():
         name = f"{prefix}{key}"
-        flat |= flatten(value, separator, name + separator) if isinstance(value, dict) and value else {name: value}
+        if isinstance(value, dict) and value:
+            flat.update(flatten(value, separator, prefix=name + separator))
+        else:
+            flat[name] = value
     return flat
 
 
-def scalars(row: Mapping[str, Any]) -> dict[str, float]:
-    """The finite numbers in a row of metrics.jsonl, with nested names joined by slashes."""
-    return {name: value for name, value in flatten(row, "/").items() if is_number(value)}
+def scalars(row: Mapping[str, object]) -> dict[str, float]:
+    """Return the finite numbers in a row of metrics.jsonl, with nested names joined by slashes."""
+    flat = flatten(row, separator="/")
+    return {name: value for name, value in flat.items() if is_number(value)}

@@ -1,4 +1,4 @@
-"""The flags of what a run reports: `--log.*`, `--wandb.*` and `--profile.*`."""
+"""Defines the flags that say what a run reports: `--log.*`, `--wandb.*` and `--profile.*`."""
 
 import math
 from dataclasses import dataclass, field
@@ -54,10 +54,11 @@ class WandbOptions:
     """A description of the run, shown in W&B."""
 
     def __post_init__(self) -> None:
-        self.tags, modes = as_list(self.tags), get_args(WandbMode)
+        self.tags = as_list(self.tags)
+        modes = get_args(WandbMode)
         require(self.mode in (None, *modes), f"--wandb.mode is {self.mode!r}. Choose one of {', '.join(modes)}.")
         require(
-            self.project is None or (0 < len(self.project) <= 128 and not set(self.project) & set("/\\#?%:")),
+            self.project is None or _is_project_name(self.project),
             f"--wandb.project is {self.project!r}. W&B takes 1 to 128 characters, none of / \\ # ? % :. "
             "A team goes in --wandb.entity.",
         )
@@ -73,7 +74,15 @@ class WandbOptions:
 
     @property
     def enabled(self) -> bool:
-        return self.mode != "disabled" and (self.mode is not None or self.project is not None)
+        """Whether the run logs to W&B."""
+        if self.mode == "disabled":
+            return False
+        return self.mode is not None or self.project is not None
+
+
+def _is_project_name(name: str) -> bool:
+    """Return whether W&B accepts `name` as the name of a project."""
+    return 0 < len(name) <= 128 and set(name).isdisjoint("/\\#?%:")
 
 
 def _wandb_installed() -> bool:

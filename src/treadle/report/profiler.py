@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import torch
 
@@ -16,17 +17,21 @@ logger = logging.getLogger(__name__)
 
 
 class Profiler(Callback):
-    """A run that resumes or ends inside the window profiles the part of it that it runs."""
+    """Records the steps in the window. A run that resumes or ends inside the window profiles the part that it runs."""
+
+    trainer: Trainer  # given to `on_start`
 
     def __init__(self, options: ProfileOptions) -> None:
         self.options = options
-        self.window = range(options.start, options.start + options.steps) if options.start else range(0)
-        self.first: int | None = None  # of the steps being recorded
+        self.window = _steps_to_profile(options)
+        self.first_step: int | None = None  # of the recording, or None while nothing is being recorded
+        self.trace: torch.profiler.profile | None = None
         self.recording = ExitStack()
 
     def on_start(self, trainer: Trainer) -> None:
         self.trainer = trainer
-        state, device = trainer.state, trainer.engine.device
+        state = trainer.state
+        device = trainer.engine.device
         require(
             not self.options.nsys or device.type == "cuda",
             f"--profile.nsys needs a CUDA device, and this run is on {device.type}. Use --profile.torch instead.",
@@ -42,13 +47,14 @@ class Profiler(Callback):
         self._stop(state.step)
 
     def _start_or_stop(self, state: State) -> None:
-        if state.step + 1 not in self.window or state.finished:
+        next_step = state.step + 1
+        if next_step not in self.window or state.finished:
             self._stop(state.step)
-        elif self.first is None:
-            self._start(state.step + 1)
+        elif self.first_step is None:
+            self._start(next_step)
 
-    def _start(self, step: int) -> None:
-        self.first, timers = step, self.trainer.timers
+    def _start(self, first_step: int) -> None:
+        self.first_step = first_step
         if self.options.torch:
             activities = [torch.profiler.ProfilerActivity.CPU]
             if self.trainer.engine.device.type == "cuda":
@@ -56,11 +62,14 @@ class Profiler(Callback):
             self.trace = self.recording.enter_context(torch.profiler.profile(activities=activities))
         if self.options.nsys:
             self.recording.enter_context(torch.cuda.profiler.profile())
+        # The timers mark their phases in the trace until the recording is closed.
+        timers = self.trainer.timers
         self.recording.callback(setattr, timers, "annotate", timers.annotate)
         timers.annotate = self._mark
 
     @contextmanager
     def _mark(self, phase: str) -> Iterator[None]:
+        """Label this block with the name of its phase, for each profiler that is recording."""
         with ExitStack() as marks:
             if self.options.torch:
                 marks.enter_context(torch.profiler.record_function(phase))
@@ -68,18 +77,30 @@ class Profiler(Callback):
                 marks.enter_context(torch.cuda.nvtx.range(phase))
             yield
 
-    def _stop(self, last: int) -> None:
-        if self.first is None:
+    def _stop(self, last_step: int) -> None:
+        """End the recording, if there is one, and write its trace if it covers a finished step."""
+        first_step = self.first_step
+        if first_step is None:
             return
-        first, self.first = self.first, None
+        self.first_step = None
         self.recording.close()
-        if self.options.torch and last >= first:
-            path = self.trainer.folder / "profile" / f"steps-{first}-{last}.pt.trace.json"
-            try:
-                path.parent.mkdir(exist_ok=True)
-                self.trace.export_chrome_trace(str(path))
-            except (OSError, RuntimeError) as error:
-                logger.warning("Cannot write the profile %s: %s", path, error)
-            else:
-                logger.info("Wrote the profile %s. Open it in Perfetto or chrome://tracing.", path)
-            del self.trace
+        if self.trace is not None and last_step >= first_step:
+            path = self.trainer.folder / "profile" / f"steps-{first_step}-{last_step}.pt.trace.json"
+            _write_trace(self.trace, path)
+        self.trace = None
+
+
+def _steps_to_profile(options: ProfileOptions) -> range:
+    if not options.start:
+        return range(0)
+    return range(options.start, options.start + options.steps)
+
+
+def _write_trace(trace: torch.profiler.profile, path: Path) -> None:
+    try:
+        path.parent.mkdir(exist_ok=True)
+        trace.export_chrome_trace(str(path))
+    except (OSError, RuntimeError) as error:
+        logger.warning("Cannot write the profile %s: %s", path, error)
+    else:
+        logger.info("Wrote the profile %s. Open it in Perfetto or chrome://tracing.", path)

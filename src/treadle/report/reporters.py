@@ -1,10 +1,9 @@
-"""The callbacks that report on a run."""
-
-from typing import Any
+"""Builds the callbacks that report on a run."""
 
 from treadle.loop.callback import Callback
 from treadle.report.console import Console
 from treadle.report.health import Health
+from treadle.report.jsonl import JsonObject
 from treadle.report.metrics_file import MetricsFile
 from treadle.report.options import LogOptions, ProfileOptions, WandbOptions
 from treadle.report.profiler import Profiler
@@ -14,15 +13,20 @@ from treadle.report.trackers.wandb import Wandb
 
 
 def reporters(
-    log: LogOptions, wandb: WandbOptions, profile: ProfileOptions, settings: dict[str, Any]
+    log: LogOptions, wandb: WandbOptions, profile: ProfileOptions, settings: JsonObject
 ) -> dict[str, Callback]:
     """Build the reporting callbacks in their calling order, by their checkpoint keys. A resume may add or drop any."""
-    callbacks: dict[str, Callback] = {"throughput": Throughput(log), "metrics": MetricsFile()}
-    callbacks["health"] = Health(trains=not settings.get("rollout", {}).get("only"))
+    only_rollouts = settings.get("rollout", {}).get("only")
+    callbacks: dict[str, Callback] = {
+        "throughput": Throughput(log),
+        "metrics": MetricsFile(),
+        "health": Health(trains=not only_rollouts),
+    }
     if log.tensorboard:
         callbacks["tensorboard"] = TensorBoard()
     if wandb.enabled:
         callbacks["wandb"] = Wandb(wandb, settings)
     if profile.start is not None:
         callbacks["profiler"] = Profiler(profile)
-    return callbacks | {"console": Console(log)}
+    callbacks["console"] = Console(log)
+    return callbacks

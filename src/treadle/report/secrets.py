@@ -15,14 +15,14 @@ _NAME = (
 _SECRET_KEY = re.compile(rf"(?:^|\.)token$|{_NAME}$", re.IGNORECASE)
 _SECRET_VARIABLE = re.compile(rf"(?:^|_)(?:token|key|pass|pat)$|{_NAME}$", re.IGNORECASE)
 # Shorter values, such as `true`, would match ordinary words.
-_SHORTEST = 8
+_MIN_SECRET_LENGTH = 8
 
-# In each, the text of group 1 stays and the rest is masked.
-_GUESSED_SHAPES = [  # which ordinary text can have too
+# In each pattern, the text of group 1 stays and the rest is masked.
+_GUESSED_PATTERNS = [  # ordinary text can match these too
     re.compile(r"(?i)(\bbearer\s+|authorization['\"]?[:=]\s*['\"]?basic\s+)[\w.~+/=-]{12,}"),
     re.compile(rf"(?i)({_NAME}['\"]?\s*[:=]\s*['\"]|{_NAME}=)(?!bearer |basic )[^\s'\",&)]+"),
 ]
-_SURE_SHAPES = [
+_SURE_PATTERNS = [
     re.compile(pattern)
     for pattern in (
         r"(://)[^\s/:@'\"]*:(?!\d+/)[^\s/'\"]+(?=@)",  # scheme://user:password@host
@@ -34,24 +34,28 @@ _SURE_SHAPES = [
         r"()\b(?:AKIA|ASIA)[A-Z0-9]{16}\b",
     )
 ]
+_ALL_PATTERNS = _SURE_PATTERNS + _GUESSED_PATTERNS
 
 
 def redact(value: Any, known: Iterable[str] = (), *, guess: bool = True) -> Any:
-    """A copy of text or of nested settings with every secret masked, those in `known` among them.
+    """Return a copy of text or of nested settings with every secret masked, including the secrets in `known`.
 
-    Unless `guess`, a value is not masked only because of its name, as in `password="swordfish"`.
+    If `guess` is false, a value is not masked only because of its name, as in `password="swordfish"`.
     """
-    from_environment = (text for name, text in os.environ.items() if _SECRET_VARIABLE.search(name) and _opaque(text))
-    # Longest first, since one secret may contain another.
-    named = secrets_in(value) if guess else ()
-    return _redact(value, sorted({*known, *from_environment, *named}, key=len, reverse=True), guess)
+    secrets = set(known)
+    secrets.update(_secrets_in_environment())
+    if guess:
+        secrets.update(secrets_in(value))
+    # The longest is masked first, since one secret may contain another.
+    longest_first = sorted(secrets, key=len, reverse=True)
+    return _mask(value, longest_first, guess=guess)
 
 
-def secrets_in(settings: Any) -> Iterator[str]:
-    """The values under secret-looking keys, so that they can be masked wherever else they turn up."""
+def secrets_in(settings: object) -> Iterator[str]:
+    """Yield the values whose keys look like those of secrets, so that they can be masked wherever else they appear."""
     if isinstance(settings, Mapping):
         for key, value in settings.items():
-            if _is_secret(key, value) and _opaque(value):
+            if _is_secret(key, value) and _can_mask_everywhere(value):
                 yield value
             yield from secrets_in(value)
     elif isinstance(settings, list | tuple):
@@ -59,27 +63,51 @@ def secrets_in(settings: Any) -> Iterator[str]:
             yield from secrets_in(value)
 
 
+def _secrets_in_environment() -> Iterator[str]:
+    for name, value in os.environ.items():
+        if _SECRET_VARIABLE.search(name) and _can_mask_everywhere(value):
+            yield value
+
+
 def _is_secret(key: object, value: object) -> bool:
-    return isinstance(value, str) and bool(value) and bool(_SECRET_KEY.search(str(key)))
+    """Return whether a setting is text, and has a key like `api_key` or `password`."""
+    if not isinstance(value, str) or not value:
+        return False
+    return _SECRET_KEY.search(str(key)) is not None
 
 
-def _opaque(text: str) -> bool:
-    """Whether `text` is long enough to search for, and neither a special token nor the path of a key file."""
-    special = text.startswith("<") and text.endswith(">")
-    return len(text) >= _SHORTEST and not special and not (text.startswith("/") and os.access(text, os.F_OK))
+def _can_mask_everywhere(text: str) -> bool:
+    """Return whether `text` is long enough to search for, and is neither a special token nor a key file's path."""
+    if len(text) < _MIN_SECRET_LENGTH:
+        return False
+    if text.startswith("<") and text.endswith(">"):
+        return False
+    is_path = text.startswith("/") and os.access(text, os.F_OK)
+    return not is_path
 
 
-def _redact(value: Any, known: list[str], guess: bool) -> Any:
+def _mask(value: object, secrets: list[str], *, guess: bool) -> object:
+    """Return a copy of `value` with the secrets masked in its text, at any depth."""
     if isinstance(value, Mapping):
-        return {
-            key: MASK if guess and _is_secret(key, item) else _redact(item, known, guess) for key, item in value.items()
-        }
+        masked: dict[object, object] = {}
+        for key, item in value.items():
+            if guess and _is_secret(key, item):
+                masked[key] = MASK
+            else:
+                masked[key] = _mask(item, secrets, guess=guess)
+        return masked
     if isinstance(value, list | tuple):
-        return type(value)(_redact(item, known, guess) for item in value)
-    if not isinstance(value, str):
-        return value
-    for secret in known:
-        value = value.replace(secret, MASK)
-    for shape in _SURE_SHAPES + _GUESSED_SHAPES * guess:
-        value = shape.sub(rf"\g<1>{MASK}", value)
+        sequence_type = type(value)
+        return sequence_type(_mask(item, secrets, guess=guess) for item in value)
+    if isinstance(value, str):
+        return _mask_text(value, secrets, guess=guess)
     return value
+
+
+def _mask_text(text: str, secrets: list[str], *, guess: bool) -> str:
+    for secret in secrets:
+        text = text.replace(secret, MASK)
+    patterns = _ALL_PATTERNS if guess else _SURE_PATTERNS
+    for pattern in patterns:
+        text = pattern.sub(rf"\g<1>{MASK}", text)
+    return text

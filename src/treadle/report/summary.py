@@ -1,99 +1,142 @@
-"""A run's totals, gathered from its rows: for the last lines on the console, summary.json and the HTML report."""
+"""Adds up a run's rows of metrics, for the last lines on the console, summary.json and the HTML report."""
 
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 from treadle.loop.best import Best
-from treadle.report.jsonl import is_number
+from treadle.report.jsonl import JsonObject, is_number
 from treadle.report.units import count, duration, number
 
 SUMMARY = "summary.json"
-SUMMED = (
-    *("tokens", "computed_tokens", "shared_tokens", "recomputed_tokens"),
-    *("step_seconds", "rollouts", "generated_tokens"),
+SUMMED_METRICS = (
+    "tokens",
+    "computed_tokens",
+    "shared_tokens",
+    "recomputed_tokens",
+    "step_seconds",
+    "rollouts",
+    "generated_tokens",
 )
+_SMALLEST_SHARE_SHOWN = 0.005  # of the run's time, for a phase to be named
 
 
-def is_training(row: Mapping[str, Any]) -> bool:
-    """Whether a row of metrics is a training step's, and not an evaluation's."""
+def is_training(row: Mapping[str, object]) -> bool:
+    """Return whether a row of metrics comes from a training step, and not from an evaluation."""
     return "loss" in row
 
 
 @dataclass
 class Summary:
+    """The totals and the latest values of a run's metrics. Checkpoints and summary.json store these fields."""
+
     step: int = 0
     totals: dict[str, float] = field(default_factory=dict)
     peak_memory_gib: dict[str, float] = field(default_factory=dict)
-    last: dict[str, Any] = field(default_factory=dict)  # the last step's row
-    evaluation: dict[str, Any] = field(default_factory=dict)  # the last value of each evaluation metric
-    fast_paths: list[str] = field(default_factory=list)  # those that ran, in any of the run's starts
+    last: JsonObject = field(default_factory=dict)  # the last step's row
+    evaluation: JsonObject = field(default_factory=dict)  # the last value of each evaluation metric
+    fast_paths: list[str] = field(default_factory=list)  # those that ran, before or after any resume
 
-    def add(self, row: dict[str, Any]) -> None:
+    def add(self, row: JsonObject) -> None:
         """Add a row of metrics.jsonl to the totals."""
         if not is_training(row):
-            self.evaluation |= {key: value for key, value in row.items() if key != "step"}
+            self.evaluation.update(_without_step(row))
             return
-        self.step, self.last = row["step"], row
-        amounts = {name: row.get(name) for name in SUMMED}
-        if is_number(row.get("speed/mfu")):
-            amounts["peak_rate_seconds"] = row["speed/mfu"] * row["step_seconds"]
-        for name, amount in amounts.items():
-            if is_number(amount):
-                self.totals[name] = self.totals.get(name, 0) + amount
+        self.step = row["step"]
+        self.last = row
+        for name in SUMMED_METRICS:
+            self._add_to_total(name, row.get(name))
+        mfu = row.get("speed/mfu")
+        if is_number(mfu):
+            # This is how long the step would have taken at the device's peak FLOP/s.
+            self._add_to_total("peak_rate_seconds", mfu * row["step_seconds"])
         for place in ("host", "device"):
-            used = row.get(f"memory/{place}_peak_gib", row.get(f"memory/{place}_gib"))
-            if is_number(used):
-                self.peak_memory_gib[place] = max(used, self.peak_memory_gib.get(place, 0))
+            current = row.get(f"memory/{place}_gib")
+            peak = row.get(f"memory/{place}_peak_gib", current)
+            if is_number(peak):
+                self.peak_memory_gib[place] = max(peak, self.peak_memory_gib.get(place, 0))
 
     def facts(self) -> dict[str, str]:
-        """The run's rollout and token counts, speed and peak memory as text, by label."""
+        """Return the run's rollout and token counts, speed, peak memory and fast paths as text, by label."""
         facts = {}
-        tokens, seconds = self.totals.get("tokens"), self.totals.get("step_seconds")
-        if rollouts := self.totals.get("rollouts"):
-            facts["rollouts"] = f"{rollouts:,}, with {count(self.totals.get('generated_tokens', 0))} generated tokens"
-        if tokens:
-            facts["tokens"] = count(tokens)
-            if shared := self.totals.get("shared_tokens"):
-                facts["tokens"] += f", {shared / tokens:.0%} saved by sharing"
-            if recomputed := self.totals.get("recomputed_tokens"):
-                facts["tokens"] += f", {recomputed / tokens:.0%} recomputed"
-        if rate := speed(self.last, "run"):
-            facts["speed"] = f"{rate} per device"
+        rollouts = self.totals.get("rollouts")
+        if rollouts:
+            generated = self.totals.get("generated_tokens", 0)
+            facts["rollouts"] = f"{rollouts:,}, with {count(generated)} generated tokens"
+        if self.totals.get("tokens"):
+            facts["tokens"] = self._tokens_text()
+        speed = speed_text(self.last, window="run")
+        if speed:
+            facts["speed"] = f"{speed} per device"
+            seconds = self.totals.get("step_seconds")
             if seconds and "peak_rate_seconds" in self.totals:
-                facts["speed"] += f", {self.totals['peak_rate_seconds'] / seconds:.1%} MFU"
+                mfu = self.totals["peak_rate_seconds"] / seconds
+                facts["speed"] += f", {mfu:.1%} MFU"
         if self.peak_memory_gib:
             facts["peak memory"] = ", ".join(f"{gib:.2f} GiB {place}" for place, gib in self.peak_memory_gib.items())
         if self.fast_paths:
             facts["fast paths"] = ", ".join(self.fast_paths)
         return facts
 
+    def _add_to_total(self, name: str, amount: object) -> None:
+        if is_number(amount):
+            self.totals[name] = self.totals.get(name, 0) + amount
+
+    def _tokens_text(self) -> str:
+        tokens = self.totals["tokens"]
+        text = count(tokens)
+        shared = self.totals.get("shared_tokens")
+        if shared:
+            text += f", {shared / tokens:.0%} saved by sharing"
+        recomputed = self.totals.get("recomputed_tokens")
+        if recomputed:
+            text += f", {recomputed / tokens:.0%} recomputed"
+        return text
+
 
 def best_text(best: Best) -> str:
-    return f"{best.metric} {number(best.value)} at step {best.step:,}" + (", the exported model" * best.exported)
+    """Return the best validation as text, as in `eval/loss 1.234 at step 200`."""
+    text = f"{best.metric} {number(best.value)} at step {best.step:,}"
+    if best.exported:
+        text += ", the exported model"
+    return text
 
 
-def speed(row: Mapping[str, Any], span: str) -> str | None:
+def speed_text(row: Mapping[str, object], window: str) -> str | None:
+    """Return a row's throughput over `window`, which is "run" or "last_10", or None if the row does not have it."""
     for unit in ("tokens", "samples"):
-        if is_number(rate := row.get(f"speed/{unit}_per_second_{span}")):
+        rate = row.get(f"speed/{unit}_per_second_{window}")
+        if is_number(rate):
             return f"{count(rate)} {unit}/s"
     return None
 
 
-def listing(metrics: Mapping[str, Any]) -> str:
-    return ", ".join(f"{key} {number(value)}" for key, value in metrics.items() if key != "step")
+def metrics_text(metrics: JsonObject) -> str:
+    """Return the name and value of every metric but the step, as one line."""
+    return ", ".join(f"{name} {number(value)}" for name, value in _without_step(metrics).items())
 
 
 def phases(timers: Mapping[str, float]) -> dict[str, float]:
-    """Seconds by phase, longest first, with the parts of a phase (`setup/data`) added up."""
-    merged: dict[str, float] = defaultdict(float)
+    """Return the seconds of each phase, longest first. The parts of a phase, such as `setup/data`, are added up."""
+    seconds_by_phase: dict[str, float] = defaultdict(float)
     for name, seconds in timers.items():
-        merged[name.partition("/")[0]] += seconds
-    return dict(sorted(merged.items(), key=lambda item: -item[1]))
+        phase = name.partition("/")[0]
+        seconds_by_phase[phase] += seconds
+    longest_first = sorted(seconds_by_phase.items(), key=lambda item: -item[1])
+    return dict(longest_first)
 
 
 def time_spent(timers: Mapping[str, float]) -> str:
+    """Return the run's total time, followed by the share of each phase that is not negligible."""
     total = sum(timers.values())
-    shares = (f"{name} {seconds / total:.0%}" for name, seconds in phases(timers).items() if seconds > total * 0.005)
-    return f"{duration(total)}: {', '.join(shares)}" if total else duration(total)
+    if not total:
+        return duration(total)
+    shares = []
+    for phase, seconds in phases(timers).items():
+        if seconds > total * _SMALLEST_SHARE_SHOWN:
+            shares.append(f"{phase} {seconds / total:.0%}")
+    return f"{duration(total)}: {', '.join(shares)}"
+
+
+def _without_step(row: JsonObject) -> JsonObject:
+    return {name: value for name, value in row.items() if name != "step"}

@@ -1,50 +1,67 @@
-"""The best and the worst rollouts of a run, found in one pass over files of any size."""
+"""Finds the best and the worst rollouts of a run, in one pass over files of any size."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 
-from treadle.report.jsonl import is_number
+from treadle.report.jsonl import JsonObject, is_number
 
 SHOWN = 5
+
+Rank = tuple[float, int]  # of a rollout in a list, where the highest comes first
 
 
 @dataclass
 class Extremes:
-    best: list[dict[str, Any]] = field(default_factory=list)
-    worst: list[dict[str, Any]] = field(default_factory=list)
-    total: int = 0
-    unscored: int = 0
+    """The rollouts with the highest and the lowest rewards. If all rewards are the same, `worst` is empty."""
+
+    best: list[JsonObject]
+    worst: list[JsonObject]
+    total: int
+    unscored: int  # how many rollouts have no reward
 
 
-def find_extremes(rollouts: Iterable[dict[str, Any]]) -> Extremes:
-    """One rollout a prompt in each list. Rewards tie often; the later step wins, since it says more about the model."""
-    found = Extremes()
+def find_extremes(rollouts: Iterable[JsonObject]) -> Extremes:
+    """Return the best and the worst rollouts, with at most one for each prompt in each list.
+
+    Rewards often tie. The later step then wins, since it says more about the model.
+    """
+    best: list[JsonObject] = []
+    worst: list[JsonObject] = []
+    total = 0
+    unscored = 0
     for rollout in rollouts:
-        found.total += 1
+        total += 1
         if is_number(rollout.get("reward")):
-            _offer(found.best, rollout, sign=1)
-            _offer(found.worst, rollout, sign=-1)
+            best = _keep_top(best, rollout, rank=_rank_among_best)
+            worst = _keep_top(worst, rollout, rank=_rank_among_worst)
         else:
-            found.unscored += 1
-    if found.best and found.best[0]["reward"] > found.worst[0]["reward"]:
+            unscored += 1
+
+    if best and best[0]["reward"] > worst[0]["reward"]:
         # With few prompts, or few successes, the two lists would otherwise run into each other.
-        middle = (found.best[0]["reward"] + found.worst[0]["reward"]) / 2
-        bar = min(middle, found.worst[-1]["reward"])
-        found.best = [rollout for rollout in found.best if rollout["reward"] > bar]
-        found.worst = [rollout for rollout in found.worst if rollout["reward"] < found.best[-1]["reward"]]
+        middle = (best[0]["reward"] + worst[0]["reward"]) / 2
+        threshold = min(middle, worst[-1]["reward"])
+        best = [rollout for rollout in best if rollout["reward"] > threshold]
+        worst = [rollout for rollout in worst if rollout["reward"] < best[-1]["reward"]]
     else:
-        found.worst = []
-    return found
+        worst = []
+    return Extremes(best=best, worst=worst, total=total, unscored=unscored)
 
 
-def _offer(kept: list[dict[str, Any]], rollout: dict[str, Any], sign: int) -> None:
-    def rank(row: dict[str, Any]) -> tuple[float, int]:
-        return sign * row["reward"], row.get("step", 0)
+def _rank_among_best(rollout: JsonObject) -> Rank:
+    return rollout["reward"], rollout.get("step", 0)
 
+
+def _rank_among_worst(rollout: JsonObject) -> Rank:
+    return -rollout["reward"], rollout.get("step", 0)
+
+
+def _keep_top(kept: list[JsonObject], rollout: JsonObject, *, rank: Callable[[JsonObject], Rank]) -> list[JsonObject]:
+    """Return the `SHOWN` highest-ranking of `kept` and `rollout`, in order, with one for each prompt."""
     if len(kept) == SHOWN and rank(rollout) <= rank(kept[-1]):
-        return
-    by_prompt: dict[object, dict[str, Any]] = {}
-    for row in sorted([*kept, rollout], key=rank, reverse=True):
-        by_prompt.setdefault(row.get("prompt_id", id(row)), row)
-    kept[:] = list(by_prompt.values())[:SHOWN]
+        return kept
+    top_by_prompt: dict[object, JsonObject] = {}
+    for candidate in sorted([*kept, rollout], key=rank, reverse=True):
+        prompt = candidate.get("prompt_id", id(candidate))
+        top_by_prompt.setdefault(prompt, candidate)
+    return list(top_by_prompt.values())[:SHOWN]

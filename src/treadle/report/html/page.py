@@ -5,7 +5,6 @@ import time
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import PurePath
-from typing import Any
 
 from jinja2 import Environment, PackageLoader
 
@@ -13,21 +12,50 @@ from treadle.report import units
 from treadle.report.html.charts import arrange_charts
 from treadle.report.html.groups import excerpt, read_groups
 from treadle.report.html.stored_run import StoredRun
+from treadle.report.jsonl import JsonObject
 from treadle.report.summary import best_text, phases
 
-EVENTS_SHOWN = 50  # of each kind, the latest
+EVENTS_SHOWN = 50  # the latest events of each kind
 REPLY_CHARACTERS = 3_000_000  # on the whole page
-_SHOWN_APART = ("out", "model", "revision", "data.train", "optim.decay_steps")  # or they follow from other settings
+# These settings have a place of their own on the page, or follow from other settings.
+_NOT_LISTED_AS_CHANGED = ("out", "model", "revision", "data.train", "optim.decay_steps")
+_SHORT_CHARACTERS = 60
+
+# A table has a row for each label, and in it a cell for each run. The cell is None if that run lacks the value.
+Table = dict[str, list[str | None]]
 
 
-def render(named: Mapping[str, StoredRun], defaults: Mapping[str, Mapping[str, Any]]) -> str:
-    """The page about these runs. `defaults` has each task's default settings, by flag."""
+def render(named: Mapping[str, StoredRun], defaults: Mapping[str, Mapping[str, object]]) -> str:
+    """Return the page about these runs. `defaults` has each task's default settings, by flag."""
     runs = list(named.values())
-    settings = _side_by_side([{flag: _setting(value) for flag, value in run.settings.items()} for run in runs])
-    differing = {flag: values for flag, values in settings.items() if len(set(values) - {None}) > 1}
-    seconds: Counter[str] = Counter()
-    for run in runs:
-        seconds.update(phases(run.seconds))
+    settings = _side_by_side([_settings_column(run) for run in runs])
+    differing = _differing_rows(settings)
+    totals = _side_by_side([_totals_column(run) for run in runs])
+    changed = {}
+    replies = {}
+    chart_data = []
+    for name, run in named.items():
+        changed[name] = _changed_settings(run, defaults=defaults.get(run.task), differing=differing)
+        replies[name] = read_groups(run.folder, budget=REPLY_CHARACTERS // len(runs))
+        chart_data.append(_chart_data(name, run))
+    template = _templates().get_template("report.html")
+    return template.render(
+        runs=named,
+        now=time.time(),
+        changed=changed,
+        totals=totals,
+        charts=arrange_charts(runs),
+        replies=replies,
+        phases=_phase_names(runs),
+        settings=settings,
+        differing=differing,
+        events_shown=EVENTS_SHOWN,
+        data=chart_data,
+    )
+
+
+def _templates() -> Environment:
+    """Return the Jinja environment of the page's templates, with the filters that they use."""
     templates = Environment(loader=PackageLoader("treadle.report.html", "assets"), autoescape=True, trim_blocks=True)
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     templates.filters |= {
@@ -35,62 +63,102 @@ def render(named: Mapping[str, StoredRun], defaults: Mapping[str, Mapping[str, A
         "duration": units.duration,
         "phases": phases,
         "excerpt": excerpt,
-        "setting": _setting,
-        "short": _short,
+        "setting": _setting_text,
+        "short": _short_setting_text,
         "best": best_text,
-        "clock": lambda stamp: time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(stamp)),
+        "clock": _utc_text,
     }
-    return templates.get_template("report.html").render(
-        runs=named,
-        now=time.time(),
-        changed={name: _changed(run, defaults.get(run.task), differing) for name, run in named.items()},
-        totals=_side_by_side([_totals(run) for run in runs]),
-        charts=arrange_charts(runs),
-        replies={name: read_groups(run.folder, REPLY_CHARACTERS // len(runs)) for name, run in named.items()},
-        phases=[name for name, total in seconds.most_common() if total],
-        settings=settings,
-        differing=differing,
-        events_shown=EVENTS_SHOWN,
-        data=[
-            {
-                "name": name,
-                "curves": {metric: curve.thinned() for metric, curve in run.curves.items()},
-                "resumes": sorted({event["step"] for event in run.events if event["kind"] == "resume"}),
-                "best": {"metric": run.best.metric, "step": run.best.step},
-            }
-            for name, run in named.items()
-        ],
-    )
+    return templates
 
 
-def _changed(run: StoredRun, defaults: Mapping[str, Any] | None, differing: Mapping[str, object]) -> dict[str, Any]:
-    """The settings that set a run apart: from the other runs if they differ, and otherwise from the defaults."""
-    own = {flag: value for flag, value in run.settings.items() if not flag.startswith(_SHOWN_APART)}
+def _chart_data(name: str, run: StoredRun) -> JsonObject:
+    """Return what the page's script needs to draw one run's curves."""
+    curves = {metric: curve.thinned() for metric, curve in run.curves.items()}
+    resume_steps = {event["step"] for event in run.events if event["kind"] == "resume"}
+    return {
+        "name": name,
+        "curves": curves,
+        "resumes": sorted(resume_steps),
+        "best": {"metric": run.best.metric, "step": run.best.step},
+    }
+
+
+def _phase_names(runs: list[StoredRun]) -> list[str]:
+    """Return the phases that took any time, longest first over all the runs together."""
+    seconds: Counter[str] = Counter()
+    for run in runs:
+        seconds.update(phases(run.seconds))
+    return [name for name, total in seconds.most_common() if total]
+
+
+def _changed_settings(run: StoredRun, *, defaults: Mapping[str, object] | None, differing: Table) -> JsonObject:
+    """Return the settings that set a run apart: from the other runs if they differ, and otherwise from the defaults."""
+    listed = {flag: value for flag, value in run.settings.items() if not flag.startswith(_NOT_LISTED_AS_CHANGED)}
     if differing:
-        return {flag: value for flag, value in own.items() if flag in differing}
-    return {flag: value for flag, value in own.items() if defaults and value != defaults.get(flag)}
+        return {flag: value for flag, value in listed.items() if flag in differing}
+    if not defaults:
+        return {}
+    return {flag: value for flag, value in listed.items() if value != defaults.get(flag)}
 
 
-def _side_by_side(columns: list[dict[str, str]]) -> dict[str, list[str | None]]:
-    return {key: [column.get(key) for column in columns] for each in columns for key in each}
+def _settings_column(run: StoredRun) -> dict[str, str]:
+    return {flag: _setting_text(value) for flag, value in run.settings.items()}
 
 
-def _setting(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+def _totals_column(run: StoredRun) -> dict[str, str]:
+    """Return a run's totals and last values as text, by label."""
+    summary = run.summary
+    column = {"steps": units.number(summary.step)}
+    for name in ("reward", "loss"):
+        if name in summary.last:
+            column[f"last {name}"] = units.number(summary.last[name])
+    for name, value in summary.evaluation.items():
+        column[name] = units.number(value)
+    column.update(summary.facts())
+    return column
 
 
-def _short(value: Any) -> str:
-    """A setting for a crowded place: a path loses its leading folders, and long text its end."""
+def _side_by_side(columns: list[dict[str, str]]) -> Table:
+    """Join the runs' columns into one table, which has every label that any of them has."""
+    table: Table = {}
+    for column in columns:
+        for label in column:
+            if label not in table:
+                table[label] = [other.get(label) for other in columns]
+    return table
+
+
+def _differing_rows(table: Table) -> Table:
+    """Return the rows in which two runs have different values. A missing value is not a difference."""
+    differing = {}
+    for label, cells in table.items():
+        values = set(cells) - {None}
+        if len(values) > 1:
+            differing[label] = cells
+    return differing
+
+
+def _setting_text(value: object) -> str:
+    if isinstance(value, str):
+        return value
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _short_setting_text(value: object) -> str:
+    """Return a setting's text for a crowded place: a path loses its leading folders, and long text loses its end."""
     if isinstance(value, float):
         return f"{value:g}"
-    text = ", ".join(map(_short, value)) if isinstance(value, list) and value else _setting(value)
+    if isinstance(value, list) and value:
+        text = ", ".join(_short_setting_text(item) for item in value)
+    else:
+        text = _setting_text(value)
     parts = PurePath(text).parts
-    text = "/".join(("…", *parts[-2:])) if text.startswith("/") and len(parts) > 3 else text
-    return text if len(text) <= 60 else f"{text[:59]}…"
+    if text.startswith("/") and len(parts) > 3:
+        text = f"…/{parts[-2]}/{parts[-1]}"
+    if len(text) > _SHORT_CHARACTERS:
+        text = text[: _SHORT_CHARACTERS - 1] + "…"
+    return text
 
 
-def _totals(run: StoredRun) -> dict[str, str]:
-    summary = run.summary
-    last = {f"last {name}": summary.last[name] for name in ("reward", "loss") if name in summary.last}
-    numbers = {"steps": summary.step, **last, **summary.evaluation}
-    return {name: units.number(value) for name, value in numbers.items()} | summary.facts()
+def _utc_text(timestamp: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(timestamp))

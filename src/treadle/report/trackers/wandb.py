@@ -4,31 +4,37 @@ import logging
 import shutil
 import uuid
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from treadle.loop.callback import Outcome
 from treadle.report import jsonl
+from treadle.report.jsonl import JsonObject
 from treadle.report.metrics_file import METRICS
 from treadle.report.options import WandbOptions
 from treadle.report.secrets import redact
 from treadle.report.trackers.tracker import Tracker
 
+if TYPE_CHECKING:
+    from wandb import Run
+
 logger = logging.getLogger(__name__)
 
 
 class Wandb(Tracker):
-    """Online, each start sends the rows that the server lacks, since W&B's history cannot be cut back.
+    """Sends the metrics to W&B, or keeps them in the run's folder for `wandb sync`.
 
+    Online, each start sends the rows that the server lacks, since W&B's history cannot be truncated.
     Offline, each start writes the whole run anew, since `wandb sync` does not join the logs of several starts.
     """
 
     name = "W&B"
+    run: "Run"  # started by `open`
 
-    def __init__(self, options: WandbOptions, settings: dict[str, Any]) -> None:
+    def __init__(self, options: WandbOptions, settings: JsonObject) -> None:
         self.options = options
         self.settings = settings
-        self.step = -1  # the last that W&B has
-        self.names: set[str] = set()  # of the metrics that it has for that step
+        self.last_step = -1  # the last step that W&B has
+        self.sent_names: set[str] = set()  # the metrics that W&B has for that step
 
     def open(self, folder: Path) -> None:
         import wandb
@@ -37,8 +43,10 @@ class Wandb(Tracker):
         run_id = _run_id(logs)
         for earlier in logs.glob(f"offline-run-*-{run_id}*"):
             shutil.rmtree(earlier)
+        arguments = dict(vars(self.options))
+        arguments["name"] = self.options.name or folder.resolve().name
         self.run = wandb.init(
-            **redact(vars(self.options) | {"name": self.options.name or folder.resolve().name}),
+            **redact(arguments),
             id=run_id,
             resume=None if self.options.mode == "offline" else "allow",
             dir=folder,
@@ -57,31 +65,42 @@ class Wandb(Tracker):
         )
         # W&B's own step cannot take a second row, such as an evaluation made after a resume.
         self.run.define_metric("*", step_metric="step")
-        logger.info("W&B: %s", f"offline, in {logs}" if self.run.offline else self.run.url)
+        if self.run.offline:
+            logger.info("W&B: offline, in %s", logs)
+        else:
+            logger.info("W&B: %s", self.run.url)
         if self.run.resumed:
-            self._admit({"step": -1, **dict(self.run.summary)})
+            on_server = {"step": -1, **dict(self.run.summary)}
+            if self._is_new(on_server):
+                self._mark_sent(on_server)
         for row in jsonl.read(folder / METRICS):
             self.write(row)
 
-    def write(self, row: dict[str, Any]) -> None:
-        if self._admit(numbers := jsonl.scalars(row)):
-            self.run.log(numbers)
+    def write(self, row: JsonObject) -> None:
+        metrics = jsonl.scalars(row)
+        if self._is_new(metrics):
+            self._mark_sent(metrics)
+            self.run.log(metrics)
 
     def close(self, outcome: Outcome) -> None:
-        self.run.finish(exit_code=int(outcome == "failed"))
+        exit_code = 1 if outcome == "failed" else 0
+        self.run.finish(exit_code=exit_code)
 
-    def _admit(self, row: dict[str, Any]) -> bool:
-        """Count `row` as sent, and say whether it was new."""
-        if row["step"] > self.step:
-            self.step, self.names = row["step"], set()
-        if row["step"] < self.step or row.keys() <= self.names:
-            return False
-        self.names.update(row)
-        return True
+    def _is_new(self, row: JsonObject) -> bool:
+        """Return whether a row is from a later step than W&B has, or adds a metric to the last step that it has."""
+        if row["step"] == self.last_step:
+            return not self.sent_names.issuperset(row)
+        return row["step"] > self.last_step
+
+    def _mark_sent(self, row: JsonObject) -> None:
+        if row["step"] > self.last_step:
+            self.last_step = row["step"]
+            self.sent_names.clear()
+        self.sent_names.update(row)
 
 
 def _run_id(logs: Path) -> str:
-    """The W&B run's id. It is kept in a file, since it must outlive a kill before the first checkpoint."""
+    """Return the W&B run's id. It is kept in a file, since it must outlive a kill before the first checkpoint."""
     path = logs / "run_id"
     if not path.exists() or not path.stat().st_size:
         logs.mkdir(exist_ok=True)
