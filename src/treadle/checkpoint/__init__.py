@@ -1,1 +1,1 @@
-"""Checkpoints on disk. One becomes complete in `Snapshot._commit` (format.py), by an atomic rename."""
+"""Writes and reads checkpoints. A checkpoint becomes complete by the atomic rename in `Snapshot._commit`."""

@@ -1,10 +1,10 @@
-"""The `--out` folder: its lock, the run.json that marks it as a treadle run, and the checkpoint to resume from."""
+"""Looks after the `--out` folder: its lock, the run.json that marks it as a run, and the checkpoint to resume from."""
 
 import json
 import time
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import TypedDict, Unpack, cast
 
 from filelock import FileLock, Timeout
 
@@ -17,50 +17,69 @@ from treadle.files import write_atomically
 
 MARKER = "run.json"
 _VISIBLE_SECONDS = 90  # a network file system may remember for a minute that a file was not there
-# What a run writes. A folder that has any of these, but no marker, is somebody else's.
-_NAMES = (
-    *("config.yaml", "metrics.jsonl", "events.jsonl", "summary.json", "run.log"),
-    *("checkpoints", "model", "adapter", "base", "tokenizer", "rollouts", "filtered", "sync", "tensorboard", "profile"),
+
+# A run writes these. A folder that has any of them, but no marker, is somebody else's.
+_RUN_FILES = ("config.yaml", "metrics.jsonl", "events.jsonl", "summary.json", "run.log")
+_RUN_FOLDERS = (
+    "checkpoints",
+    "model",
+    "adapter",
+    "base",
+    "tokenizer",
+    "rollouts",
+    "filtered",
+    "sync",
+    "tensorboard",
+    "profile",
 )
 
 
+class Marker(TypedDict, total=False):
+    """The contents of run.json. The file has every key, and a call of `RunFolder.mark` gives only those that change."""
+
+    treadle_format: int
+    task: str | None
+    saved: bool  # whether the run has ever saved a checkpoint
+    finished: int | None  # the step at which the final evaluation and the export were completed
+    best: int | None  # the step of the best validation
+    exported: int | None  # the step that was exported, if it is not the last one
+
+
 class RunFolder(ExitStack):
-    """Holds the folder's lock as a context. Every rank has one, and only the first rank's writes.
+    """A run's folder, which stays locked until this context ends. Every rank has one, and only the first rank's writes.
 
     `open` locks an existing run, but only `claim` makes a new folder, so a refused command leaves none behind.
     """
 
     def __init__(self, path: Path, ranks: Ranks = ALONE) -> None:
         super().__init__()
-        self.path, self.store, self._ranks = path, Store(path), ranks
+        self.path = path
+        self.store = Store(path)
         self.checkpoint: Checkpoint | None = None  # the one to resume from
-        self.damaged: dict[int, str] = {}
-        self._marker: dict[str, Any] = {
-            "treadle_format": FORMAT,
-            "task": None,
-            "saved": False,
-            "finished": None,
-            "best": None,
-            "exported": None,
-        }
+        self.damaged: dict[int, str] = {}  # what is wrong with each later checkpoint, by its step
+        self._ranks = ranks
+        self._marker = Marker(treadle_format=FORMAT, task=None, saved=False, finished=None, best=None, exported=None)
         self._locked = False
 
     def open(self) -> None:
-        marker = self._ranks.decide(self._open)
-        if marker is not None:
-            self._marker = marker
-            self._require_shared()
-            self.checkpoint, self.damaged = self.store.newest(self._ranks)
-            require(
-                self.checkpoint or not marker["saved"],
+        """If the folder holds a run, lock it and find the checkpoint to resume from. Every rank must call this."""
+        marker = self._ranks.decide(self._lock_existing_run)
+        if marker is None:
+            return
+        self._marker = marker
+        self._ranks.each(self._wait_until_visible)
+        self.checkpoint, self.damaged = self.store.newest(self._ranks)
+        if self.checkpoint is None and marker["saved"]:
+            raise InputError(
                 f"The checkpoints of {self.path} are gone, and starting over would overwrite its results. "
-                f"Restore {self.store.folder}, or start again with another --out.",
+                f"Restore {self.store.folder}, or start again with another --out."
             )
 
-    def _open(self) -> dict[str, Any] | None:
+    def _lock_existing_run(self) -> Marker | None:
+        """Lock the run in the folder and return its marker. Return None if the folder is free for a new run."""
         require(self.path.is_dir() or not self.path.exists(), f"--out {self.path} is a file. Name a folder.")
         if not is_run(self.path):
-            taken = [name for name in (MARKER, *_NAMES) if (self.path / name).exists()]
+            taken = [name for name in (MARKER, *_RUN_FILES, *_RUN_FOLDERS) if (self.path / name).exists()]
             require(
                 not taken,
                 f"--out {self.path} holds {', '.join(taken)}, but is not a treadle run, and nothing there will be "
@@ -74,22 +93,11 @@ class RunFolder(ExitStack):
         return read_marker(self.path)
 
     def claim(self) -> None:
-        self._ranks.decide(self._claim)
-        self._require_shared()
+        """Make and lock the folder if the run is new, and mark the run as unfinished. Every rank must call this."""
+        self._ranks.decide(self._claim_on_first_rank)
+        self._ranks.each(self._wait_until_visible)
 
-    def _require_shared(self) -> None:
-        def look() -> None:
-            deadline = time.monotonic() + _VISIBLE_SECONDS
-            while not is_run(self.path):
-                require(
-                    time.monotonic() < deadline,
-                    f"Rank {self._ranks.rank} cannot see {self.path}. Put --out on a disk that all machines share.",
-                )
-                time.sleep(0.5)
-
-        self._ranks.each(look)
-
-    def _claim(self) -> None:
+    def _claim_on_first_rank(self) -> None:
         if not self._locked:
             try:
                 self.path.mkdir(parents=True, exist_ok=True)
@@ -100,19 +108,36 @@ class RunFolder(ExitStack):
         self.mark(finished=None, exported=None)
         self.store.clear_scratch()
 
+    def _wait_until_visible(self) -> None:
+        """Wait until this rank sees the marker. Refuse the folder if it never does, since all ranks must share it."""
+        deadline = time.monotonic() + _VISIBLE_SECONDS
+        while not is_run(self.path):
+            require(
+                time.monotonic() < deadline,
+                f"Rank {self._ranks.rank} cannot see {self.path}. Put --out on a disk that all machines share.",
+            )
+            time.sleep(0.5)
+
     @property
     def finished(self) -> bool:
-        """Whether the final evaluation and export were completed for the newest checkpoint."""
-        return self.checkpoint is not None and not self.damaged and self._marker["finished"] == self.checkpoint.step
+        """Whether the final evaluation and the export were completed for the newest checkpoint."""
+        if self.checkpoint is None or self.damaged:
+            return False
+        return self._marker["finished"] == self.checkpoint.step
 
     @property
     def best_step(self) -> int | None:
         return self._marker["best"]
 
-    def mark(self, **facts: Any) -> None:
-        before, self._marker = self._marker, self._marker | facts
-        if self._ranks.first and (before != self._marker or not (self.path / MARKER).exists()):
-            write_atomically(self.path / MARKER, json.dumps(self._marker))
+    def mark(self, **facts: Unpack[Marker]) -> None:
+        """Set these keys of the marker. The first rank writes run.json if that changes it, or if it is missing."""
+        before = self._marker
+        self._marker = before | facts
+        if not self._ranks.first:
+            return
+        file = self.path / MARKER
+        if self._marker != before or not file.exists():
+            write_atomically(file, json.dumps(self._marker))
 
     def _lock(self) -> None:
         try:
@@ -124,23 +149,26 @@ class RunFolder(ExitStack):
         self._locked = True
 
 
-def read_marker(path: Path) -> dict[str, Any]:
-    """Return the run.json of the run in this folder."""
-    return migrate_marker(json.loads((path / MARKER).read_text()), path)
+def read_marker(path: Path) -> Marker:
+    """Return the run.json of the run in this folder, in today's format."""
+    stored = json.loads((path / MARKER).read_text())
+    return cast(Marker, migrate_marker(stored, path))
 
 
 def best_step(path: Path) -> int | None:
-    """The best step by run.json. A checkpoint's own record of it misses any evaluation after that checkpoint."""
+    """Return a run's best step from its run.json, since a checkpoint's own record misses any later evaluation."""
     return read_marker(path)["best"]
 
 
 def exported_step(path: Path) -> int | None:
-    """The step whose weights are in model/, if the run finished with an earlier one than its last."""
+    """Return the step whose weights are in model/, if the run finished by exporting an earlier step than its last."""
     return read_marker(path)["exported"]
 
 
 def is_run(path: Path) -> bool:
+    """Return whether this folder has a run.json that treadle wrote."""
     try:
-        return "treadle_format" in json.loads((path / MARKER).read_text())
+        marker = json.loads((path / MARKER).read_text())
+        return "treadle_format" in marker
     except (OSError, ValueError, TypeError):
         return False

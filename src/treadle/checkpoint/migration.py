@@ -1,14 +1,14 @@
 """Brings what an earlier release stored up to today's format, as it is read. No other module knows of old formats.
 
-Format 1 was written by two releases, and the first of them wrote fewer keys. Format 2 always has every key, and says in
-so many words how a run that began with that first release must go on.
+Format 1 was written by two releases, and the first of them wrote fewer keys. Format 2 always has every key, and has
+explicit flags for the behaviour that a run must keep if it began with that first release.
 """
 
 import json
 from pathlib import Path
 from typing import Any
 
-Document = dict[str, Any]  # as `json` reads it
+Document = dict[str, Any]  # a JSON object, as `json` reads it
 
 FORMAT = 2
 
@@ -33,6 +33,7 @@ def migrate_marker(marker: Document, run: Path) -> Document:
 
 
 def _record_from_format_1(record: Document) -> None:
+    """Add the keys that format 1 may lack to a checkpoint's record, in place."""
     record.setdefault("finished_early", "")
     settings = record["settings"]
     settings["eval"].setdefault("patience", None)
@@ -49,7 +50,7 @@ def _record_from_format_1(record: Document) -> None:
     blueprint.setdefault("frozen_towers", False)
     blueprint.setdefault("token_rows", [])
 
-    # It also trained on rows that are now left out, and read some others as the wrong tokens.
+    # The first release also trained on rows that are now left out, and read some others as the wrong tokens.
     pinned = record["pinned"]
     saved_by_first_release = "keeps_places" not in pinned
     pinned["tokens_uncorrected"] = saved_by_first_release
@@ -59,6 +60,7 @@ def _record_from_format_1(record: Document) -> None:
 
 
 def _state_from_format_1(state: Document, record: Document) -> None:
+    """Add the keys that format 1 may lack to a checkpoint's state, in place."""
     best = state["callbacks"]["saving"]["best"]
     best.setdefault("metric", record["settings"]["save"]["best"])
     best.setdefault("evaluations_since", 0)
@@ -70,9 +72,11 @@ def _state_from_format_1(state: Document, record: Document) -> None:
 
 
 def _task_in_checkpoints(run: Path) -> str | None:
+    """Return the task that the run's checkpoints record, or None if none of them can be read."""
     for file in run.glob("checkpoints/step-*/state.json"):
         try:
-            return json.loads(file.read_bytes())["record"]["identity"]["task"]
+            document = json.loads(file.read_bytes())
         except ValueError:  # this checkpoint is damaged, and another may not be
             continue
+        return document["record"]["identity"]["task"]
     return None

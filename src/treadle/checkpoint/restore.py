@@ -1,9 +1,11 @@
 """Rebuilds a model from a checkpoint, so that a run or one of its checkpoints can be exported or used as `--model`."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypedDict
 
 import torch
 from torch import Tensor, nn
@@ -27,7 +29,34 @@ from treadle.model.loading.vocabulary import TokenNeeds, tables_of
 from treadle.model.options import LoraOptions
 from treadle.model.shape import shape_of
 
-TOKENIZER, BASE = "tokenizer", "base"  # in a run's folder
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+# These are folders in a run's folder.
+TOKENIZER = "tokenizer"
+BASE = "base"  # a copy of the starting model, if no other folder holds it
+
+_POLICY_WEIGHTS = ("engine", "weights", POLICY)  # the keys under which a checkpoint's state has the trained weights
+
+
+class Blueprint(TypedDict):
+    """What a checkpoint stores so that its model can be built again. `blueprint` in run/base_model.py writes it."""
+
+    name: str  # of the model that the run started from
+    revision: str | None
+    identity: str  # of that model's weights
+    base: tuple[str, str | None] | None  # the name and revision that an adapter goes on; None if the run has a copy
+    config: dict[str, Any]
+    generation: dict[str, Any] | None  # the generation config
+    tokenizer: str | None
+    from_scratch: bool
+    lora: dict[str, Any]  # the fields of `LoraOptions`
+    token_rows: list[int]  # the rows of the embedding tables that train
+    seed: int
+    towers: bool  # whether the model was loaded with its vision towers, to train on images
+    frozen_towers: bool  # whether it has towers all the same, which are frozen
+    expert_adapters: bool  # whether default LoRA adapts every expert
+    unused_adapters: bool  # whether the checkpoint may hold adapters that the model is no longer built with
 
 
 def find_source(
@@ -38,7 +67,7 @@ def find_source(
     base_revision: str | None = None,
     towers: bool = False,
 ) -> ModelSource:
-    """As `find_model`, and also for a run's folder or a checkpoint."""
+    """Find a model as `find_model` does, and also accept a run's folder or a checkpoint."""
     if isinstance(model, dict):
         return find_model(model, weights=weights, towers=towers)
     path = Path(model).expanduser()
@@ -48,113 +77,157 @@ def find_source(
 
 
 def find_checkpoint(path: Path) -> Checkpoint:
-    """A checkpoint, or the one that stands for a run: its newest intact one, unless it exported an earlier best."""
+    """Return the checkpoint at `path`, or the one that stands for the run at `path`.
+
+    That is the run's newest intact checkpoint, unless the run exported an earlier one as its best.
+    """
     if is_run(path):
-        if step := exported_step(path):
-            return find_checkpoint(Store(path).path(step))
-        checkpoint, _ = Store(path).newest()
-        if checkpoint is None:
+        store = Store(path)
+        step = exported_step(path)
+        if step:
+            return find_checkpoint(store.path(step))
+        newest, _ = store.newest()
+        if newest is None:
             raise InputError(f"{path} has no checkpoint yet.")
-        return checkpoint
+        return newest
     require((path / MANIFEST).exists(), f"{path} is neither a run's folder nor one of its checkpoints.")
-    damage = Checkpoint(path).damage()
+    checkpoint = Checkpoint(path)
+    damage = checkpoint.damage()
     require(damage is None, f"{path} is damaged: {damage}.")
-    return Checkpoint(path)
+    return checkpoint
 
 
 def restore(checkpoint: Checkpoint, *, lazy: bool = False) -> Model:
-    """The trained model on the CPU, with its adapters if it has any. Only frozen weights come from where it started.
+    """Return the trained model on the CPU, with its adapters if it has any.
 
-    With `lazy`, its large weights are deferred, or stay in the files of the model that it started from.
+    Only the frozen weights come from the model that the run started from. With `lazy`, large weights are not read until
+    they are needed, and stay in the checkpoint or in the files of the starting model.
     """
-    stored, settings = _blueprint_of(checkpoint), checkpoint.record["settings"]
-    saved = {key.removeprefix("model."): key for key in checkpoint.names("engine", "weights", POLICY)}
-    lora, source = LoraOptions(**stored["lora"]), _bare(stored)
-    scalar, frozen = source.scalar, lora.rank or settings["optim"]["freeze"] or stored["frozen_towers"] or not saved
-    if frozen and not stored["from_scratch"]:
-        name, revision = (stored["name"], stored["revision"]) if stored["base"] else base_of(checkpoint)
-        source = find_source(name, revision=revision, base_revision=base_of(checkpoint)[1], towers=source.towers)
-        require(
-            not stored["base"] or source.identity() == stored["identity"],
-            f"{checkpoint.path} holds only what trained, and the rest, in {stored['name']}, has changed since.",
-        )
-    elif not frozen:
+    blueprint = _blueprint_of(checkpoint)
+    settings = checkpoint.record["settings"]
+    saved_keys = {key.removeprefix("model."): key for key in checkpoint.names(*_POLICY_WEIGHTS)}
+    lora = LoraOptions(**blueprint["lora"])
+    source = _source_without_weights(blueprint)
+    scalar = source.scalar
+
+    has_frozen_weights = lora.rank or settings["optim"]["freeze"] or blueprint["frozen_towers"] or not saved_keys
+    if not has_frozen_weights:
         source = replace(source, deferred=partial(unfilled, source.load))
-    storage = Storage(quantize=settings["quantize"] if lora.rank else None)
-    model = build_model(
-        as_first_built(source, stored), lora, seed=stored["seed"], scalar=scalar, storage=storage, lazy=True
-    )
-    own = model.state_dict(keep_vars=True)
-    unknown = [name for name in saved if name not in own]
-    if stored["unused_adapters"]:
-        unknown = [name for name in unknown if "lora_" not in name]
-    require(not unknown, f"{checkpoint.path} does not fit its model, which has no {', '.join(unknown[:3])}.")
+    elif not blueprint["from_scratch"]:
+        source = _source_of_frozen_weights(checkpoint, towers=source.towers)
+    quantize = None
+    if lora.rank:
+        quantize = settings["quantize"]
+    storage = Storage(quantize=quantize)
+    source = as_first_built(source, blueprint)
+    model = build_model(source, lora, seed=blueprint["seed"], scalar=scalar, storage=storage, lazy=True)
 
-    def read(name: str) -> Tensor:
-        return checkpoint.read("engine", "weights", POLICY, saved[name])
-
-    model.requires_grad_(False)
-    large = {name for name in saved if name in own and lazy and not lora.rank and own[name].ndim > 1}
-    wanted = {saved[name] for name in saved.keys() & own.keys() - large}
-    small = (
-        checkpoint.read("engine", "weights", POLICY, room_for=lambda outline: {key: outline[key] for key in wanted})
-        if saved
-        else {}
-    )
-    for name in saved.keys() & own.keys():
-        if name in large:
-            defer(own[name], partial(read, name))
-        else:
-            own[name].data = small[saved[name]]
-        own[name].requires_grad_(isinstance(own[name], nn.Parameter))
+    _load_trained_weights(model, checkpoint, saved_keys, defer_matrices=lazy and not lora.rank)
     if not lazy:
         settle(model.parameters(), storage)
-    if stored["generation"]:
-        model.generation_config = type(model.generation_config).from_dict(stored["generation"])
+    if blueprint["generation"]:
+        model.generation_config = type(model.generation_config).from_dict(blueprint["generation"])
     return model.eval()
 
 
-def _bare(blueprint: dict[str, Any]) -> ModelSource:
+def _source_of_frozen_weights(checkpoint: Checkpoint, *, towers: bool) -> ModelSource:
+    """Return the model that the run started from, or the run's copy of it. Refuse a model that has changed since."""
+    blueprint = _blueprint_of(checkpoint)
+    base_name, base_revision = base_of(checkpoint)
+    if not blueprint["base"]:
+        return find_source(base_name, revision=base_revision, base_revision=base_revision, towers=towers)
+    source = find_source(blueprint["name"], revision=blueprint["revision"], base_revision=base_revision, towers=towers)
+    require(
+        source.identity() == blueprint["identity"],
+        f"{checkpoint.path} holds only what trained, and the rest, in {blueprint['name']}, has changed since.",
+    )
+    return source
+
+
+def _load_trained_weights(
+    model: Model, checkpoint: Checkpoint, saved_keys: dict[str, str], *, defer_matrices: bool
+) -> None:
+    """Put the checkpoint's weights into the model, and freeze all of its other weights.
+
+    `saved_keys` maps a weight's name in the model to its key in the checkpoint. With `defer_matrices`, a weight of more
+    than one dimension is not read until it is needed.
+    """
+    weights = model.state_dict(keep_vars=True)
+    unknown = [name for name in saved_keys if name not in weights]
+    if _blueprint_of(checkpoint)["unused_adapters"]:
+        unknown = [name for name in unknown if "lora_" not in name]
+    require(not unknown, f"{checkpoint.path} does not fit its model, which has no {', '.join(unknown[:3])}.")
+
+    model.requires_grad_(False)
+    trained = saved_keys.keys() & weights.keys()
+    deferred: set[str] = set()
+    if defer_matrices:
+        deferred = {name for name in trained if weights[name].ndim > 1}
+    keys_to_read = {saved_keys[name] for name in trained - deferred}
+
+    def without_deferred(outline: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {key: outline[key] for key in keys_to_read}
+
+    loaded: dict[str, Tensor] = {}
+    if saved_keys:
+        loaded = checkpoint.read(*_POLICY_WEIGHTS, room_for=without_deferred)
+    for name in trained:
+        weight = weights[name]
+        key = saved_keys[name]
+        if name in deferred:
+            defer(weight, partial(checkpoint.read, *_POLICY_WEIGHTS, key))
+        else:
+            weight.data = loaded[key]
+        weight.requires_grad_(isinstance(weight, nn.Parameter))
+
+
+def _source_without_weights(blueprint: Blueprint) -> ModelSource:
     return find_model(blueprint["config"], weights=False, towers=blueprint["towers"])
 
 
-def as_first_built(source: ModelSource, blueprint: dict[str, Any]) -> ModelSource:
-    """The source, set to give the very parameters that the run has had since its first start."""
-    config = _bare(blueprint).config
-    source = replace(source, expert_adapters=blueprint["expert_adapters"])
+def as_first_built(source: ModelSource, blueprint: Blueprint) -> ModelSource:
+    """Return the source, set up to build exactly the parameters that the run has had since its first start."""
+    config = _source_without_weights(blueprint).config
     tokens = TokenNeeds(shape_of(config).vocabulary, new=tuple(blueprint["token_rows"]))
-    if not (source.adapter_rank and blueprint["lora"]["rank"] and getattr(config, "tie_word_embeddings", False)):
-        return replace(source, tokens=tokens)
+    source = replace(source, expert_adapters=blueprint["expert_adapters"], tokens=tokens)
+    continues_adapter = source.adapter_rank and blueprint["lora"]["rank"]
+    if continues_adapter and getattr(config, "tie_word_embeddings", False):
+        return replace(source, load=partial(_load_with_tied_embeddings, source))
+    return source
 
-    def load(dtype: torch.dtype | None) -> Model:
-        """Tie the tables as the run's own config does, even where the adapter has its own copy of one."""
-        model = source.load(dtype)
-        table, head = model.get_input_embeddings(), model.get_output_embeddings()
-        if head.weight is not table.weight:
-            table.weight = head.weight = head.weight if head.weight.requires_grad else table.weight
-            model.config.tie_word_embeddings = True
-            keep_with_adapter(model, (f"{path}.weight" for path in tables_of(model)))
+
+def _load_with_tied_embeddings(source: ModelSource, dtype: torch.dtype | None) -> Model:
+    """Load a model and tie its embeddings as the run's config does, even if the adapter has its own copy of a table."""
+    model = source.load(dtype)
+    embedding = model.get_input_embeddings()
+    head = model.get_output_embeddings()
+    if head.weight is embedding.weight:
         return model
-
-    return replace(source, tokens=tokens, load=load)
+    shared = embedding.weight
+    if head.weight.requires_grad:
+        shared = head.weight
+    embedding.weight = shared
+    head.weight = shared
+    model.config.tie_word_embeddings = True
+    keep_with_adapter(model, (f"{path}.weight" for path in tables_of(model)))
+    return model
 
 
 def original_of(checkpoint: Checkpoint) -> ModelSource | None:
-    """The model folder that the run started from, for what an export takes from it beside the trained weights."""
-    stored = _blueprint_of(checkpoint)
+    """Return the model that the run started from, whose other contents an export keeps beside the trained weights.
+
+    Return None if the run started from no model, and also, with a warning, if that model is gone or has changed.
+    """
+    blueprint = _blueprint_of(checkpoint)
     name, revision = base_of(checkpoint)
-    if stored["from_scratch"] or not name:
+    if blueprint["from_scratch"] or not name:
         return None
     try:
         original = find_model(name, revision=revision)
     except InputError:
         original = None
-    if original and stored["base"]:
-        same = original.config_identity == checkpoint.record["identity"]["the model's config"]
-        # Its weights, which take long to check, are used only where it is more than the trained model.
-        larger = is_part_of(find_model(stored["config"], weights=False).config, original)
-        if not same or (larger and not stored["identity"].endswith(original.identity())):
-            original = None
+    if original and blueprint["base"] and _has_changed(original, checkpoint):
+        original = None
     if original is None:
         notices.warn(
             "original model",
@@ -164,35 +237,60 @@ def original_of(checkpoint: Checkpoint) -> ModelSource | None:
     return original
 
 
+def _has_changed(original: ModelSource, checkpoint: Checkpoint) -> bool:
+    """Return whether the starting model has changed since the run began, in anything that an export takes from it."""
+    blueprint = _blueprint_of(checkpoint)
+    same_config = original.config_identity == checkpoint.record["identity"]["the model's config"]
+    trained_config = find_model(blueprint["config"], weights=False).config
+    has_other_parts = is_part_of(trained_config, original)
+    if not same_config:
+        return True
+    # Its weights take long to check, and an export uses them only if it has more parts than the trained model.
+    return has_other_parts and not blueprint["identity"].endswith(original.identity())
+
+
 def base_of(checkpoint: Checkpoint) -> tuple[str, str | None]:
-    """The name and revision of the model that its adapter goes on."""
-    name, revision = _blueprint_of(checkpoint)["base"] or (str(checkpoint.path.resolve().parent.parent / BASE), None)
+    """Return the name and revision of the model that the checkpoint's adapter goes on."""
+    base = _blueprint_of(checkpoint)["base"]
+    if not base:
+        return str(_run_folder_of(checkpoint) / BASE), None
+    name, revision = base  # JSON stores the pair as a list
     return name, revision
 
 
-def tokenizer_of(checkpoint: Checkpoint) -> Any:
-    beside = checkpoint.path.resolve().parent.parent / TOKENIZER
-    stored = _blueprint_of(checkpoint)
-    if beside.is_dir() or stored["tokenizer"]:
-        tokenizer = load_tokenizer(str(beside) if beside.is_dir() else stored["tokenizer"], None)
+def tokenizer_of(checkpoint: Checkpoint) -> PreTrainedTokenizerBase:
+    """Return the run's tokenizer: the copy in its folder, or else the one that it named, or else its model's."""
+    saved_copy = _run_folder_of(checkpoint) / TOKENIZER
+    blueprint = _blueprint_of(checkpoint)
+    if saved_copy.is_dir():
+        tokenizer = load_tokenizer(str(saved_copy), None)
+    elif blueprint["tokenizer"]:
+        tokenizer = load_tokenizer(blueprint["tokenizer"], None)
     else:
-        tokenizer = find_source(
-            stored["name"], revision=stored["revision"], weights=not stored["from_scratch"]
-        ).tokenizer()
-    give_images(tokenizer, _bare(stored).config, _processor_of(checkpoint))
+        source = find_source(blueprint["name"], revision=blueprint["revision"], weights=not blueprint["from_scratch"])
+        tokenizer = source.tokenizer()
+    config = _source_without_weights(blueprint).config
+    give_images(tokenizer, config, _processor_of(checkpoint))
     return tokenizer
 
 
 def _processor_of(checkpoint: Checkpoint) -> Repository | None:
-    """Only a run that trained on images has one."""
-    stored, beside = _blueprint_of(checkpoint), checkpoint.path.resolve().parent.parent / TOKENIZER
-    if not stored["towers"]:
+    """Return where the run's image processor is. Only a run that trained on images has one."""
+    if not _blueprint_of(checkpoint)["towers"]:
         return None
-    return Repository(str(beside), None) if beside.is_dir() else Repository(*base_of(checkpoint))
+    saved_copy = _run_folder_of(checkpoint) / TOKENIZER
+    if saved_copy.is_dir():
+        return Repository(str(saved_copy), None)
+    name, revision = base_of(checkpoint)
+    return Repository(name, revision)
 
 
-def _blueprint_of(checkpoint: Checkpoint) -> dict[str, Any]:
-    """What `blueprint` in run/base_model.py stored."""
+def _run_folder_of(checkpoint: Checkpoint) -> Path:
+    return checkpoint.path.resolve().parent.parent
+
+
+def _blueprint_of(checkpoint: Checkpoint) -> Blueprint:
+    """Return the checkpoint's blueprint. Refuse a checkpoint of `treadle.fit`, which has none."""
     require(
         "blueprint" in checkpoint.record,
         f"{checkpoint.path} is from treadle.fit, so only your own code can build its model. Use treadle.load_weights.",
@@ -201,23 +299,35 @@ def _blueprint_of(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def _source_of(checkpoint: Checkpoint) -> ModelSource:
-    def deferred() -> Model:
-        return merged_view(restore(checkpoint, lazy=True)).requires_grad_(True)
+    """Return the checkpoint as a model to start from, with any adapters merged into its weights."""
+    blueprint = _blueprint_of(checkpoint)
+
+    def load_deferred() -> Model:
+        model = restore(checkpoint, lazy=True)
+        return merged_view(model).requires_grad_(True)
 
     def load(dtype: torch.dtype | None) -> Model:
-        model = deferred()
+        model = load_deferred()
         settle(model.parameters(), Storage())
         return model
 
+    def identity() -> str:
+        checksum = checkpoint.files()["state.json"]
+        return f"checkpoint {checksum[:16]}"
+
+    def stop_tokens() -> list[int]:
+        generation = blueprint["generation"] or {}
+        return listed(generation.get("eos_token_id"))
+
     return replace(
-        _bare(_blueprint_of(checkpoint)),
+        _source_without_weights(blueprint),
         name=str(checkpoint.path.resolve()),
         load=load,
-        deferred=deferred,
+        deferred=load_deferred,
         checkpoint=True,
         processor=_processor_of(checkpoint),
-        identity=lambda: f"checkpoint {checkpoint.files()['state.json'][:16]}",
-        tokenizer=lambda: tokenizer_of(checkpoint),
-        original=lambda: original_of(checkpoint),
-        stop_tokens=lambda: listed((_blueprint_of(checkpoint)["generation"] or {}).get("eos_token_id")),
+        identity=identity,
+        tokenizer=partial(tokenizer_of, checkpoint),
+        original=partial(original_of, checkpoint),
+        stop_tokens=stop_tokens,
     )
