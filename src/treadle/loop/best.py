@@ -1,4 +1,4 @@
-"""Which validation was the best so far: for `--save.best`, `--export.best`, early stopping and the summary."""
+"""Tracks the best validation so far, for `--save.best`, `--export.best`, early stopping and the run's summary."""
 
 import math
 from collections.abc import Mapping
@@ -6,38 +6,42 @@ from dataclasses import dataclass
 
 from treadle.errors import require
 
-_COSTS = ("loss", "error", "perplexity")
+_LOWER_IS_BETTER = ("loss", "error", "perplexity")  # in the mode "auto", for a metric with one of these in its name
 
 
 @dataclass
 class Best:
-    """Follows one metric: the one `asked` for, or else the validation loss or reward of the first set."""
+    """The best value so far of one metric: the one `asked` for, or else the first validation set's loss or reward."""
 
-    asked: str | None = None
-    mode: str = "auto"  # as `--save.best_mode`
-    exported: bool = False  # the run's result is the best checkpoint, and not the last
-    patience: int | None = None
-    metric: str | None = None
+    asked: str | None = None  # the metric that `--save.best` names
+    mode: str = "auto"  # the value of `--save.best_mode`
+    exported: bool = False  # whether the run's result is the best checkpoint, and not the last
+    patience: int | None = None  # the value of `--eval.patience`
+    metric: str | None = None  # the metric that is followed, once an evaluation has decided it
     step: int | None = None
     value: float | None = None
-    evaluations_since: int = 0
+    evaluations_since: int = 0  # how many evaluations there have been since the best one
 
     @property
     def kept(self) -> bool:
-        """Whether the best step gets a checkpoint, and is not merely named."""
+        """Whether a checkpoint of the best step is saved and kept. Otherwise the step is only reported."""
         return self.exported or self.asked is not None
 
     @property
     def out_of_patience(self) -> bool:
+        """Whether so many evaluations have brought no improvement that the run should stop early."""
         return self.patience is not None and self.evaluations_since >= self.patience
 
     def add(self, step: int, evaluated: Mapping[str, float | None]) -> bool:
-        """Take in one step's validation metrics, and say whether they are the best so far."""
-        self.metric = metric = self.asked or self.metric or _default_metric(evaluated)
+        """Take in one step's validation metrics, and return whether they are the best so far."""
+        metric = self.asked or self.metric or _default_metric(evaluated)
+        self.metric = metric
         if metric is None or metric not in evaluated:
-            from_a_callback = metric is not None and not self.asked  # which may record metrics of its own at any step
+            # A callback may record metrics of its own at any step, and those need not include the one that is followed.
+            from_a_callback = metric is not None and not self.asked
+            metric_is_needed = self.kept or self.patience
             require(
-                from_a_callback or not (self.kept or self.patience),
+                from_a_callback or not metric_is_needed,
                 f"--save.best: no evaluation gives {metric or 'eval/loss'}. There are: {', '.join(evaluated)}.",
             )
             return False
@@ -45,18 +49,33 @@ class Best:
         if value is None or not math.isfinite(value) or not self._improves(metric, float(value)):
             self.evaluations_since += 1
             return False
-        self.step, self.value, self.evaluations_since = step, float(value), 0
+        self.step = step
+        self.value = float(value)
+        self.evaluations_since = 0
         return True
 
     def forget(self) -> None:
-        self.step, self.value, self.evaluations_since = None, None, 0
+        """Drop the best value so far, so that the next evaluation becomes the best."""
+        self.step = None
+        self.value = None
+        self.evaluations_since = 0
 
     def _improves(self, metric: str, value: float) -> bool:
-        a_cost = any(word in metric for word in _COSTS) and not metric.endswith("/reward")
-        lower = self.mode == "min" or (self.mode == "auto" and a_cost)
-        return self.value is None or (value < self.value if lower else value > self.value)
+        if self.value is None:
+            return True
+        if self._lower_is_better(metric):
+            return value < self.value
+        return value > self.value
+
+    def _lower_is_better(self, metric: str) -> bool:
+        if self.mode != "auto":
+            return self.mode == "min"
+        if metric.endswith("/reward"):
+            return False
+        return any(word in metric for word in _LOWER_IS_BETTER)
 
 
 def _default_metric(evaluated: Mapping[str, object]) -> str | None:
-    candidates = (name for name in evaluated if name.endswith(("/loss", "/reward")))
+    """Return the first loss or reward among those with the fewest parts to their name, such as eval/loss."""
+    candidates = [name for name in evaluated if name.endswith(("/loss", "/reward"))]
     return min(candidates, key=lambda name: name.count("/"), default=None)

@@ -19,8 +19,8 @@ class StepResult:
     """What one training step did, as `Callback.after_step` receives it."""
 
     metrics: dict[str, Any]  # becomes the step's row of metrics.jsonl; a callback may add to it
-    skipped: bool  # the loss or gradient was not finite, and the weights did not move
-    ids: list[int]  # of the batch's examples
+    skipped: bool  # whether the loss or the gradient was not finite, so that the weights did not move
+    ids: list[int]  # the ids of the batch's examples
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Event:
     kind: str
     step: int
     message: str
-    name: str = ""  # of a health warning or a fallback, each of which a run has only once
+    name: str = ""  # names a health warning or a fallback, each of which a run reports only once
 
 
 class Callback:
@@ -61,6 +61,7 @@ class Callback:
         """Called last, whether the run finished, was stopped or failed."""
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the state that a checkpoint saves for this callback."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

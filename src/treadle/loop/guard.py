@@ -1,4 +1,4 @@
-"""The callback that notices a run going wrong: skipped updates, loss spikes and stalls."""
+"""The callback that notices a run going wrong: skipped updates, loss spikes and stalled steps."""
 
 import statistics
 import sys
@@ -12,11 +12,17 @@ from treadle.loop.options import GuardOptions
 from treadle.loop.state import State
 from treadle.loop.trainer import Trainer
 
-_RECENT, _ENOUGH = 50, 10  # a spike is judged against at most, and at least, this many recent losses
+# A spike is judged against at least, and at most, this many recent losses.
+_MIN_LOSSES = 10
+_MAX_LOSSES = 50
 _IDS_SHOWN = 32
 
 
 class Guard(Callback):
+    """Reports skipped updates, loss spikes and stalls as events, and fails the run after too many skips in a row."""
+
+    _trainer: Trainer  # given to `on_start`, as to every callback
+
     def __init__(self, options: GuardOptions) -> None:
         self._options = options
         self._skips: list[str] = []  # describes each of the latest consecutive skipped updates
@@ -29,51 +35,73 @@ class Guard(Callback):
 
     def after_step(self, state: State, result: StepResult) -> None:
         self._restart_watchdog()
-        ids = ", ".join(map(str, result.ids[:_IDS_SHOWN])) + (", ..." if len(result.ids) > _IDS_SHOWN else "")
-        where = f"step {state.step} (sample ids {ids})"
+        where = _describe_step(state.step, result.ids)
         if result.skipped:
-            self._trainer.event("skip", f"Skipped the update at {where}: the loss or the gradient is not finite.")
-            self._skips = [*self._skips, where]
-            if len(self._skips) >= self._options.max_skips:
-                skips, self._skips = self._skips, []
-                self._trainer.ranks.decide(lambda: _give_up(skips))
+            self._count_skip(where)
             return
         self._skips = []
         loss = result.metrics["loss"]
         # An RL loss is zero on average by construction, and says nothing about the run's health.
-        if len(self._losses) >= _ENOUGH and self._options.spike_deviations and "reward" not in result.metrics:
-            mean = statistics.fmean(self._losses)
-            spread = max(statistics.pstdev(self._losses), 0.01 * abs(mean))
-            if loss > mean + self._options.spike_deviations * spread:
-                self._trainer.event("spike", f"Loss spike at {where}: {loss:.4g} against a recent {mean:.4g}.")
-        self._losses = [*self._losses[1 - _RECENT :], loss]
+        if "reward" not in result.metrics:
+            self._warn_of_spike(loss, where)
+        self._losses = [*self._losses, loss][-_MAX_LOSSES:]
+
+    def _count_skip(self, where: str) -> None:
+        """Report a skipped update, and fail on every rank once there are `--guard.max_skips` in a row."""
+        self._trainer.event("skip", f"Skipped the update at {where}: the loss or the gradient is not finite.")
+        self._skips = [*self._skips, where]
+        if len(self._skips) >= self._options.max_skips:
+            skips = self._skips
+            self._skips = []
+            self._trainer.ranks.decide(lambda: _give_up(skips))
+
+    def _warn_of_spike(self, loss: float, where: str) -> None:
+        """Report the loss if it is more than `--guard.spike_deviations` standard deviations above its recent mean."""
+        if len(self._losses) < _MIN_LOSSES or not self._options.spike_deviations:
+            return
+        mean = statistics.fmean(self._losses)
+        deviation = max(statistics.pstdev(self._losses), 0.01 * abs(mean))
+        if loss > mean + self._options.spike_deviations * deviation:
+            self._trainer.event("spike", f"Loss spike at {where}: {loss:.4g} against a recent {mean:.4g}.")
 
     def on_end(self, state: State, outcome: Outcome) -> None:
+        self._cancel_watchdog()
+
+    def _cancel_watchdog(self) -> None:
         if self._watchdog is not None:
             self._watchdog.cancel()
 
     def _restart_watchdog(self) -> None:
-        if self._watchdog is not None:
-            self._watchdog.cancel()
+        self._cancel_watchdog()
         if self._options.stall_seconds:
-            self._watchdog = threading.Timer(self._options.stall_seconds, self._dump_stacks)
+            self._watchdog = threading.Timer(self._options.stall_seconds, self._report_stall)
             self._watchdog.daemon = True
             self._watchdog.start()
 
-    def _dump_stacks(self) -> None:
+    def _report_stall(self) -> None:
+        """Report the stack of every other thread. This runs on the watchdog's thread."""
         frames = sys._current_frames()
-        stacks = [
-            f"Thread {thread.name}:\n{''.join(traceback.format_stack(frames[thread.ident]))}"
-            for thread in threading.enumerate()
-            if thread.ident in frames and thread is not threading.current_thread()
-        ]
+        stacks = []
+        for thread in threading.enumerate():
+            if thread.ident in frames and thread is not threading.current_thread():
+                stack = "".join(traceback.format_stack(frames[thread.ident]))
+                stacks.append(f"Thread {thread.name}:\n{stack}")
         self._trainer.event("stall", f"No step has ended for {self._options.stall_seconds:g} s.\n{''.join(stacks)}")
 
     def state_dict(self) -> dict[str, Any]:
         return {"skips": self._skips, "losses": self._losses}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._skips, self._losses = state["skips"], state["losses"]
+        self._skips = state["skips"]
+        self._losses = state["losses"]
+
+
+def _describe_step(step: int, sample_ids: list[int]) -> str:
+    """Return the words by which a message names a step, such as "step 7 (sample ids 3, 12)"."""
+    shown = ", ".join(map(str, sample_ids[:_IDS_SHOWN]))
+    if len(sample_ids) > _IDS_SHOWN:
+        shown += ", ..."
+    return f"step {step} (sample ids {shown})"
 
 
 def _give_up(skips: list[str]) -> None:

@@ -9,8 +9,10 @@ from treadle.flags import option
 
 
 def _check_cadence(options: "SaveOptions | EvalOptions", group: str) -> None:
+    """Refuse a negative interval. `group` is the first part of the flags' names, such as "save"."""
     for name in ("every_steps", "every_epochs", "every_seconds"):
-        require((getattr(options, name) or 0) >= 0, f"--{group}.{name} must be positive, or 0 for never.")
+        interval = getattr(options, name) or 0
+        require(interval >= 0, f"--{group}.{name} must be positive, or 0 for never.")
 
 
 @dataclass

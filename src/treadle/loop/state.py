@@ -1,4 +1,4 @@
-"""What the training loop works with: a source of global batches, and the run's counters."""
+"""Defines what the training loop works with: a source of global batches, and the run's counters."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,21 +10,23 @@ class Batch:
     """One global batch. The loop reads the counts; only the task's split and forward step read `data`."""
 
     data: Any
-    ids: Sequence[int]  # of its examples, for error messages
-    epochs: int  # whole epochs done once this batch is trained on
-    tokens: int = 0  # real tokens, before shared prefixes are merged
+    ids: Sequence[int]  # the ids of its examples, for error messages
+    epochs: int  # how many whole epochs are done once this batch has been trained on
+    tokens: int = 0  # the count of real tokens, before shared prefixes are merged
     metrics: dict[str, float] = field(default_factory=dict)  # what the source measured, such as the reward
 
 
 class Source(Protocol):
-    """Gives the loop its global batches. Each is a function of the seed and a saved cursor, so a resume repeats it."""
+    """Gives the loop its global batches. Each follows from the seed and a saved cursor, so a resume repeats it."""
 
-    def next(self) -> Batch: ...
+    def next(self) -> Batch:
+        """Return the next global batch, and move the cursor past it."""
 
     def state_dict(self) -> dict[str, Any]:
         """Return the cursor. It is taken at every step, so it must be cheap, and later batches must not alter it."""
 
-    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go back, or forward, to a cursor that `state_dict` returned."""
 
 
 @dataclass
@@ -43,6 +45,7 @@ class State:
 
     @property
     def finished(self) -> bool:
+        """Whether the run has taken its last step. It cannot finish early before it has taken one."""
         if self.finished_early and self.step:
             return True
         if self.max_steps is not None:
@@ -50,9 +53,12 @@ class State:
         return self.max_epochs is not None and self.epochs >= self.max_epochs
 
     def advance(self, batch: Batch, *, skipped: bool) -> None:
+        """Count one step on this batch. `skipped` says whether its update was skipped."""
         self.step += 1
-        self.updates += not skipped
-        self.skipped += skipped
+        if skipped:
+            self.skipped += 1
+        else:
+            self.updates += 1
         self.samples += len(batch.ids)
         self.tokens += batch.tokens
         self.epochs = batch.epochs
