@@ -1,1 +1,1 @@
-"""From rows to texts and conversations, and from conversations to text through the chat template."""
+"""Turns rows into texts and conversations, and renders conversations as text with the chat template."""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
 
-from treadle.data.formats.chat import Renderer, Reply
+from treadle.data.formats.chat import RenderedReply, Renderer
 from treadle.data.formats.messages import Message, Tools, Unrenderable
 from treadle.data.formats.template import REPLY_MARK
 
@@ -13,37 +13,50 @@ _OTHER_TEMPLATE = "pass a template that does with --data.template"
 
 @dataclass
 class MaskedText:
-    """The text of one sample, and which characters of it the loss covers."""
+    """The text of one sample, and the spans of its characters that the loss covers."""
 
     text: str
     spans: list[tuple[int, int]] = field(default_factory=list)
-    templated: bool = False  # then the text holds its own BOS, if it is to have one
+    templated: bool = False  # a templated text holds its own BOS, if it is to have one
     verbatim: bool = True  # whether its tokens are simply those of the finished conversation in the template
 
 
+@dataclass
+class _Mark:
+    """A unique text that replaces a part of a message, to show whether the template writes that part."""
+
+    text: str
+    message_index: int
+    description: str  # what is lost if the mark is not written, in words that follow "rows hold"
+
+
 def prompt_passage(renderer: Renderer, messages: list[Message], tools: Tools, notes: list[str]) -> MaskedText:
-    """The text from which the model generates its reply to the messages."""
-    messages = _fitted(renderer, messages, tools, notes)
+    """Return the text from which the model generates its reply to the messages."""
+    messages = _fit_to_template(renderer, messages, tools, notes)
     text = renderer.prompt(messages, tools)
-    _check_written(renderer, messages, tools, [], text)
+    _check_nothing_lost(renderer, messages, tools, replies=[], text=text)
     return MaskedText(text, templated=renderer.templated)
 
 
 def reply_passages(
     renderer: Renderer, messages: list[Message], tools: Tools, replies: list[int], notes: list[str]
 ) -> list[MaskedText]:
-    """Texts that score the messages at the indices `replies`, each after its own generation prompt."""
+    """Return texts whose loss covers the messages at the indices `replies`, each after its own generation prompt."""
     given = messages[: replies[-1] + 1]
-    messages = _fitted(renderer, given, tools, notes)
-    replies = [index - (len(given) - len(messages)) for index in replies]
-    written = [renderer.reply(messages[:index], messages[index], tools) for index in replies]
-    notes += [note for reply in written for note in reply.notes]
-    texts = _joined(written, renderer.templated)
-    _check_written(renderer, messages, tools, replies, "".join(each.text for each in texts))
-    return texts
+    messages = _fit_to_template(renderer, given, tools, notes)
+    removed = len(given) - len(messages)  # a system message may have been merged into the first user turn
+    replies = [index - removed for index in replies]
+    rendered = [renderer.reply(messages[:index], messages[index], tools) for index in replies]
+    for reply in rendered:
+        notes.extend(reply.notes)
+    passages = _merge_replies(rendered, templated=renderer.templated)
+    all_text = "".join(passage.text for passage in passages)
+    _check_nothing_lost(renderer, messages, tools, replies=replies, text=all_text)
+    return passages
 
 
-def _fitted(renderer: Renderer, messages: list[Message], tools: Tools, notes: list[str]) -> list[Message]:
+def _fit_to_template(renderer: Renderer, messages: list[Message], tools: Tools, notes: list[str]) -> list[Message]:
+    """Return the messages as the template takes them, and add a note for each thing that it cannot express."""
     fitted = renderer.fit(messages)
     if fitted[0]["role"] != messages[0]["role"]:
         notes.append("had their system message moved into a user turn, as the chat template has no such role")
@@ -54,44 +67,82 @@ def _fitted(renderer: Renderer, messages: list[Message], tools: Tools, notes: li
     return fitted
 
 
-def _joined(replies: Sequence[Reply], templated: bool) -> list[MaskedText]:
-    """One text for all the replies, unless a later prompt does not begin with an earlier prompt and its reply."""
-    texts: list[MaskedText] = []
+def _merge_replies(replies: Sequence[RenderedReply], *, templated: bool) -> list[MaskedText]:
+    """Return one text for all the replies, or more if a later prompt does not begin with an earlier exchange."""
+    passages: list[MaskedText] = []
     for reply in reversed(replies):
-        whole = reply.prompt + reply.text
-        home = next((each for each in texts if each.text.startswith(whole) and len(whole) <= each.spans[0][0]), None)
-        if home is None:
-            texts.insert(0, home := MaskedText(whole + reply.after, templated=templated))
-        home.spans.insert(0, (len(reply.prompt), len(whole)))
-        home.verbatim &= reply.verbatim and len(texts) == 1
-    return texts
+        exchange = reply.prompt + reply.text
+        passage = _passage_starting_with(exchange, passages)
+        if passage is None:
+            passage = MaskedText(exchange + reply.after, templated=templated)
+            passages.insert(0, passage)
+        passage.spans.insert(0, (len(reply.prompt), len(exchange)))
+        if not reply.verbatim or len(passages) > 1:
+            passage.verbatim = False
+    return passages
 
 
-def _check_written(renderer: Renderer, messages: list[Message], tools: Tools, replies: list[int], text: str) -> None:
-    """Raise `Unrenderable` if a call, or a message that is not a reply, never reaches the model.
+def _passage_starting_with(exchange: str, passages: list[MaskedText]) -> MaskedText | None:
+    """Return the first passage that begins with this prompt and reply, and has no loss on them yet."""
+    for passage in passages:
+        loss_start = passage.spans[0][0]
+        if len(exchange) <= loss_start and passage.text.startswith(exchange):
+            return passage
+    return None
 
-    `text` is what the messages became, and `replies` are the indices of those in the loss.
+
+def _check_nothing_lost(
+    renderer: Renderer, messages: list[Message], tools: Tools, *, replies: list[int], text: str
+) -> None:
+    """Raise `Unrenderable` if a tool call, or a message that is not a reply, never reaches the model.
+
+    `text` is what the messages were rendered as, and `replies` are the indices of the messages in the loss.
     """
-    # Finding a tool's name or its short answer in the text proves nothing, and lost text may be only escaped.
-    if not any(
-        message["role"] == "tool"
-        or "tool_calls" in message
-        or (message["role"] == "system" and index > 0)
-        or (message["role"] != "assistant" and message["content"].strip() not in text)
-        for index, message in enumerate(messages)
-    ):
+    if not _may_have_lost_something(messages, text):
         return
-    marked, marks = deepcopy(messages), dict[str, tuple[int, str]]()
+    marked, marks = _with_marks(messages)
+    rendered = {index: renderer.reply(marked[:index], marked[index], tools) for index in replies}
+    # A template that rewrites earlier turns may write a message only until the next question.
+    prompts = [reply.prompt for reply in rendered.values()]
+    if not prompts:
+        prompts = [renderer.prompt(marked, tools)]
+    for mark in marks:
+        if mark.message_index in rendered:
+            is_written = mark.text in rendered[mark.message_index].text
+        else:
+            is_written = any(mark.text in prompt for prompt in prompts)
+        if not is_written:
+            raise Unrenderable(f"hold {mark.description} ({_OTHER_TEMPLATE})")
+
+
+def _may_have_lost_something(messages: list[Message], text: str) -> bool:
+    """Return whether the messages must be rendered again with marks, because a search of `text` cannot decide.
+
+    Finding a tool's name or its short answer in the text proves nothing, and text that seems lost may only be escaped.
+    """
+    for index, message in enumerate(messages):
+        role = message["role"]
+        if role == "tool" or "tool_calls" in message:
+            return True
+        if role == "system" and index > 0:
+            return True
+        if role != "assistant" and message["content"].strip() not in text:
+            return True
+    return False
+
+
+def _with_marks(messages: list[Message]) -> tuple[list[Message], list[_Mark]]:
+    """Return a copy of the messages with a mark in each tool call and each message that is no reply, and the marks."""
+    marked = deepcopy(messages)
+    marks: list[_Mark] = []
     for index, message in enumerate(marked):
         for call in message.get("tool_calls", ()):
-            marks[mark := f"{REPLY_MARK}{len(marks)}z"] = index, "tool calls, which the chat template does not write"
-            call["function"]["arguments"] = {"mark": mark}
-        if (role := message["role"]) != "assistant" and message["content"].strip():
-            marks[mark := f"{REPLY_MARK}{len(marks)}z"] = index, f"{role} messages that the template does not write"
-            message["content"] = mark
-    written = {index: renderer.reply(marked[:index], marked[index], tools) for index in replies}
-    # A template that rewrites earlier turns may write a message only until the next question.
-    prompts = [reply.prompt for reply in written.values()] or [renderer.prompt(marked, tools)]
-    for mark, (index, what) in marks.items():
-        if not any(mark in each for each in ([written[index].text] if index in written else prompts)):
-            raise Unrenderable(f"hold {what} ({_OTHER_TEMPLATE})")
+            text = f"{REPLY_MARK}{len(marks)}z"
+            marks.append(_Mark(text, index, "tool calls, which the chat template does not write"))
+            call["function"]["arguments"] = {"mark": text}
+        role = message["role"]
+        if role != "assistant" and message["content"].strip():
+            text = f"{REPLY_MARK}{len(marks)}z"
+            marks.append(_Mark(text, index, f"{role} messages that the template does not write"))
+            message["content"] = text
+    return marked, marks

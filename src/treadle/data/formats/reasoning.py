@@ -1,4 +1,4 @@
-"""A reply's reasoning: the tags that a chat template puts around it, and how to keep it where it would be dropped."""
+"""Finds the tags that a chat template puts around reasoning, and keeps reasoning where the template would drop it."""
 
 import re
 from dataclasses import dataclass
@@ -8,9 +8,12 @@ from treadle.data.formats.messages import Message
 from treadle.data.formats.template import QUESTION, QUESTION_MARK, REPLY, REPLY_MARK, Template, calling
 
 THOUGHT_MARK = "Xq7THOUGHTz"
-_USUAL = ("<think>", "</think>")  # how data sets write it, whatever the model
+# Data sets write reasoning between these tags, whatever the model.
+_USUAL_OPENER = "<think>"
+_USUAL_CLOSER = "</think>"
 _LAST_TAG = re.compile(r"[<\[][^<\[]*\Z")
 _FIRST_TAG = re.compile(r"[^>\]]*[>\]]")
+# In both of these, group 1 is the tag's opening bracket, and group 2 is its name with the closing bracket.
 _FINAL_TAG = re.compile(r"([<\[])/?([\w:]+[>\]])\s*\Z")
 _REASONING_TAG = r"([<\[])/([\w:]*(?i:think|thought|reason)\w*[>\]])"
 
@@ -25,116 +28,175 @@ class Thought(NamedTuple):
 
 @dataclass(frozen=True)
 class ReasoningFormat:
-    """How one template writes reasoning."""
+    """How one chat template writes reasoning."""
 
     opening: str  # what stands before the reasoning, such as "<think>\n"
-    closing: str  # what stands between it and the answer
+    closing: str  # what stands between the reasoning and the answer
     in_field: bool  # whether the template writes `reasoning_content`
-    known: bool  # whether it knows of reasoning at all; if not, the tags are the usual ones
+    known: bool  # whether the template knows of reasoning at all; if not, the tags are the usual ones
 
     @classmethod
     def of(cls, template: Template) -> "ReasoningFormat":
-        text = template.probe([QUESTION, {**REPLY, "reasoning_content": THOUGHT_MARK}]).partition(QUESTION_MARK)[2]
-        before, _, after = text.partition(THOUGHT_MARK)
+        """Find a template's format by rendering replies that have reasoning."""
+        conversation = template.probe([QUESTION, {**REPLY, "reasoning_content": THOUGHT_MARK}])
+        turn = conversation.partition(QUESTION_MARK)[2]
+        before_thought, _, after_thought = turn.partition(THOUGHT_MARK)
         prompt = template.probe([QUESTION], prompt=True)
-        if REPLY_MARK in after:
-            header, tag = prompt.partition(QUESTION_MARK)[2], _LAST_TAG.search(before)
-            generated = before.removeprefix(header) if before.startswith(header) else ""
-            opening = generated if generated.lstrip().startswith(("<", "[")) else tag[0] if tag else ""
-            return cls(opening, after.partition(REPLY_MARK)[0], in_field=True, known=True)
-        if tags := _tags_before_a_call(template):
-            return cls(*tags, in_field=True, known=True)
-        # A tag that ends the generation prompt, and that no earlier turn has, opens or closes the reasoning.
-        tag = _FINAL_TAG.search(prompt)
-        if not tag or tag[0].strip() in template.probe([QUESTION, REPLY, QUESTION]):
-            tag = template.search(_REASONING_TAG)
-        opener, closer = (f"{tag[1]}{tag[2]}", f"{tag[1]}/{tag[2]}") if tag else _USUAL
-        line = "\n" if f"{opener}\n" in prompt else ""
-        return cls(opener + line, line + closer + 2 * line, in_field=False, known=bool(tag))
+        if REPLY_MARK in after_thought:
+            opening = _opening_in(before_thought, prompt)
+            closing = after_thought.partition(REPLY_MARK)[0]
+            return cls(opening, closing, in_field=True, known=True)
+        return _format_before_a_call(template) or _format_in_content(template, prompt)
 
     def is_open(self, prompt: str) -> bool:
-        """Whether a generation prompt leaves the model inside its reasoning."""
-        return bool(self.opening.strip()) and prompt.rstrip().endswith(self.opening.strip())
+        """Return whether a generation prompt leaves the model inside its reasoning."""
+        opener = self.opening.strip()
+        return bool(opener) and prompt.rstrip().endswith(opener)
 
     def is_closed(self, prompt: str) -> bool:
-        """Whether a generation prompt has already ended the reasoning, as when thinking is turned off."""
-        opener, closer = re.escape(self.opening.strip()), re.escape(self.closing.strip())
-        return self.known and bool(closer) and bool(re.search(rf"(?:{opener}\s*)?{closer}\s*\Z", prompt[-200:]))
+        """Return whether a generation prompt has already ended the reasoning, as when thinking is turned off."""
+        opener = re.escape(self.opening.strip())
+        closer = re.escape(self.closing.strip())
+        if not (self.known and closer):
+            return False
+        return bool(re.search(rf"(?:{opener}\s*)?{closer}\s*\Z", prompt[-200:]))
 
     def split(self, message: Message) -> Thought | None:
-        """The message's reasoning, from its field or from the start of its content."""
+        """Return a message's reasoning, from its `reasoning_content` or from the start of its content."""
         content = message["content"]
         if message.get("reasoning_content"):
-            return Thought(message["reasoning_content"], content)
+            return Thought(message["reasoning_content"], answer=content)
         for opener, closer in self._tags():
-            opened = content.lstrip().startswith(opener)
+            if closer not in content:
+                continue
+            if content.lstrip().startswith(opener):
+                return _split_at(closer, content.partition(opener)[2])
             # Models whose prompt opens the block write only its end, and data sets keep their replies so.
-            if closer in content and (opened or (self.known and opener not in content)):
-                text, _, rest = (content.partition(opener)[2] if opened else content).partition(closer)
-                return Thought(text, rest.lstrip(), rest.removesuffix(rest.lstrip()))
+            if self.known and opener not in content:
+                return _split_at(closer, content)
         return None
 
     def answer(self, reply: str, prompt: str) -> str:
-        """A generated reply without its reasoning, whether that is finished or not."""
-        reply = self.opening + reply if self.is_open(prompt) else reply
+        """Return a generated reply without its reasoning, whether the reasoning is finished or not."""
+        if self.is_open(prompt):
+            reply = self.opening + reply
         for opener, closer in self._tags():
-            reply = re.sub(_between(opener, closer), "", reply)
+            reply = re.sub(_block_pattern(opener, closer), "", reply)
         return reply
 
     def thought(self, reply: str, prompt: str) -> str:
-        """The reasoning that `answer` leaves out."""
-        reply = self.opening + reply if self.is_open(prompt) else reply
-        found = (each for tags in dict.fromkeys(self._tags()) for each in re.findall(_between(*tags), reply))
-        return "\n\n".join(filter(None, map(str.strip, found)))
+        """Return the reasoning that `answer` leaves out of a generated reply."""
+        if self.is_open(prompt):
+            reply = self.opening + reply
+        blocks = []
+        for opener, closer in dict.fromkeys(self._tags()):
+            for block in re.findall(_block_pattern(opener, closer), reply):
+                if block.strip():
+                    blocks.append(block.strip())
+        return "\n\n".join(blocks)
 
-    def unfinished(self, content: str) -> str:
-        """The closing tag that a reply's start lacks, if it stops inside its reasoning."""
-        return next(
-            (end for start, end in self._tags() if content.lstrip().startswith(start) and end not in content), ""
-        )
+    def missing_closer(self, content: str) -> str:
+        """Return the closing tag that the start of a reply lacks, if it stops inside its reasoning."""
+        for opener, closer in self._tags():
+            if content.lstrip().startswith(opener) and closer not in content:
+                return closer
+        return ""
 
     def for_template(self, thought: Thought) -> Message:
-        """The keys of a message that has this reasoning where the template looks for it."""
+        """Return the keys of a message that has this reasoning where the template looks for it."""
         if not self.in_field:
             return {"content": self._block(thought) + thought.answer}
-        if thought.gap is None or self.closing == _USUAL[1]:
-            return {"content": (thought.gap or "") + thought.answer, "reasoning_content": thought.text}
-        return {"content": thought.answer, "reasoning_content": thought.text.strip("\n")}  # it adds its own spacing
+        if thought.gap is None or self.closing == _USUAL_CLOSER:
+            gap = thought.gap or ""
+            return {"content": gap + thought.answer, "reasoning_content": thought.text}
+        # This template adds its own spacing.
+        return {"content": thought.answer, "reasoning_content": thought.text.strip("\n")}
 
     def restore(self, thought: Thought, reply: str) -> str:
-        """The text of a reply that the template wrote without its reasoning, with the reasoning put back."""
-        opener, closer = re.escape(self.opening.strip()), re.escape(self.closing.strip())
-        return self._block(thought) + re.sub(rf"\A\s*(?:(?:{opener})?\s*{closer}\s*)?", "", reply)
+        """Put the reasoning back into the text of a reply that the template wrote without it."""
+        opener = re.escape(self.opening.strip())
+        closer = re.escape(self.closing.strip())
+        without_empty_block = re.sub(rf"\A\s*(?:(?:{opener})?\s*{closer}\s*)?", "", reply)
+        return self._block(thought) + without_empty_block
 
-    def inside(self, prompt: str, reply: str) -> str:
-        """The reply without the opening tag, and the white space after it, that the prompt has already written."""
+    def without_opening(self, prompt: str, reply: str) -> str:
+        """Return the reply without the opening tag, and the white space after it, that the prompt has written."""
         opener = self.opening.strip()
         if not reply.lstrip().startswith(opener):
             return reply
-        return reply.lstrip().removeprefix(opener).removeprefix(prompt.rpartition(opener)[2])
+        space_in_prompt = prompt.rpartition(opener)[2]
+        return reply.lstrip().removeprefix(opener).removeprefix(space_in_prompt)
 
     def _block(self, thought: Thought) -> str:
+        """Return the reasoning between this format's tags, with the data's own spacing if it had any."""
         if thought.gap is None:
             return self.opening + thought.text + self.closing
         return self.opening.strip() + thought.text + self.closing.strip() + thought.gap
 
     def _tags(self) -> list[tuple[str, str]]:
-        own = (self.opening.strip(), self.closing.strip())
-        return [own, _USUAL] if own[0] and own[1].startswith(("<", "[")) else [_USUAL]
+        """Return the pairs of opening and closing tags to look for, with the template's own first."""
+        opener = self.opening.strip()
+        closer = self.closing.strip()
+        usual = (_USUAL_OPENER, _USUAL_CLOSER)
+        if opener and closer.startswith(("<", "[")):
+            return [(opener, closer), usual]
+        return [usual]
 
 
-def _between(opener: str, closer: str) -> str:
-    end = _FIRST_TAG.match(closer)  # the rest of it may differ before a tool call
-    return rf"(?s){re.escape(opener)}(.*?)(?:{re.escape(end[0] if end else closer)}|\Z)"
+def _split_at(closer: str, content: str) -> Thought:
+    text, _, rest = content.partition(closer)
+    answer = rest.lstrip()
+    return Thought(text, answer=answer, gap=rest.removesuffix(answer))
 
 
-def _tags_before_a_call(template: Template) -> tuple[str, str] | None:
-    """What opens and closes the reasoning, in a template that writes it only for a reply that calls a tool."""
-    plain = template.probe([QUESTION, calling("look")])
-    before, found, after = template.probe([QUESTION, {**calling("look"), "reasoning_content": THOUGHT_MARK}]).partition(
-        THOUGHT_MARK
-    )
-    tag = _LAST_TAG.search(before)
-    if not (found and tag and plain.startswith(head := before[: tag.start()]) and after.endswith(plain[len(head) :])):
+def _block_pattern(opener: str, closer: str) -> str:
+    """Return a pattern that matches a block of reasoning, closed or not, and captures its text."""
+    first_tag = _FIRST_TAG.match(closer)
+    if first_tag:  # the rest of the closer may differ before a tool call
+        closer = first_tag[0]
+    return rf"(?s){re.escape(opener)}(.*?)(?:{re.escape(closer)}|\Z)"
+
+
+def _opening_in(before_thought: str, prompt: str) -> str:
+    """Return what opens the reasoning, given all that the template writes between a question and the reasoning."""
+    header = prompt.partition(QUESTION_MARK)[2]
+    if before_thought.startswith(header):
+        generated = before_thought.removeprefix(header)
+        if generated.lstrip().startswith(("<", "[")):
+            return generated
+    tag = _LAST_TAG.search(before_thought)
+    if tag:
+        return tag[0]
+    return ""
+
+
+def _format_before_a_call(template: Template) -> ReasoningFormat | None:
+    """Return the format of a template that writes reasoning only for a reply that calls a tool."""
+    without_thought = template.probe([QUESTION, calling("look")])
+    with_thought = template.probe([QUESTION, {**calling("look"), "reasoning_content": THOUGHT_MARK}])
+    before_thought, found, after_thought = with_thought.partition(THOUGHT_MARK)
+    tag = _LAST_TAG.search(before_thought)
+    if not (found and tag):
         return None
-    return tag[0], after.removesuffix(plain[len(head) :])
+    before_tag = before_thought[: tag.start()]
+    call = without_thought[len(before_tag) :]
+    if not (without_thought.startswith(before_tag) and after_thought.endswith(call)):
+        return None
+    return ReasoningFormat(opening=tag[0], closing=after_thought.removesuffix(call), in_field=True, known=True)
+
+
+def _format_in_content(template: Template, prompt: str) -> ReasoningFormat:
+    """Return the format of a template that ignores `reasoning_content`, so that reasoning goes in the content."""
+    # A tag that ends the generation prompt, and that no earlier turn has, opens or closes the reasoning.
+    tag = _FINAL_TAG.search(prompt)
+    if not tag or tag[0].strip() in template.probe([QUESTION, REPLY, QUESTION]):
+        tag = template.search(_REASONING_TAG)
+    opening = _USUAL_OPENER
+    closing = _USUAL_CLOSER
+    if tag:
+        opening = f"{tag[1]}{tag[2]}"
+        closing = f"{tag[1]}/{tag[2]}"
+    if f"{opening}\n" in prompt:
+        opening = f"{opening}\n"
+        closing = f"\n{closing}\n\n"
+    return ReasoningFormat(opening, closing, in_field=False, known=bool(tag))

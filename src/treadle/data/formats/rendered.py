@@ -11,34 +11,51 @@ from treadle.data.formats.template import (
     shared_length,
 )
 
-_SHORTEST_HEADER = 4  # characters; less is punctuation that any prompt may have
+_SHORTEST_HEADER = 4  # characters; anything shorter is punctuation that any prompt may have
 
 
 class RenderedText:
-    """What one template's finished text looks like."""
+    """The signs by which a text is known to have been rendered with one chat template."""
 
     def __init__(self, template: Template) -> None:
-        head, _, self._opened = template.probe([QUESTION], prompt=True).partition(QUESTION_MARK)
-        earlier = template.probe([QUESTION, REPLY, QUESTION]).partition(QUESTION_MARK)[2].partition(REPLY_MARK)[0]
-        # What stands between a question and any reply, without what the generation prompt adds for the last.
-        self._header = earlier[: outside_tags(earlier, shared_length(self._opened, earlier))].strip()
-        self._added = added_text(template.tokenizer)
+        prompt = template.probe([QUESTION], prompt=True)
+        before_question, _, after_question = prompt.partition(QUESTION_MARK)
+        self._generation_header = after_question
+
+        # This stands between a question and any reply. It lacks what the generation prompt adds for the last reply.
+        conversation = template.probe([QUESTION, REPLY, QUESTION])
+        later_turns = conversation.partition(QUESTION_MARK)[2]
+        earlier_header = later_turns.partition(REPLY_MARK)[0]
+        header_end = outside_tags(earlier_header, shared_length(after_question, earlier_header))
+        self._reply_header = earlier_header[:header_end].strip()
+
+        self._added_token = added_text(template.tokenizer)
         bos = template.tokenizer.bos_token or ""
-        self._bos = bos if head.startswith(bos) else ""
-        self._head = head.removeprefix(self._bos).lstrip()[:_SHORTEST_HEADER]
+        if not before_question.startswith(bos):
+            bos = ""
+        self._bos = bos
+        self._opening = before_question.removeprefix(bos).lstrip()[:_SHORTEST_HEADER]
 
     def reply_start(self, prompt: str, reply: str) -> int:
-        """Where the reply starts in `prompt + reply`, if the prompt has been through the template; else 0."""
+        """Return where the reply starts in `prompt + reply`, or 0 if the prompt has not been through the template."""
         text = prompt + reply
-        at = text.rfind(self._header, 0, len(prompt) + len(self._opened))
-        if len(self._header) < _SHORTEST_HEADER or at < 0:
+        header_start = text.rfind(self._reply_header, 0, len(prompt) + len(self._generation_header))
+        if len(self._reply_header) < _SHORTEST_HEADER or header_start < 0:
             return 0
+        if not self._opens_like_the_template(prompt):
+            return 0  # the prompt is a question that quotes a conversation
+        turn = text[header_start:]
+        header_length = outside_tags(turn, shared_length(turn, self._generation_header.lstrip()))
+        return max(header_start + header_length, len(prompt))
+
+    def _opens_like_the_template(self, prompt: str) -> bool:
         start = prompt.lstrip().removeprefix(self._bos).lstrip()
-        if not (self._added.match(start) or (self._head and start.startswith(self._head))):
-            return 0  # a question that quotes a conversation
-        end = at + outside_tags(text[at:], shared_length(text[at:], self._opened.lstrip()))
-        return max(end, len(prompt))
+        if self._added_token.match(start):
+            return True
+        return bool(self._opening) and start.startswith(self._opening)
 
     def with_bos(self, text: str) -> str:
-        """Data sets often leave out the BOS that the template writes."""
-        return text if text.startswith(self._bos) else self._bos + text
+        """Return the text with the BOS that the template writes, which data sets often leave out."""
+        if text.startswith(self._bos):
+            return text
+        return self._bos + text

@@ -1,0 +1,408 @@
+"""Builds what a row is trained on from the cells that its shape names: a text, token ids or a conversation."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from treadle.data.formats.cells import as_string, structured
+from treadle.data.formats.columns import CONVERSATION, TOKENS, RowShape
+from treadle.data.formats.messages import (
+    Message,
+    Tools,
+    is_messages_as_text,
+    read_messages,
+    read_tools,
+    text_of,
+    with_reply,
+)
+from treadle.data.formats.template import shared_length
+from treadle.data.images.rows import AddImage, placed, with_marks
+from treadle.data.options import DataOptions
+from treadle.data.readers.rows import BadRow
+
+_Content = str | list[Any]  # a text, a list of token ids or a list of messages
+
+_LIST_COLUMNS = CONVERSATION + TOKENS
+_SHORT_PROMPT = 20  # characters; a prompt this short may well open its reply
+_ASSISTANT_TURN = "\n\nAssistant:"
+_IGNORED_LABEL = -100
+_MIXED = "the row mixes token ids and text"
+
+
+@dataclass
+class Text:
+    """A text that gets no chat template. The loss covers it from the character `start` on."""
+
+    text: str
+    start: int = 0
+
+
+@dataclass
+class Tokens:
+    """Token ids that the row gave, and for each whether the loss covers it."""
+
+    ids: list[int]
+    scored: list[bool]
+
+
+@dataclass
+class Chat:
+    """A conversation that is still to be rendered with the chat template."""
+
+    messages: list[Message]
+    tools: Tools = None
+    strings: tuple[str, str] | None = None  # the prompt and the reply, if the row gave both as plain strings
+
+
+Item = Text | Tokens | Chat
+
+
+class ItemBuilder:
+    """Builds the items of one row from its `cells`, and adds what the user should know about the row to `notes`."""
+
+    def __init__(
+        self,
+        shape: RowShape,
+        cells: dict[str, object],
+        *,
+        kind: str,
+        options: DataOptions,
+        add_image: AddImage | None,
+        notes: list[str],
+    ) -> None:
+        self._shape = shape
+        self._cells = cells
+        self._kind = kind
+        self._options = options
+        self._add_image = add_image
+        self._notes = notes
+        self._found_image_parts = False
+
+    def build(self, image_marks: list[str]) -> list[Item]:
+        """Return the row's item, or the chosen and the rejected. `image_marks` stand for its image column's images."""
+        items = self._all_items()
+        if self._kind != "pair":
+            items = items[:1]
+        if self._add_image:
+            items = [self._with_images(item, image_marks) for item in items]
+        return items
+
+    def _all_items(self) -> list[Item]:
+        if self._shape.whole:
+            return [self._whole_item(self._shape.whole)]
+        return self._prompt_and_reply_items()
+
+    def _with_images(self, item: Item, marks: list[str]) -> Item:
+        if isinstance(item, Text) and marks and self._kind == "prompt":
+            item = Chat([{"role": "user", "content": item.text}])
+        if not isinstance(item, Chat):
+            if marks:
+                raise BadRow("the row has images, and no messages or prompt for them to go in")
+            return item
+        if not (marks or self._found_image_parts):
+            return item
+        return Chat(placed(item.messages, marks), item.tools)
+
+    def _whole_item(self, column: str) -> Item:
+        """Return the item of a row whose text, token ids or conversation stand in one column."""
+        whole = self._read_cell(column)
+        if isinstance(whole, str):
+            if self._kind == "prompt":
+                return self._prompt_item(whole)
+            return Text(whole)
+        if is_token_ids(whole):
+            masks = {}
+            for name in self._shape.masks:
+                if self._cells[name] != "":
+                    masks[name] = structured(self._cells[name], name)
+            return _masked_tokens(whole, masks)
+        if self._kind == "text":
+            raise BadRow(f"{column!r} is a list, not text")
+        if self._shape.response and whole[-1]["role"] != "assistant":
+            whole += _as_messages(self._read_cell(self._shape.response), "assistant")
+        return self._conversation_item(whole)
+
+    def _prompt_and_reply_items(self) -> list[Item]:
+        """Return an item for each of the row's replies, or one for its prompt in a corpus of prompts."""
+        prompt = self._read_prompt()
+        replies = [self._read_cell(name) for name in (self._shape.response, self._shape.rejected) if name]
+        if isinstance(prompt, list) and not is_token_ids(prompt):
+            prompt = _without_repeated_reply(prompt, replies)
+        if self._kind == "prompt" and prompt is not None:
+            return [self._prompt_item(prompt)]
+        if is_token_ids(prompt) or any(is_token_ids(reply) for reply in replies):
+            return _token_items(prompt or [], replies)
+        if prompt is None and isinstance(replies[0], str) and isinstance(replies[1], str):
+            return self._implied_prompt_items(chosen=replies[0], rejected=replies[1])
+
+        if isinstance(prompt, str) and _is_echoed(prompt, replies):
+            self._notes.append("have a reply that begins with the whole prompt, which the model then sees twice")
+        if self._shape.response in CONVERSATION:
+            rejected = _as_messages(replies[1], "assistant")
+            if rejected[0]["role"] == "assistant":  # ms-swift gives only what takes the chosen reply's place
+                replies[1] = _up_to_last_question(_as_messages(replies[0], "assistant")) + rejected
+        return [self._dialogue_item(prompt, reply) for reply in replies]
+
+    def _read_prompt(self) -> _Content | None:
+        """Return the row's prompt, followed by Alpaca's input if it has one."""
+        if not self._shape.prompt:
+            return None
+        prompt = self._read_cell(self._shape.prompt)
+        if not isinstance(prompt, str):
+            return prompt
+        column = self._shape.context
+        if column and self._cells.get(column) is not None:
+            context = as_string(self._cells[column], repr(column))
+            if context.strip() and prompt.strip():
+                prompt = f"{prompt}\n\n{context}"
+            elif context.strip():
+                prompt = context
+        if not prompt.strip() and self._kind != "prompt":
+            self._notes.append("have an empty prompt")
+        return prompt
+
+    def _read_cell(self, name: str) -> _Content:
+        """Return a column's text, token ids or messages."""
+        value: Any = self._cells[name]
+        if isinstance(value, str) and self._is_list_as_text(name, value):
+            if not value.strip():
+                raise BadRow(f"{name!r} is empty")
+            value = structured(value, repr(name))
+        if is_token_ids(value):
+            return list(value)
+        if value == []:
+            raise BadRow(f"{name!r} is empty")
+        if not isinstance(value, list | dict):
+            return as_string(value, repr(name))
+        try:
+            return read_messages(self._mark_image_parts(value), self._notes)
+        except BadRow as error:
+            raise BadRow(f"in {name!r}, {error}", error.remedy) from None
+
+    def _is_list_as_text(self, name: str, text: str) -> bool:
+        if name in _LIST_COLUMNS or name.endswith("_ids"):
+            return True
+        return self._kind != "text" and is_messages_as_text(text)
+
+    def _mark_image_parts(self, messages: object) -> object:
+        if not self._add_image:
+            return messages
+        marked = with_marks(messages, self._add_image)
+        if marked != messages:
+            self._found_image_parts = True
+        return marked
+
+    def _implied_prompt_items(self, *, chosen: str, rejected: str) -> list[Item]:
+        """Return the items of a pair of texts that both begin with the prompt."""
+        start = _implied_prompt_length(chosen, rejected)
+        if not start:
+            remedy = "Name its column with --data.prompt_field, or pass --data.skip_bad_rows true."
+            raise BadRow("chosen and rejected do not begin with the same prompt", remedy)
+        if self._kind == "prompt":
+            return [Text(chosen[:start], start)]
+        return [Text(chosen, start), Text(rejected, start)]
+
+    def _dialogue_item(self, prompt: _Content | None, reply: _Content) -> Chat:
+        """Return the conversation of a prompt, if there is one, and a reply to it."""
+        reply_messages = _as_messages(reply, "assistant")
+        if self._is_whole_conversation(reply_messages, prompt):
+            return self._conversation_item(reply_messages)
+        if prompt is None:
+            raise BadRow("the pair has no prompt")
+        before = self._read_history() + _as_messages(prompt, "user")
+        if not isinstance(prompt, str):  # its own assistant turns are context, unlike those of an Alpaca history
+            before = [{**message, "weight": 0} for message in before]
+        strings = None
+        if isinstance(prompt, str) and isinstance(reply, str) and len(before) == 1:
+            strings = (prompt, reply)
+        return self._chat(with_reply(before, reply_messages), strings=strings)
+
+    def _is_whole_conversation(self, reply: list[Message], prompt: _Content | None) -> bool:
+        """Return whether a reply's column holds the prompt too, as it often does even beside a prompt column."""
+        prompt_messages = _as_messages(prompt or "", "user")
+        if _begins_with_prompt(reply, prompt_messages):
+            return True
+        first_role = reply[0]["role"]
+        if first_role in ("assistant", "tool"):
+            return False
+        if first_role == "user" and prompt_messages[-1]["role"] == "assistant":
+            return False
+        if not all(_contains_text(reply, message["content"].strip()) for message in prompt_messages):
+            self._notes.append("have a prompt that is not in their conversations, and is not used")
+        return True
+
+    def _prompt_item(self, prompt: _Content) -> Item:
+        """Return a prompt for RL.
+
+        A prompt that ends with the assistant's text is continued, unless its column is that of a conversation.
+        """
+        if isinstance(prompt, str):
+            if not prompt.strip():
+                raise BadRow("the prompt is empty")
+            if not (self._options.chat_prompts or self._options.system):
+                return Text(prompt)
+        elif is_token_ids(prompt):
+            return Tokens(prompt, scored=[False] * len(prompt))
+
+        messages = self._read_history() + _as_messages(prompt, "user")
+        if self._shape.prompt in CONVERSATION or messages[-1].get("tool_calls"):
+            messages = _without_reply(messages)
+        elif messages[-1]["role"] == "assistant":
+            self._notes.append("have a prompt that begins the reply, which the model continues")
+        strings = None
+        if isinstance(prompt, str) and len(messages) == 1:
+            strings = (prompt, "")
+        return self._chat(messages, strings=strings)
+
+    def _conversation_item(self, messages: list[Message]) -> Chat:
+        """Return a whole conversation, which loses its last reply in a corpus of prompts."""
+        if self._kind == "prompt":
+            messages = _without_reply(messages)
+        return self._chat(messages, strings=None)
+
+    def _chat(self, messages: list[Message], *, strings: tuple[str, str] | None) -> Chat:
+        """Return the messages with the row's tools, and with its system message or else the run's."""
+        row_system = ""
+        if self._shape.system and self._cells[self._shape.system]:
+            row_system = text_of(self._cells[self._shape.system], "the system message")
+        system = row_system or self._options.system
+        if system and messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": system}, *messages]
+        elif row_system.strip() not in messages[0]["content"]:
+            self._notes.append("have a system column that is not used, as their conversation has another message")
+        tools = None
+        if self._shape.tools:
+            tools = read_tools(self._cells[self._shape.tools])
+        return Chat(messages, tools=tools, strings=strings)
+
+    def _read_history(self) -> list[Message]:
+        """Return the earlier turns of the history column, which holds messages or pairs of question and answer."""
+        if not self._shape.history:
+            return []
+        turns = structured(self._cells[self._shape.history] or [], "the history")
+        if not isinstance(turns, list):
+            raise BadRow("the history is not a list")
+        if not turns:
+            return []
+        if not all(isinstance(turn, list | tuple) and len(turn) == 2 for turn in turns):
+            return read_messages(turns, self._notes)
+        messages = []
+        for question, answer in turns:
+            messages.append({"role": "user", "content": question})
+            messages.append({"role": "assistant", "content": answer})
+        return read_messages(messages, self._notes)
+
+
+def is_token_ids(value: object) -> bool:
+    """Return whether a value is a list that begins with an integer."""
+    return isinstance(value, list) and bool(value) and isinstance(value[0], int)
+
+
+def _as_messages(content: _Content, role: str) -> list[Message]:
+    """Return a text as one message with this role, and messages as they are."""
+    if isinstance(content, str):
+        return [{"role": role, "content": content}]
+    if is_token_ids(content):
+        raise BadRow(_MIXED)
+    return list(content)
+
+
+def _as_token_ids(content: _Content) -> list[int]:
+    if isinstance(content, str) or not is_token_ids(content):
+        raise BadRow(_MIXED)
+    return content
+
+
+def _token_items(prompt: _Content, replies: list[_Content]) -> list[Item]:
+    """Return the prompt's ids followed by each reply's, with the loss on the reply. The prompt may be empty."""
+    prompt_ids = []
+    if prompt:
+        prompt_ids = _as_token_ids(prompt)
+    items: list[Item] = []
+    for reply in replies:
+        reply_ids = _as_token_ids(reply)
+        scored = [False] * len(prompt_ids) + [True] * len(reply_ids)
+        items.append(Tokens(prompt_ids + reply_ids, scored))
+    return items
+
+
+def _is_echoed(prompt: str, replies: list[_Content]) -> bool:
+    return len(prompt) > _SHORT_PROMPT and all(str(reply).startswith(prompt) for reply in replies)
+
+
+def _contains_text(messages: list[Message], text: str) -> bool:
+    return any(text in message["content"] for message in messages)
+
+
+def _up_to_last_question(messages: list[Message]) -> list[Message]:
+    """Return the messages up to and with the last of the user's, or none if the user has none."""
+    for index in reversed(range(len(messages))):
+        if messages[index]["role"] == "user":
+            return messages[: index + 1]
+    return []
+
+
+def _begins_with_prompt(conversation: list[Message], prompt: list[Message]) -> bool:
+    """Return whether a conversation begins with the prompt, whose last message may be the start of the reply."""
+    if conversation[: len(prompt)] == prompt:
+        return True
+    asked = _up_to_last_question(prompt) or prompt
+    if len(conversation) <= len(asked) or conversation[: len(asked)] != asked:
+        return False
+    prefill = prompt[-1]
+    reply = conversation[len(asked)]
+    return prefill["role"] == "assistant" and reply["content"].startswith(prefill["content"])
+
+
+def _without_repeated_reply(prompt: list[Message], replies: list[_Content]) -> list[Message]:
+    """Remove the reply from a prompt that is a whole conversation and ends with one of the row's replies."""
+    last = prompt[-1]
+    if last["role"] == "assistant" and (last["content"] in replies or [last] in replies):
+        return _without_reply(prompt)
+    return prompt
+
+
+def _without_reply(messages: list[Message]) -> list[Message]:
+    while messages and messages[-1]["role"] == "assistant":
+        messages = messages[:-1]
+    if not messages:
+        raise BadRow("the conversation has no prompt")
+    return messages
+
+
+def _implied_prompt_length(chosen: str, rejected: str) -> int:
+    """Return where the replies start in two texts that each begin with the prompt."""
+    shared = chosen[: shared_length(chosen, rejected)]
+    last_turn = shared.rfind(_ASSISTANT_TURN)
+    if last_turn >= 0:
+        return last_turn + len(_ASSISTANT_TURN)
+    at_last_space = shared.rfind(" ")
+    after_last_newline = shared.rfind("\n") + 1
+    return max(at_last_space, after_last_newline)
+
+
+def _masked_tokens(ids: list[int], masks: dict[str, object]) -> Tokens:
+    """Return the ids without their padding, with the loss on those that every mask allows."""
+    scored = [True] * len(ids)
+    attended = [True] * len(ids)
+    for name, mask in masks.items():
+        if mask is None:
+            continue
+        flags = _mask_flags(name, mask, ids)
+        if name == "attention_mask":
+            attended = flags
+        scored = [bool(so_far and flag) for so_far, flag in zip(scored, flags, strict=True)]
+    kept = [index for index, flag in enumerate(attended) if flag]
+    return Tokens(ids=[ids[index] for index in kept], scored=[scored[index] for index in kept])
+
+
+def _mask_flags(name: str, mask: object, ids: list[int]) -> list[bool]:
+    """Check a column such as `labels` or `loss_mask`, and return a flag for each token."""
+    if not isinstance(mask, list) or len(mask) != len(ids):
+        raise BadRow(f"{name!r} is not a list as long as the token ids")
+    if name == "labels":
+        if any(label not in (_IGNORED_LABEL, token) for label, token in zip(mask, ids, strict=True)):
+            raise BadRow("each label must be its own token's id or -100; labels are not shifted")
+        return [label != _IGNORED_LABEL for label in mask]
+    if any(flag not in (0, 1) for flag in mask):
+        raise BadRow(f"{name!r} holds something other than 0 and 1")
+    return mask
