@@ -49,6 +49,11 @@ def test_a_chat_in_any_shape(read, row):
     assert read("chat", [row]) == [ASKED + "«A]»\n"]
 
 
+def test_a_conversation_column_can_be_named_as_the_reply(read):
+    rows = [{"question": "Q", "messages": [A]}]
+    assert read("chat", rows, response_field="messages") == [ASKED + "«A]»\n"]
+
+
 def test_alpaca_with_its_input_system_and_history(read):
     row = {"instruction": "Add", "input": "1 2", "output": 3, "system": "S", "history": [["Q", "A"]]}
     assert read("chat", [row]) == [f"[system\nS]\n{ASKED}«A]»\n[user\nAdd\n\n1 2]\n[assistant\n«3]»\n"]

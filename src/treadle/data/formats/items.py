@@ -136,7 +136,7 @@ class ItemBuilder:
 
         if isinstance(prompt, str) and _is_echoed(prompt, replies):
             self._notes.append("have a reply that begins with the whole prompt, which the model then sees twice")
-        if self._shape.response in CONVERSATION:
+        if self._shape.rejected and self._shape.response in CONVERSATION:
             rejected = _as_messages(replies[1], "assistant")
             if rejected[0]["role"] == "assistant":  # ms-swift gives only what takes the chosen reply's place
                 replies[1] = _up_to_last_question(_as_messages(replies[0], "assistant")) + rejected
