@@ -45,3 +45,14 @@ def test_reasoning_text_and_calls_come_back_as_the_template_was_given_them(kind)
         text = reply.text.removesuffix("<|im_end|>")
         assert parse(text, reply.prompt, TOOLS) == message
         assert "tool_calls" not in parse(text, reply.prompt) | parse(text[:-30], reply.prompt, TOOLS) or harmony
+
+
+@pytest.mark.parametrize(
+    "text",
+    ['[weather("75001")]', "The list is [f(x)].", '[weather(**{"days": 3})]', "[weather(days=3), 5, weather(days=4)]"],
+)
+def test_a_python_list_that_is_not_all_calls_with_named_arguments_stays_text(text):
+    body = f"{{{{ m.content }}}}{{% for c in m.tool_calls or [] %}}{CALLS['python']}{{% endfor %}}"
+    parse = ReplyParser(Renderer(tiny.tokenizer(tiny.CHATML.replace("{{ m['content'] }}", body))))
+    assert parse('[weather(code="75001", days=3)]', "", TOOLS)["tool_calls"] == [CALL]
+    assert parse(text, "", TOOLS) == {"role": "assistant", "content": text}

@@ -157,7 +157,7 @@ def _python_calls(text: str) -> Iterator[tuple[str, JsonObject]]:
         if not isinstance(expression, ast.List | ast.Tuple):
             return
         for call in expression.elts:
-            if not isinstance(call, ast.Call):
-                return
+            if not isinstance(call, ast.Call) or call.args or any(keyword.arg is None for keyword in call.keywords):
+                raise ValueError("the list holds something other than calls with named arguments")
             arguments = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords}
             yield written[0], _call(ast.unparse(call.func), arguments)
