@@ -31,6 +31,7 @@ def recording_syncs(places):
     def record(message, *where):
         if "called a synchronizing" in str(message):
             ours = [frame for frame in traceback.extract_stack() if frame.filename.startswith(str(SOURCE))]
+            ours = [frame for frame in ours if not frame.filename.endswith("checking.py")]  # its caller tells more
             places.add(f"{Path(ours[-1].filename).relative_to(SOURCE)}:{ours[-1].name}" if ours else BACKWARD)
 
     with warnings.catch_warnings():

@@ -4,18 +4,18 @@ import json
 import time
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TypedDict, Unpack, cast
+from typing import Unpack
 
 from filelock import FileLock, Timeout
 
 from treadle.checkpoint.format import Checkpoint
-from treadle.checkpoint.migration import FORMAT, migrate_marker
+from treadle.checkpoint.marker import MARKER, Marker, is_run, read_marker
+from treadle.checkpoint.migration import FORMAT
 from treadle.checkpoint.store import Store
 from treadle.distributed.ranks import ALONE, Ranks
 from treadle.errors import InputError, require
 from treadle.files import write_atomically
 
-MARKER = "run.json"
 _VISIBLE_SECONDS = 90  # a network file system may remember for a minute that a file was not there
 
 # A run writes these. A folder that has any of them, but no marker, is somebody else's.
@@ -32,17 +32,6 @@ _RUN_FOLDERS = (
     "tensorboard",
     "profile",
 )
-
-
-class Marker(TypedDict, total=False):
-    """The contents of run.json. The file has every key, and a call of `RunFolder.mark` gives only those that change."""
-
-    treadle_format: int
-    task: str | None
-    saved: bool  # whether the run has ever saved a checkpoint
-    finished: int | None  # the step at which the final evaluation and the export were completed
-    best: int | None  # the step of the best validation
-    exported: int | None  # the step that was exported, if it is not the last one
 
 
 class RunFolder(ExitStack):
@@ -147,28 +136,3 @@ class RunFolder(ExitStack):
                 f"Another run is using {self.path}. Wait for it, stop it, or name another --out."
             ) from None
         self._locked = True
-
-
-def read_marker(path: Path) -> Marker:
-    """Return the run.json of the run in this folder, in today's format."""
-    stored = json.loads((path / MARKER).read_text())
-    return cast(Marker, migrate_marker(stored, path))
-
-
-def best_step(path: Path) -> int | None:
-    """Return a run's best step from its run.json, since a checkpoint's own record misses any later evaluation."""
-    return read_marker(path)["best"]
-
-
-def exported_step(path: Path) -> int | None:
-    """Return the step whose weights are in model/, if the run finished by exporting an earlier step than its last."""
-    return read_marker(path)["exported"]
-
-
-def is_run(path: Path) -> bool:
-    """Return whether this folder has a run.json that treadle wrote."""
-    try:
-        marker = json.loads((path / MARKER).read_text())
-        return "treadle_format" in marker
-    except (OSError, ValueError, TypeError):
-        return False

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from treadle import notices
-from treadle.checkpoint.folder import exported_step, is_run
 from treadle.checkpoint.format import MANIFEST, Checkpoint
+from treadle.checkpoint.marker import exported_step, is_run
 from treadle.checkpoint.store import Store
 from treadle.errors import InputError, require
 from treadle.model.backbone import POLICY, Model

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from treadle.checkpoint.folder import is_run
 from treadle.checkpoint.format import MANIFEST
+from treadle.checkpoint.marker import is_run
 from treadle.checkpoint.restore import BASE, find_source
 from treadle.errors import require
 from treadle.model.backbone import Model, tower_weights

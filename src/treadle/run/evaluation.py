@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import quote
 
-from treadle.checkpoint.folder import is_run
+from treadle.checkpoint.marker import is_run
 from treadle.data.sample import Example
 from treadle.errors import InputError, extra, require
 from treadle.files import write_atomically

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import torch
 
-from treadle.checkpoint.folder import MARKER, is_run
+from treadle.checkpoint.marker import MARKER, is_run
 from treadle.checkpoint.restore import find_source
 from treadle.checkpoint.store import Store
 from treadle.errors import require

@@ -9,8 +9,8 @@ import torch
 from huggingface_hub import HfApi
 from safetensors.torch import save_file
 
-from treadle.checkpoint.folder import best_step, is_run
 from treadle.checkpoint.format import MANIFEST, Checkpoint
+from treadle.checkpoint.marker import best_step, is_run
 from treadle.checkpoint.restore import find_checkpoint, restore, tokenizer_of
 from treadle.checkpoint.store import Store
 from treadle.commands.export.gguf import LlamaCpp, write_gguf

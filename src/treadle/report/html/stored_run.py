@@ -7,7 +7,7 @@ from pathlib import Path
 
 import yaml
 
-from treadle.checkpoint.folder import is_run, read_marker
+from treadle.checkpoint.marker import is_run, read_marker
 from treadle.errors import InputError, require
 from treadle.loop.best import Best
 from treadle.report import jsonl
