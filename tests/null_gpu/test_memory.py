@@ -120,7 +120,7 @@ def test_a_compiled_layer_keeps_no_dequantised_weight(tmp_path):
     begin_at_real_size()
     before, after = [], []
     model = empty_model(tmp_path / "model", LLAMA_1B | {"vocab_size": 259})
-    settings = {"data_rows": chats(4, 160), "batch_size": 1, "lora": {"rank": 4}, "quantize": "nf4"}
+    settings = {"data_rows": chats(4, 200), "batch_size": 1, "lora": {"rank": 4}, "quantize": "nf4"}
     watched(options(SFT, tmp_path, model=model, **settings), Kept()).expect(paths=TRAINING_PATHS, graphs=graphs(1))
     one_mlp_matrix = 2 * LLAMA_1B["hidden_size"] * LLAMA_1B["intermediate_size"]
     assert after[-1] - before[-1] < one_mlp_matrix / 2
