@@ -15,6 +15,7 @@ from torch._inductor.graph import GraphLowering
 from torch._inductor.runtime.hints import DeviceProperties
 from torch._inductor.virtualized import V
 
+from treadle.internals.torch import compiling_for_every_length
 from treadle.model import compiler
 from treadle.model.attention.interface import IMPLEMENTATION
 from treadle.model.backbone import layers_of
@@ -68,7 +69,7 @@ def fused_kernels(model, tokens):
     backend = partial(compile_fx.compile_fx, inner_compile=schedule, config_patches=compiler.OPTIONS)
     compiled = torch.compile(type(layer).forward, dynamic=True, fullgraph=True, backend=backend)
     uncached = torch._functorch.config.patch(enable_autograd_cache=False)
-    with compiler._settings(), uncached, torch.autocast("cpu", torch.bfloat16), suppress(Scheduled):
+    with compiling_for_every_length(), uncached, torch.autocast("cpu", torch.bfloat16), suppress(Scheduled):
         compiled(
             layer, hidden, position_embeddings=rotation, treadle_attend=lambda c: attention(c.query, c.key, c.value)
         )

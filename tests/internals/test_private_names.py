@@ -31,8 +31,8 @@ from treadle.internals import transformers as of_transformers
 import tiny
 
 SOURCE = Path(treadle.__file__).parent
-# The standard library documents these, although they begin with an underscore.
-DOCUMENTED = {"_replace", "_asdict", "_fields", "_exit", "_current_frames", "_get_running_loop"}
+# Python documents these, although they begin with an underscore.
+DOCUMENTED = {"_replace", "_asdict", "_fields", "_exit", "_current_frames", "_get_running_loop", "_typeshed"}
 
 
 def is_private(name):

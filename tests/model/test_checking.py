@@ -96,7 +96,8 @@ def test_an_objection_names_its_cause():
     assert objection(lambda: True, "it differs", "it fails") is None
     assert objection(lambda: False, "it differs", "it fails") == "it differs"
     assert objection(raising(ValueError("no kernel\nmore")), "it differs", "it fails") == "it fails (no kernel)"
-    assert objection(raising(NotImplementedError("it has sinks")), "it differs", "it fails") == "it has sinks"
+    refusing = raising(NotImplementedError("it has sinks"))
+    assert objection(refusing, "it differs", "it fails", refusals=(NotImplementedError,)) == "it has sinks"
 
 
 @pytest.mark.parametrize(

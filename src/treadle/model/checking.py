@@ -74,18 +74,20 @@ def agrees(
     return on_all_ranks(_like_rounding(errors, _errors(reference, nudged(), floor, may_overflow), tolerance))
 
 
-def objection(trial: Callable[[], bool], differs: str, fails: str) -> str | None:
+def objection(
+    trial: Callable[[], bool], differs: str, fails: str, *, refusals: tuple[type[Exception], ...] = ()
+) -> str | None:
     """Run a trial that ends in `agrees`, and return why its candidate cannot be trusted, or None if it can.
 
-    The reason is `differs` if the results differ, and `fails` if the trial raises. A `NotImplementedError` gives its
-    own reason. Running out of memory is no verdict, so that error is raised.
+    The reason is `differs` if the results differ, and `fails` if the trial raises. An error of one of the
+    types `refusals` is a reason in itself. Running out of memory is no verdict, so that error is raised.
     """
     try:
         return None if trial() else differs
     except Exception as error:  # an unknown model, compiler or library may fail in any way
         if out_of_memory(error):
             raise
-        if isinstance(error, NotImplementedError):
+        if isinstance(error, refusals):
             return str(error) or fails
         return f"{fails} ({cause_of(error)})"
 

@@ -30,6 +30,7 @@ def fallback_reason(model: Model, device: torch.device) -> str | None:
         partial(_agrees, model, device, paged.generate),
         differs="the fast path gives other log-probs than the stock model",
         fails="the check of the fast path does not run on it",
+        refusals=(NotImplementedError, CannotShrink),
     )
 
 

@@ -28,6 +28,7 @@ from treadle.model.token_rows import frozen_part
 _VERDICTS: dict[tuple[object, ...], Capabilities] = {}
 _TRUNK = WINDOW + 2
 _DIFFERS = "a packed batch gives other results than its stock forward pass"
+_FAILS = "its layers do not run on a packed batch"
 # From the most to the least. Each is tried only where the one before it has failed.
 _LAYOUTS = (ALL, replace(ALL, chunks=False), replace(ALL, sharing=False, chunks=False))
 
@@ -72,7 +73,7 @@ def _probe(model: Model, device: torch.device) -> Capabilities:
         return agrees(expected, _run(small, trial, trunk), FLOAT32_MODEL)
 
     def fault(trial: Capabilities) -> str | None:
-        return objection(partial(gives_stock_results, trial), _DIFFERS, "its layers do not run on a packed batch")
+        return objection(partial(gives_stock_results, trial), _DIFFERS, _FAILS, refusals=(NotImplementedError,))
 
     head, why_not = fault(replace(NONE, head=True)) is None, ""
     if shape_of(model.config).longrope:

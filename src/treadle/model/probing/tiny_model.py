@@ -70,7 +70,7 @@ _TOWER = {
 }
 
 
-class CannotShrink(TreadleError, NotImplementedError):
+class CannotShrink(TreadleError):
     """No tiny model could be made of a config."""
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import yaml
 
-from treadle.checkpoint.marker import is_run, read_marker
+from treadle.checkpoint.marker import Marker, is_run, read_marker
 from treadle.errors import InputError, require
 from treadle.loop.best import Best
 from treadle.report import jsonl
@@ -90,7 +90,7 @@ def read_run(folder: Path) -> StoredRun:
 
 def _read_files(folder: Path) -> StoredRun:
     settings = _read_settings(folder / CONFIG)
-    marker = {}
+    marker = Marker()
     if is_run(folder):  # a copy of a run's metrics may come without the marker
         marker = read_marker(folder)
     summary, curves, best = _read_metrics(folder / METRICS, settings)
