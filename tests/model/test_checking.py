@@ -86,6 +86,13 @@ def test_ranks_that_share_a_layer_run_it_equally_often_and_reach_one_verdict():
     assert ranks.together(2, verdict_where_only_the_first_rank_is_wrong) == [[None, None, None, "wrong"]] * 2
 
 
+def test_the_samplers_float16_attention_may_not_be_off_by_a_hundredth():
+    kernel_probe = pytest.importorskip("treadle.inference.native.cuda.probe")  # it needs Triton
+    expected = torch.ones(3, 2, 64, dtype=torch.float64)
+    assert kernel_probe._outputs_agree(expected, expected * 1.001, torch.float16)
+    assert not kernel_probe._outputs_agree(expected, expected * 1.01, torch.float16)
+
+
 def test_an_objection_names_its_cause():
     def raising(error):
         def trial():

@@ -66,9 +66,17 @@ def _agrees(call: AttentionCall, tiling: plan.Tiling) -> bool:
     whole = [_plain(of(row.decoding.all_tokens)) for row in scheduler.running]
     expected = [each[start:stop] for each, (_, start, stop) in zip(whole, spans, strict=True)]
     expected += [each[-1:] for each in whole]
-    tolerance = FLOAT32_MODEL if call.value.dtype == torch.float32 else HALF_ATTENTION
     found = torch.cat([prefilled, stepped]).double()
-    return agrees(Results([torch.cat(expected).to(device)]), Results([found]), tolerance)
+    return _outputs_agree(torch.cat(expected).to(device), found, call.value.dtype)
+
+
+def _outputs_agree(expected: Tensor, found: Tensor, dtype: torch.dtype) -> bool:
+    """Compare each head's output as a whole, and then each number to within four rounding steps of its type."""
+    row_tolerance = FLOAT32_MODEL if dtype == torch.float32 else HALF_ATTENTION
+    if not agrees(Results([expected]), Results([found]), row_tolerance):
+        return False
+    number_tolerance = max(FLOAT32_MODEL, 4 * torch.finfo(dtype).eps)
+    return agrees(Results([expected[..., None]]), Results([found[..., None]]), number_tolerance, floor=1.0)
 
 
 def _plain(call: AttentionCall) -> Tensor:
