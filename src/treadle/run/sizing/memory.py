@@ -1,9 +1,6 @@
 """A run's peak memory on one device, by part. On a CPU it is that of the whole process."""
 
-from treadle import notices
-from treadle.model.backbone import POLICY
-from treadle.model.forward.budget import activation_bytes
-from treadle.run.sizing.sizes import KEPT_BY_SAMPLER, CannotCount, Sizes
+from treadle.run.sizing.sizes import KEPT_BY_SAMPLER, Sizes
 from treadle.run.sizing.workload import Batches, Workload
 from treadle.tasks.options import is_reinforcement
 
@@ -41,12 +38,7 @@ def on_host(sizes: Sizes, *, process: int, saves: bool) -> float:
 
 
 def _training(sizes: Sizes, work: Workload) -> Parts:
-    try:
-        passes = max(sizes.count(work.heaviest, name).peak for name in sizes.trained or [POLICY])
-    except CannotCount as error:
-        notices.warn("not counted", f"{error}. Its activations are a rule of thumb, and the plan has no time.")
-        checkpointing = sizes.options.activation_checkpointing
-        passes = work.heaviest.tokens * activation_bytes(sizes.policy, sizes.dtype, checkpointing)
+    passes = sizes.activation_bytes(work.largest // sizes.layout.cp)
     # Keys and values that wait for a later chunk have gradients too.
     carried = 2 * work.carried * sizes.token_bytes / sizes.layout.tp / sizes.layout.cp
     return {"gradients": sizes.on_device.gradients, "activations": passes + carried, "gathered layers": sizes.gathered}

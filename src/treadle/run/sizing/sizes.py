@@ -11,13 +11,10 @@ import torch
 from torch import nn
 
 from treadle.distributed.layout import Layout
-from treadle.errors import InputError, TreadleError, first_line
+from treadle.errors import InputError
 from treadle.model.backbone import POLICY, Model, layers_of
 from treadle.model.capabilities import Capabilities
-from treadle.model.counting.operations import Count
-from treadle.model.counting.passes import Setup, Shape, count_pass
-from treadle.model.forward.budget import FEWEST, MOST, default_budget
-from treadle.model.forward.head import ROWS, gpu_part_rows
+from treadle.model.forward.budget import FEWEST, MOST, activation_bytes, default_budget
 from treadle.model.loading.source import ModelSource
 from treadle.model.parallel.experts import stacks_of
 from treadle.model.parallel.placement import kept_whole
@@ -27,7 +24,6 @@ from treadle.model.parallel.vocabulary import tables_to_split
 from treadle.model.probing.probe import capabilities_of
 from treadle.model.shape import shape_of
 from treadle.report.units import gigabytes
-from treadle.run.fast_paths import compiles_whole_layers
 from treadle.run.sizing.fake_ranks import held_shares
 from treadle.run.sizing.hardware import Hardware, local_ranks
 from treadle.run.sizing.weightless import weightless_models
@@ -39,10 +35,6 @@ logger = logging.getLogger(__name__)
 _ACTIVATION_SHARE = 0.9  # of the memory that is left for them, which a default micro-batch takes
 KEPT_BY_SAMPLER = 0.2  # of a GPU's memory, at most, while training runs
 _MOST_BYTES = 48  # for a parameter of the policy, in any task
-
-
-class CannotCount(TreadleError):
-    """The model does not run without its weights' values."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +61,6 @@ class Sizes:
         self.dtype = hardware.dtype(self.options.precision)
         self.roles = weightless_models(task, source, self.dtype, cuda=hardware.kind == "cuda")
         self.policy: Model = self.roles[POLICY].model
-        self._counts: dict[tuple[str, Shape], Count] = {}
         self._held: dict[nn.Parameter, float] = {}  # each weight's share on a rank, once it has really been sharded
 
     def shard_on_fake_ranks(self) -> None:
@@ -152,18 +143,6 @@ class Sizes:
         options = self.options
         return is_reinforcement(options) and not (options.rollout.remote or options.rollout.saved)
 
-    def count(self, shape: Shape, name: str = POLICY) -> Count:
-        """One micro-batch through one of the models, with a backward pass if that model trains."""
-        if (name, shape) not in self._counts:
-            try:
-                self._counts[name, shape] = count_pass(
-                    self.roles[name].model, self._setup(name), shape.split(self.layout.cp)
-                )
-            except Exception as error:  # an architecture may need its values in any way
-                model = type(self.roles[name].model).__name__
-                raise CannotCount(f"{model} cannot be counted without weights: {first_line(error)}") from error
-        return self._counts[name, shape]
-
     def default_budget(self) -> int:
         return suited_budget(self.task, self.source, self.hardware, [role.model for role in self.roles.values()], self)
 
@@ -176,7 +155,7 @@ class Sizes:
 
         def needed(tokens: int) -> float:
             carried = 2 * self.token_bytes * max(longest - tokens, 0) / self.layout.tp / self.layout.cp
-            return self.count(Shape(tokens, min(tokens, max(longest, FEWEST)))).peak + carried
+            return self.activation_bytes(tokens // self.layout.cp) * (1 if self._compiles else 1.25) + carried
 
         # Memory is all but linear in the tokens, once the head's parts have their full size.
         tokens, low = MOST * self.layout.cp, FEWEST
@@ -189,23 +168,8 @@ class Sizes:
             tokens = max(int(low + share * (tokens - low)) // 64 * 64, low)
         return tokens
 
-    def _setup(self, name: str) -> Setup:
-        options, kind = self.options, self.hardware.kind
-        model = self.roles[name].model
-        can = capabilities_of(model, torch.device("cpu"))
-        vocabulary = shape_of(self.policy.config).vocabulary
-        return Setup(
-            self.dtype,
-            cpu_kernels=kind == "cpu" and self.dtype == torch.float32,
-            compiled=kind == "cuda" and self._compiles and compiles_whole_layers(self.task, model, can, self.dtype),
-            capabilities=can,
-            checkpointing=options.activation_checkpointing,
-            head_rows=gpu_part_rows(self.hardware.memory, vocabulary) if kind == "cuda" else ROWS,
-            sharded=self.layout.sharded,
-            tp=self.layout.tp,
-            unit=self.task.objective.unit,
-            temperature=self.roles[name].temperature,
-        )
+    def activation_bytes(self, tokens: int) -> float:
+        return tokens * activation_bytes(self.policy, self.dtype, self.options.activation_checkpointing)
 
     def _shares(self, name: str) -> Iterator[tuple[nn.Parameter, float, bool]]:
         """Each weight, the share that tensor and pipeline parallelism leave the fullest rank, and if a layer has it."""
@@ -241,11 +205,7 @@ def suited_budget(
     rough = default_budget(models, memory, dtype, layout, options.activation_checkpointing)
     if hardware.kind != "cuda" or rough == MOST * layout.cp:
         return rough
-    try:
-        return (sizes or Sizes(task, source, hardware)).counted_budget()
-    except CannotCount as error:
-        logger.info("%s. So the default --micro_batch_tokens comes from its sizes alone.", error)
-        return rough
+    return (sizes or Sizes(task, source, hardware)).counted_budget()
 
 
 def require_room(task: Task[LanguageOptions], source: ModelSource) -> None:

@@ -2,20 +2,26 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
-from treadle.model.counting.operations import Kernel
 from treadle.model.shape import shape_of
 from treadle.report.hardware import peak_flops
 from treadle.run.sizing.hardware import Hardware
-from treadle.run.sizing.sizes import CannotCount, Sizes
+from treadle.run.sizing.sizes import Sizes
 from treadle.run.sizing.workload import Batches, Workload
 from treadle.tasks.options import is_reinforcement
 
 # Shares of the makers' figures that large matmuls and copies reach. Attention kernels reach less.
 _MATMUL, _ATTENTION, _COPY = 0.7, 0.35, 0.85
 _FLOAT32_ON_A_GPU = 1 / 15  # of the 16-bit rate, without tensor cores
+
+
+class Kernel(NamedTuple):
+    kind: str
+    flops: float
+    bytes: int
 
 
 @dataclass(frozen=True)
@@ -44,12 +50,10 @@ def step_seconds(sizes: Sizes, batches: Batches, work: Workload) -> float | None
     roofline, layout = Roofline.of(sizes.hardware, sizes.dtype), sizes.layout
     if roofline is None:
         return None
-    try:
-        passes = sum(roofline.seconds(sizes.count(work.heaviest, name).kernels) for name in sizes.roles)
-    except CannotCount:
-        return None
+    flops = 4 * sizes.policy.num_parameters() + 2 * sizes.policy.num_parameters(only_trainable=True)
+    token = roofline.seconds([Kernel("matmul", flops, 0)]) / (layout.tp * layout.cp)
     # A chunk that runs ahead is one more forward pass. A pipeline fills and drains once in a step.
-    compute = passes * (work.tokens + work.repeated / 3) / work.heaviest.tokens / layout.pp
+    compute = token * (work.tokens + work.repeated / 3) / layout.pp
     compute *= 1 + (layout.pp - 1) / work.micro_batches
     state = sizes.state
     update = roofline.seconds([Kernel("other", 0, int(5 * state.gradients + 2 * state.optimizer))])

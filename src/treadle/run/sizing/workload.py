@@ -8,7 +8,6 @@ import numpy as np
 
 from treadle.batching.planner import paths_of, plan
 from treadle.data.sample import Example, Sample
-from treadle.model.counting.passes import Shape
 from treadle.tasks.options import LanguageOptions, is_reinforcement
 from treadle.tasks.task import Task
 
@@ -29,7 +28,7 @@ class Batches:
 class Workload:
     """One rank's micro-batches."""
 
-    heaviest: Shape
+    largest: int
     carried: int  # the most tokens whose keys and values wait for a later chunk
     micro_batches: float  # this and what follows are means over steps
     tokens: float
@@ -78,21 +77,15 @@ def survey(task: Task[LanguageOptions], steps: int | None) -> Batches:
 
 def workload(batches: Batches, budget: int, *, by_example: bool, grain: int, cut: bool) -> Workload:
     """`by_example` keeps an example's samples together, as a loss on pairs does."""
-    chunks, scored, depth = [], 0.0, 0
+    chunks = []
     for examples in batches.steps:
         units = [paths_of(example.samples) for example in examples]
         units = units if by_example else [[path] for path in chain(*units)]
         chunks += plan(units, budget, grain=grain, cut=cut)
     trained = [chunk for chunk in chunks if not chunk.ahead]
     sizes = [chunk.stop - chunk.start for chunk in trained]
-    for chunk in trained:
-        reads = chunk.forest.reads_between(chunk.start, chunk.stop)
-        scored += reads.stop - reads.start
-        depth += int(chunk.forest.positions[chunk.start : chunk.stop].sum())
     longest, total, steps = batches.longest - 1, sum(sizes), len(batches.steps)
     tokens = max(*sizes, min(longest, budget) if cut else longest)
     carried = max(*(chunk.start for chunk in trained), longest - tokens)
-    # Samples of this length attend to as many keys for each token as the real ones.
-    shape = Shape(tokens, 2 * depth // total + 1, min(scored / total, 1))
     repeated = sum(chunk.stop - chunk.start for chunk in chunks if chunk.ahead)
-    return Workload(shape, carried, len(trained) / steps, total / steps, repeated / steps)
+    return Workload(tokens, carried, len(trained) / steps, total / steps, repeated / steps)
