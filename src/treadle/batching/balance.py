@@ -1,79 +1,103 @@
 """Load balancing: dividing a batch among data-parallel ranks, and keeping FSDP ranks in lockstep."""
 
-from bisect import bisect_left, insort
+from bisect import bisect_left
+from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 
 import numpy as np
 
-from treadle.batching.forest import Path, common_prefix, grow, shared_tokens, sort_key
+from treadle.batching.forest import Path, build_forest, common_prefix, shared_tokens, sort_key
 from treadle.batching.planner import Chunk
 from treadle.batching.units import Unit, sorted_units
+
+_BISECTION_STEPS = 20
 
 
 @dataclass(frozen=True)
 class Cost:
-    """FLOPs of a forward and backward pass: for each token, for each token in the loss, and for each query-key pair."""
+    """The FLOPs of a model's forward and backward pass."""
 
-    body: float
-    head: float
-    attention: float
+    body: float  # for each token
+    head: float  # for each token in the loss
+    attention: float  # for each pair of a query and a key
 
     def of_prefix(self, length: int) -> float:
+        """Return the FLOPs of a sample's first `length` tokens, without the output head."""
         return self.body * length + self.attention * length * (length + 1) / 2
 
     def of(self, paths: Iterable[Path]) -> float:
-        """The FLOPs of these paths together, with their common prefixes computed once."""
+        """Return the FLOPs of these paths together, with their common prefixes computed once."""
         paths = sorted(paths, key=sort_key)
-        alone = sum(self.of_prefix(len(path.tokens)) + self.head * len(path.reads) for path in paths)
-        return alone - sum(map(self.of_prefix, shared_tokens(paths)))
+        unshared = sum(self.of_prefix(len(path.tokens)) + self.head * len(path.logits_indices) for path in paths)
+        saved = sum(self.of_prefix(length) for length in shared_tokens(paths))
+        return unshared - saved
 
 
-def shares(units: Sequence[Sequence[Path]], count: int, cost: Cost) -> list[list[Unit]]:
-    """Divide the units among `count` ranks by whichever of two methods leaves the busiest rank less work."""
-    live = sorted_units(units)
-    if count == 1 or not live:
-        return [live, *([] for _ in range(count - 1))]
-    alone = [cost.of(unit) for unit in live]
-    splits = [method(live, alone, count, cost) for method in (_contiguous, _costliest_first)]
-    return min(splits, key=lambda parts: max(cost.of(chain(*part)) for part in parts))
+def split_among_ranks(units: Sequence[Sequence[Path]], ranks: int, cost: Cost) -> list[list[Unit]]:
+    """Return each rank's units, divided by whichever of two methods leaves the busiest rank less work."""
+    ordered = sorted_units(units)
+    if ranks == 1:
+        return [ordered]
+    if not ordered:
+        return [[] for _ in range(ranks)]
+
+    def busiest_load(parts: list[list[Unit]]) -> float:
+        return max(cost.of(chain.from_iterable(part)) for part in parts)
+
+    unit_costs = [cost.of(unit) for unit in ordered]
+    contiguous = _split_contiguously(ordered, unit_costs, ranks, cost)
+    greedy = _split_greedily(ordered, unit_costs, ranks, cost)
+    return min(contiguous, greedy, key=busiest_load)
 
 
-def _contiguous(units: list[Unit], alone: list[float], count: int, cost: Cost) -> list[list[Unit]]:
-    """Neighbours in sorted order go to the same rank, which keeps the most prefix sharing."""
-    saved = [cost.of_prefix(length) for length in shared_tokens([unit[0] for unit in units])]
+def _split_contiguously(units: list[Unit], unit_costs: list[float], ranks: int, cost: Cost) -> list[list[Unit]]:
+    """Give neighbours in sorted order to the same rank, which keeps the most prefix sharing."""
+    savings = [cost.of_prefix(length) for length in shared_tokens([unit[0] for unit in units])]
 
-    def within(limit: float) -> list[list[Unit]]:
-        parts, load = [[units[0]]], alone[0]
+    def fill_up_to(limit: float) -> list[list[Unit]]:
+        parts = [[units[0]]]
+        load = unit_costs[0]
         for index in range(1, len(units)):
-            load += alone[index] - saved[index]
+            load += unit_costs[index] - savings[index]
             if load > limit:
                 parts.append([])
-                load = alone[index]
+                load = unit_costs[index]
             parts[-1].append(units[index])
         return parts
 
-    low, high = 0.0, 1.01 * sum(alone)
-    for _ in range(20):
-        middle = (low + high) / 2
-        low, high = (low, middle) if len(within(middle)) <= count else (middle, high)
-    parts = within(high)
-    return parts + [[] for _ in range(count - len(parts))]
+    # Search for the lowest limit on a rank's load at which the ranks hold all the units.
+    too_low = 0.0
+    enough = 1.01 * sum(unit_costs)
+    for _ in range(_BISECTION_STEPS):
+        middle = (too_low + enough) / 2
+        if len(fill_up_to(middle)) <= ranks:
+            enough = middle
+        else:
+            too_low = middle
+    parts = fill_up_to(enough)
+    return parts + [[] for _ in range(ranks - len(parts))]
 
 
-def _costliest_first(units: list[Unit], alone: list[float], count: int, cost: Cost) -> list[list[Unit]]:
-    """Each unit goes to the rank with the least work so far, which evens out units of very different sizes."""
-    parts: list[list[int]] = [[] for _ in range(count)]
-    loads = np.zeros(count)
-    for index in sorted(range(len(units)), key=lambda index: -alone[index]):
-        part = parts[least := int(loads.argmin())]
-        place = bisect_left(part, index)
-        neighbours = part[max(place - 1, 0) : place + 1]
-        shared = max((common_prefix(units[index][0], units[other][0]) for other in neighbours), default=0)
-        loads[least] += alone[index] - cost.of_prefix(shared)
-        insort(part, index)
-    return [[units[index] for index in part] for part in parts]
+def _split_greedily(units: list[Unit], unit_costs: list[float], ranks: int, cost: Cost) -> list[list[Unit]]:
+    """Give each unit, the costliest first, to the rank with the least work, which evens out very different sizes."""
+    indices_by_rank: list[list[int]] = [[] for _ in range(ranks)]  # each list is kept in ascending order
+    loads = np.zeros(ranks)
+    costliest_first = sorted(range(len(units)), key=lambda index: -unit_costs[index])
+    for index in costliest_first:
+        rank = int(loads.argmin())
+        indices = indices_by_rank[rank]
+        position = bisect_left(indices, index)
+        neighbours = indices[max(position - 1, 0) : position + 1]
+        shared = max((common_prefix(units[index][0], units[neighbour][0]) for neighbour in neighbours), default=0)
+        loads[rank] += unit_costs[index] - cost.of_prefix(shared)
+        indices.insert(position, index)
+
+    parts = []
+    for indices in indices_by_rank:
+        parts.append([units[index] for index in indices])
+    return parts
 
 
 def largest_first(plan: Sequence[Chunk]) -> list[Chunk]:
@@ -81,19 +105,34 @@ def largest_first(plan: Sequence[Chunk]) -> list[Chunk]:
     return sorted(plan, key=lambda chunk: -len(chunk.forest))
 
 
-def in_step(plan: Sequence[Chunk], all_ranks: Sequence[Sequence[bool]]) -> list[Chunk]:
+def add_fillers(plan: Sequence[Chunk], all_ranks: Sequence[Sequence[bool]]) -> list[Chunk]:
     """Add one-token filler micro-batches to this rank's plan, so that all ranks run the same kind of pass together.
 
-    `all_ranks` has every rank's plan, this one's included, as the `ahead` flag of each micro-batch.
+    `all_ranks` has every rank's plan, this one's included, as the `prefill` flag of each micro-batch.
     """
-    zero = np.zeros(1, np.int64)
-    places, result, done = [0] * len(all_ranks), [], 0
-    while wanted := {flags[place] for flags, place in zip(all_ranks, places, strict=True) if place < len(flags)}:
-        ahead = True in wanted
-        places = [place + (ahead in flags[place : place + 1]) for flags, place in zip(all_ranks, places, strict=True)]
-        if done < len(plan) and plan[done].ahead == ahead:
-            result.append(plan[done])
-            done += 1
+    own_queue = deque(plan)
+    queues = [deque(flags) for flags in all_ranks]
+    padded = []
+    while any(queues):
+        # If any rank's next micro-batch is a prefill, all ranks run a prefill.
+        prefill = any(queue[0] for queue in queues if queue)
+        for queue in queues:
+            if queue and queue[0] == prefill:
+                queue.popleft()
+        if own_queue and own_queue[0].prefill == prefill:
+            padded.append(own_queue.popleft())
         else:
-            result.append(Chunk(replace(grow([Path(zero, zero, zero, 0, 0)]), users=zero), (0, 1), ahead=ahead))
-    return result
+            padded.append(_filler(prefill=prefill))
+    return padded
+
+
+def _filler(*, prefill: bool) -> Chunk:
+    """Return a micro-batch of one token that belongs to no sample."""
+    zero = np.zeros(1, np.int64)
+    path = Path(tokens=zero, logits_indices=zero, targets=zero, sample=0, offset=0)
+    forest = replace(build_forest([path]), sample_counts=zero)
+    return Chunk(forest, cuts=(0, 1), prefill=prefill)
+
+
+shares = split_among_ranks  # TEMPORARY
+in_step = add_fillers  # TEMPORARY

@@ -1,6 +1,6 @@
 """The one batch format: token sequences merged into prefix trees, laid out depth first in one row with no padding.
 
-Depth-first order makes the attention mask a range: token k is attended to by tokens k to `until[k] - 1`.
+Depth-first order makes the attention mask a range: token k is attended to by tokens k to `subtree_end[k] - 1`.
 """
 
 from collections.abc import Sequence
@@ -15,98 +15,144 @@ Ints = NDArray[np.int64]
 
 @dataclass(frozen=True, eq=False)
 class Path:
-    """The tokens of one sample that the model must compute, and the positions whose outputs the loss reads."""
+    """The tokens of one sample that the model must compute, and the positions whose outputs the loss uses."""
 
-    tokens: Ints  # up to the last position that is read
-    reads: Ints  # positions whose output is wanted
-    targets: Ints  # the token that each of those should predict
+    tokens: Ints  # the sample's tokens, up to the last position whose output is used
+    logits_indices: Ints  # the positions whose outputs are used
+    targets: Ints  # the token that each of those positions should predict
     sample: int  # the sample's index in the global batch
     offset: int  # how many outputs the samples before it have
+
+    @property
+    def reads(self) -> Ints:  # TEMPORARY
+        return self.logits_indices
 
 
 @dataclass(frozen=True)
 class Segment:
-    """An unbranched part of a tree: tokens `start` to `stop - 1`. Its descendants follow it, up to `until - 1`."""
+    """An unbranched part of a tree, tokens `start` to `stop - 1`. Its descendants follow, up to `subtree_end - 1`."""
 
     start: int
     stop: int
-    until: int
+    subtree_end: int
+
+    @property
+    def until(self) -> int:  # TEMPORARY
+        return self.subtree_end
 
 
 @dataclass(frozen=True, eq=False)
 class Forest:
-    """Packed samples in which a common prefix appears once."""
+    """Packed samples in which a common prefix appears once.
+
+    An output is one prediction that the loss uses. A token that several samples share can have an output for each.
+    """
 
     tokens: Ints  # [row]
     positions: Ints  # [row]; the position id, which is the token's depth in its tree
-    until: Ints  # [row]; where the token's descendants end
-    users: Ints  # [row]; how many samples contain the token
-    reads: Ints  # [outputs]; where in the row, ascending. A shared token may be read by several samples
-    targets: Ints  # [outputs]
-    samples: Ints  # [outputs]; which sample of the global batch
-    index: Ints  # [outputs]; which output of the global batch
+    subtree_end: Ints  # [row]; the index just after the token's last descendant
+    sample_counts: Ints  # [row]; how many samples contain the token
+    logits_indices: Ints  # [outputs]; the index in the row of the token that gives the output, in ascending order
+    targets: Ints  # [outputs]; the token to predict
+    samples: Ints  # [outputs]; the index in the global batch of the output's sample
+    index: Ints  # [outputs]; the output's index among all outputs of the global batch
 
     def __len__(self) -> int:
         return len(self.tokens)
 
     def segments(self, cuts: Sequence[int] = ()) -> list[Segment]:
-        """The row, split at every branch and at `cuts`."""
-        bounds = sorted({0, len(self), *cuts, *(np.flatnonzero(np.diff(self.until)) + 1).tolist()})
-        return [Segment(start, stop, int(self.until[start])) for start, stop in pairwise(bounds)]
+        """Return the parts of the row that result from splitting it at every branch and at `cuts`."""
+        branches = np.flatnonzero(np.diff(self.subtree_end)) + 1
+        bounds = sorted({0, len(self), *cuts, *branches.tolist()})
+        return [Segment(start, stop, int(self.subtree_end[start])) for start, stop in pairwise(bounds)]
 
-    def reads_between(self, start: int, stop: int) -> slice:
-        return slice(*np.searchsorted(self.reads, [start, stop]).tolist())
+    def outputs_between(self, start: int, stop: int) -> slice:
+        """Return the slice of the outputs that are given by tokens `start` to `stop - 1` of the row."""
+        first, end = np.searchsorted(self.logits_indices, [start, stop]).tolist()
+        return slice(first, end)
 
+    reads_between = outputs_between  # TEMPORARY
 
-def concatenate(left: Forest, right: Forest) -> Forest:
-    shifted = {**vars(right), "until": right.until + len(left), "reads": right.reads + len(left)}
-    return Forest(**{name: np.concatenate([array, shifted[name]]) for name, array in vars(left).items()})
+    @property
+    def reads(self) -> Ints:  # TEMPORARY
+        return self.logits_indices
+
+    @property
+    def users(self) -> Ints:  # TEMPORARY
+        return self.sample_counts
+
+    @property
+    def until(self) -> Ints:  # TEMPORARY
+        return self.subtree_end
 
 
 def sort_key(path: Path) -> bytes:
-    """Sorting by this key makes neighbours of all paths that have a common prefix."""
+    """Return a key whose order makes neighbours of all paths that have a common prefix."""
     return path.tokens.tobytes()
 
 
 def common_prefix(left: Path, right: Path) -> int:
+    """Return the length of the prefix that two paths have in common."""
     length = min(len(left.tokens), len(right.tokens))
     differences = np.flatnonzero(left.tokens[:length] != right.tokens[:length])
     return int(differences[0]) if len(differences) else length
 
 
 def shared_tokens(paths: Sequence[Path], grain: int = 1) -> list[int]:
-    """For each path, how many tokens it shares with the path before it: a multiple of `grain`, or with 0, none.
+    """Return, for each path, how many tokens it shares with the path before it.
 
-    With a `grain` over 1, no segment is a single token. Models decode those with kernels that have no gradient.
+    Each count is a multiple of `grain`. If that is 0, nothing is shared.
     """
-    if not grain:
+    if not grain or not paths:
         return [0] * len(paths)
-    common = (max(common_prefix(left, right) - 2 * (grain > 1), 0) for left, right in pairwise(paths))
-    return [0, *(length - length % grain for length in common)][: len(paths)]
+    counts = [0]
+    for previous, path in pairwise(paths):
+        length = common_prefix(previous, path)
+        if grain > 1:
+            # Leave each path two tokens of its own. Models that share in blocks would run a segment of one token with
+            # their decoding kernels, which have no gradient.
+            length = max(length - 2, 0)
+        counts.append(length - length % grain)
+    return counts
 
 
-def grow(paths: Sequence[Path], *, grain: int = 1) -> Forest:
-    """Build a forest by merging the paths' common prefixes, `grain` tokens at a time. With 0, none is merged."""
+def build_forest(paths: Sequence[Path], *, grain: int = 1) -> Forest:
+    """Merge the paths' common prefixes, in blocks of `grain` tokens. If that is 0, the paths are only packed."""
     paths = sorted(paths, key=sort_key)
-    tokens, positions, until, users = np.zeros((4, sum(len(path.tokens) for path in paths)), np.int64)
-    size, reads = 0, []
-    places = np.empty(0, np.int64)  # where each token of the latest path lies in the row
+    capacity = sum(len(path.tokens) for path in paths)
+    tokens = np.zeros(capacity, np.int64)
+    positions = np.zeros(capacity, np.int64)
+    subtree_end = np.zeros(capacity, np.int64)
+    sample_counts = np.zeros(capacity, np.int64)
+
+    size = 0
+    row_indices = np.empty(0, np.int64)  # where each token of the latest path lies in the row
+    indices_by_path = []
     for path, shared in zip(paths, shared_tokens(paths, grain), strict=True):
-        start, size = size, size + len(path.tokens) - shared
+        start = size
+        size += len(path.tokens) - shared
         tokens[start:size] = path.tokens[shared:]
         positions[start:size] = np.arange(shared, len(path.tokens))
-        places = np.concatenate([places[:shared], np.arange(start, size)])
-        until[places] = size
-        users[places] += 1
-        reads.append(places[path.reads])
-    order = np.argsort(np.concatenate(reads), kind="stable")
+        row_indices = np.concatenate([row_indices[:shared], np.arange(start, size)])
+        subtree_end[row_indices] = size
+        sample_counts[row_indices] += 1
+        indices_by_path.append(row_indices[path.logits_indices])
+
+    logits_indices = np.concatenate(indices_by_path)
+    targets = np.concatenate([path.targets for path in paths])
+    samples = np.concatenate([np.full(len(path.logits_indices), path.sample) for path in paths])
+    index = np.concatenate([path.offset + np.arange(len(path.logits_indices)) for path in paths])
+    order = np.argsort(logits_indices, kind="stable")
     return Forest(
         tokens=tokens[:size],
         positions=positions[:size],
-        until=until[:size],
-        users=users[:size],
-        reads=np.concatenate(reads)[order],
-        targets=np.concatenate([path.targets for path in paths])[order],
-        samples=np.concatenate([np.full(len(path.reads), path.sample) for path in paths])[order],
-        index=np.concatenate([path.offset + np.arange(len(path.reads)) for path in paths])[order],
+        subtree_end=subtree_end[:size],
+        sample_counts=sample_counts[:size],
+        logits_indices=logits_indices[order],
+        targets=targets[order],
+        samples=samples[order],
+        index=index[order],
     )
+
+
+grow = build_forest  # TEMPORARY

@@ -3,60 +3,88 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.batching.forest import Forest, Ints, Path, concatenate, grow, shared_tokens
-from treadle.batching.units import Unit, UnitPool, sorted_units, unit_size
+from treadle.batching.forest import Forest, Ints, Path, build_forest, shared_tokens
+from treadle.batching.units import sorted_units, unit_size
 from treadle.data.sample import Sample
 
-_OVERHEAD = 48  # what one more micro-batch costs, in tokens
-_RECOMPUTE = 1 / 3  # the cost of a forward pass without gradients, as a share of forward and backward
-_MAX_CHUNKS = 4  # in a forest, beyond its first unit; bounds the keys and values carried between chunks
+_MICRO_BATCH_COST = 48  # what one more micro-batch costs, in tokens
+_PREFILL_COST = 1 / 3  # the cost of a forward pass without gradients, as a share of forward and backward
+_MAX_CHUNKS = 4  # in a forest, beyond its first unit; this bounds the keys and values carried between chunks
 
 
 @dataclass(frozen=True, eq=False)
 class Chunk:
-    """One micro-batch: chunk `number` of a forest. Most forests are a single chunk."""
+    """One micro-batch, which is chunk `number` of a forest. Most forests are a single chunk."""
 
     forest: Forest
-    cuts: tuple[int, ...]  # the chunks' bounds in the row, from 0 to its length
+    cuts: tuple[int, ...]  # the bounds of all the forest's chunks in the row, from 0 to its length
     number: int = 0
-    ahead: bool = False  # a forward pass without gradients, which leaves keys and values for the later chunks
-    guests: int = 0  # tokens of whole short trees that fill up the first chunk. They never run ahead, nor are carried
-
-    def start_of(self, chunk: int) -> int:
-        """Where chunk number `chunk` begins in the row, leaving out the guests unless this micro-batch runs them."""
-        return self.cuts[chunk] or (self.guests if self.ahead or self.number else 0)
+    prefill: bool = False  # whether this pass only computes keys and values for the later chunks, without gradients
 
     @property
     def start(self) -> int:
-        return self.start_of(self.number)
+        return self.cuts[self.number]
 
     @property
     def stop(self) -> int:
         return self.cuts[self.number + 1]
 
     @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+    @property
+    def outputs(self) -> slice:
+        """The slice of the forest's outputs that this chunk's tokens give."""
+        return self.forest.outputs_between(self.start, self.stop)
+
+    @property
     def last(self) -> bool:
+        """Whether this is the last chunk of its forest."""
         return self.stop == len(self.forest)
 
     @property
     def filler(self) -> bool:
-        return not self.forest.users[0]
+        """Whether this micro-batch holds no sample, and runs only to keep its rank in step with the others."""
+        return not self.forest.sample_counts[0]
+
+    @property
+    def ahead(self) -> bool:  # TEMPORARY
+        return self.prefill
+
+    @property
+    def guests(self) -> int:  # TEMPORARY
+        return 0
+
+    def start_of(self, chunk: int) -> int:  # TEMPORARY
+        return self.cuts[chunk]
 
 
 def paths_of(samples: Sequence[Sample], *, shift: int = 1) -> list[Path]:
-    """Each sample, up to its last output that the loss reads. A target is predicted `shift` positions before it."""
-    paths, offset = [], 0
+    """Return each sample as a path, which ends at the last position whose output the loss uses.
+
+    A scored token is predicted `shift` positions before its own.
+    """
+    paths = []
+    offset = 0
     for number, sample in enumerate(samples):
-        targets = np.flatnonzero(sample.scored)
-        length = targets[-1] - shift + 1 if len(targets) else 0
-        paths.append(Path(sample.tokens[:length], targets - shift, sample.tokens[targets], number, offset))
-        offset += len(targets)
+        scored_positions = np.flatnonzero(sample.scored)
+        logits_indices = scored_positions - shift
+        length = logits_indices[-1] + 1 if len(logits_indices) else 0
+        path = Path(
+            tokens=sample.tokens[:length],
+            logits_indices=logits_indices,
+            targets=sample.tokens[scored_positions],
+            sample=number,
+            offset=offset,
+        )
+        paths.append(path)
+        offset += len(scored_positions)
     return paths
 
 
@@ -68,87 +96,105 @@ def plan(
     grain: int = 1,
     cut: bool = True,
     spread: int = 1,
-    mix: bool = True,
+    mix: bool = False,  # TEMPORARY
 ) -> list[Chunk]:
-    """Pack units into micro-batches of `budget` tokens, in the order to run them. A unit always stays in one forest.
+    """Pack units into micro-batches of at most `budget` tokens, and return those in the order in which to run them.
 
-    A forest over the budget is cut into chunks. They run forward in order, and then, for gradients,
-    again in reverse (ChunkFlow, arXiv 2503.02356). Without `cut`, a unit over the budget is a
-    micro-batch of its own. Where fewer than `spread` micro-batches would do, up to that many even ones are made.
-    With `mix`, short units fill up a long one's first chunk, which then has another shape than when it ran ahead.
-    Prefixes are shared `grain` tokens at a time, or with 0, not at all.
+    A unit always stays in one forest. A forest over the budget is cut into chunks. They run forward in order, and then,
+    for `gradients`, again in reverse (ChunkFlow, arXiv 2503.02356). If `cut` is false, a unit over the budget becomes
+    one oversized micro-batch instead.
+
+    Where fewer than `spread` micro-batches would hold the units, up to that many are made, of even sizes. Prefixes are
+    shared in blocks of `grain` tokens, and not at all if that is 0.
     """
-    live = sorted_units(units)
-    alone, shared = _sizes(live, grain)
-    bounds = _partition(alone, shared, budget, cut)
-    if len(bounds) <= spread and live and alone.max() <= budget:
-        lower = range(int(alone.max()), budget + 1)
-        least = bisect_left(lower, True, key=lambda size: len(_partition(alone, shared, size, False)) <= spread + 1)
-        bounds = _partition(alone, shared, lower[least], False) if least < len(lower) else bounds
-    forests = [(_forest(live[first:stop], grain), 0) for first, stop in pairwise(bounds)]
-    if mix and cut and gradients and any(len(forest) > budget for forest, _ in forests):
-        uncut = _partition(alone, shared, budget, False)
-        forests = min(_mixed(live, uncut, budget), _mixed(live, bounds, budget), forests, key=partial(_total, budget))
+    ordered = sorted_units(units)
+    sizes = np.array([unit_size(unit, grain) for unit in ordered])
+    shared = np.array(shared_tokens([unit[0] for unit in ordered], grain))
+    bounds = _partition(sizes, shared, budget, cut=cut)
+    forest_count = len(bounds) - 1
+    if 0 < forest_count < spread:
+        even_budget = _smallest_budget(sizes, shared, largest=budget, forest_count=spread)
+        if even_budget is not None:
+            bounds = _partition(sizes, shared, even_budget, cut=False)
+
     chunks = []
-    for forest, guests in forests:
-        # The short chunk comes first: the last one is the only one that is not computed twice.
-        cuts = (0, *range(len(forest), 0, -budget)[::-1]) if cut else (0, len(forest))
-        last = len(cuts) - 2
-        chunks += [Chunk(forest, cuts, number, gradients, guests) for number in range(last)]
-        backward = range(last, -1, -1) if gradients else [last]
-        chunks += [Chunk(forest, cuts, number, False, guests) for number in backward]
+    for first, stop in pairwise(bounds):
+        paths = list(chain.from_iterable(ordered[first:stop]))
+        forest = build_forest(paths, grain=grain)
+        if cut:
+            chunks += _cut_into_chunks(forest, budget, gradients=gradients)
+        else:
+            chunks.append(Chunk(forest, cuts=(0, len(forest))))
     return chunks
 
 
-def _forest(units: list[Unit], grain: int = 1) -> Forest:
-    return grow([path for unit in units for path in unit], grain=grain)
+def _cut_into_chunks(forest: Forest, budget: int, *, gradients: bool) -> list[Chunk]:
+    """Return the micro-batches of one forest, in the order in which to run them."""
+    # Count from the end, so that the short chunk comes first: only the last chunk is not computed twice.
+    ends = range(len(forest), 0, -budget)
+    cuts = (0, *reversed(ends))
+    numbers = range(len(ends))
+    if not gradients:
+        return [Chunk(forest, cuts, number) for number in numbers]
+    prefills = [Chunk(forest, cuts, number, prefill=True) for number in numbers[:-1]]
+    with_gradients = [Chunk(forest, cuts, number) for number in reversed(numbers)]
+    return prefills + with_gradients
 
 
-def _mixed(units: list[Unit], bounds: list[int], budget: int) -> list[tuple[Forest, int]]:
-    """Each group's forest, with short units moved into the long ones' first chunks, and how many tokens those are."""
-    groups = [(units[first:stop], _forest(units[first:stop])) for first, stop in pairwise(bounds)]
-    short = UnitPool([unit for group, forest in groups if len(forest) <= budget for unit in group])
-    result = []
-    for forest in (forest for _, forest in groups if len(forest) > budget):
-        guests = short.take(-len(forest) % budget)
-        result.append((concatenate(front := _forest(guests), forest), len(front)) if guests else (forest, 0))
-    left = short.remaining()
-    rest = pairwise(_partition(*_sizes(left, 1), budget, False))
-    return result + [(_forest(left[first:stop]), 0) for first, stop in rest]
+def _smallest_budget(sizes: Ints, shared: Ints, *, largest: int, forest_count: int) -> int | None:
+    """Return the smallest budget at which `forest_count` uncut forests hold the units, or None if over `largest`."""
+
+    def is_enough(budget: int) -> bool:
+        bounds = _partition(sizes, shared, budget, cut=False)
+        return len(bounds) - 1 <= forest_count
+
+    budgets = range(int(sizes.max()), largest + 1)
+    found = bisect_left(budgets, True, key=is_enough)
+    return budgets[found] if found < len(budgets) else None
 
 
-def _costs(budget: int, sizes: Ints, guests: Ints | int = 0) -> NDArray[np.float64]:
-    """The work, in tokens, of forests of these sizes: each token once, those that run ahead again, and the passes."""
-    return sizes + _RECOMPUTE * np.maximum(sizes - guests - budget, 0) + _OVERHEAD * (2 * -(-sizes // budget) - 1)
+def _costs(budget: int, forest_sizes: Ints) -> NDArray[np.float64]:
+    """Return the work that a forest of each size takes, in tokens: its own, those prefilled, and its micro-batches."""
+    prefilled_tokens = np.maximum(forest_sizes - budget, 0)
+    chunks = (forest_sizes + budget - 1) // budget
+    micro_batches = 2 * chunks - 1  # every chunk but the last runs twice
+    return forest_sizes + _PREFILL_COST * prefilled_tokens + _MICRO_BATCH_COST * micro_batches
 
 
-def _total(budget: int, forests: list[tuple[Forest, int]]) -> float:
-    return float(_costs(budget, *np.array([(len(forest), guests) for forest, guests in forests]).T).sum())
+def _partition(sizes: Ints, shared: Ints, budget: int, *, cut: bool) -> list[int]:
+    """Split the sorted units into consecutive groups, one for each forest, at the least cost. Return their bounds.
 
+    `sizes` has each unit's number of tokens, and `shared` how many of them it shares with the unit before it.
+    """
+    count = len(sizes)
+    ends = np.cumsum(sizes - shared)  # where each unit would end if all were in one forest
 
-def _sizes(units: list[Unit], grain: int) -> tuple[Ints, Ints]:
-    """Each unit's number of tokens, and how many of them it shares with the unit before it."""
-    alone = np.array([unit_size(unit, grain) for unit in units])
-    return alone, np.array(shared_tokens([unit[0] for unit in units], grain))
+    # A group never gains by beginning at a repeat of the unit before, and may begin only within reach of its end.
+    is_repeat = (sizes == shared) & (sizes == np.roll(sizes, 1))
+    is_repeat[:1] = False
+    possible_starts = np.flatnonzero(~is_repeat)
+    reach = _MAX_CHUNKS * budget if cut else budget
+    earliest_in_reach = np.searchsorted(ends[possible_starts], ends - reach)
 
-
-def _partition(alone: Ints, shared: Ints, budget: int, cut: bool) -> list[int]:
-    """Split the sorted units into consecutive groups, one for each forest, at the least cost. Returns their bounds."""
-    ends = np.cumsum(alone - shared)
-    # A group may begin only within reach of its end, and never gains by beginning at a repeat of the unit before.
-    firsts = np.flatnonzero((alone != shared) | (alone != np.roll(alone, 1)) | (np.arange(len(alone)) == 0))
-    nearest = np.searchsorted(ends[firsts], ends - (_MAX_CHUNKS * budget if cut else budget))
-    best, starts = np.zeros(len(alone) + 1), [0] * (len(alone) + 1)
-    for last in range(len(alone)):
-        first = np.append(firsts[nearest[last] : np.searchsorted(firsts, last)], last)
-        sizes = alone[first] + ends[last] - ends[first]
-        costs = _costs(budget, sizes) + (np.minimum(sizes, budget) / budget) ** 2  # among equals, the most even split
+    # This is dynamic programming. Entry n describes the cheapest way to group the first n units.
+    least_cost = np.zeros(count + 1)
+    last_group_start = [0] * (count + 1)
+    for last in range(count):
+        earlier_starts = possible_starts[earliest_in_reach[last] : np.searchsorted(possible_starts, last)]
+        starts = np.append(earlier_starts, last)
+        forest_sizes = sizes[starts] + ends[last] - ends[starts]
+        tie_breaker = (np.minimum(forest_sizes, budget) / budget) ** 2  # among equal costs, it prefers even sizes
+        costs = _costs(budget, forest_sizes) + tie_breaker
         if not cut:
-            costs[:-1][sizes[:-1] > budget] = np.inf
-        costs += best[first]
-        starts[last + 1] = int(first[costs.argmin()])
-        best[last + 1] = costs.min()
-    bounds = [len(alone)]
-    while bounds[-1]:
-        bounds.append(starts[bounds[-1]])
+            too_large = forest_sizes > budget
+            too_large[-1] = False  # a group of one unit is always allowed
+            costs[too_large] = np.inf
+        costs += least_cost[starts]
+        cheapest = costs.argmin()
+        last_group_start[last + 1] = int(starts[cheapest])
+        least_cost[last + 1] = costs[cheapest]
+
+    bounds = [count]
+    while bounds[-1] > 0:
+        bounds.append(last_group_start[bounds[-1]])
     return bounds[::-1]

@@ -1,4 +1,7 @@
-"""The experts that the sampler chose, laid out for a forest. A table is [tokens, mixtures, experts of a token]."""
+"""Routing replay for mixtures of experts: the experts that the sampler chose, stored and then laid out for a forest.
+
+A routing table holds expert ids, and has the shape [tokens, MoE layers, experts per token].
+"""
 
 import base64
 import io
@@ -13,46 +16,63 @@ from treadle.data.sample import Sample
 
 
 def encode(table: np.ndarray) -> str:
-    """As text, for JSON: a NumPy file in base64."""
-    np.save(file := io.BytesIO(), table.astype(np.min_scalar_type(table.max())))
+    """Return a routing table as text that can go into JSON: a NumPy file in base64."""
+    smallest_dtype = np.min_scalar_type(table.max())
+    file = io.BytesIO()
+    np.save(file, table.astype(smallest_dtype))
     return base64.b64encode(file.getvalue()).decode()
 
 
+def _decode(text: str) -> np.ndarray:
+    return np.load(io.BytesIO(base64.b64decode(text)))
+
+
 def joined(turns: Sequence[str]) -> np.ndarray | None:
-    """One table from those of a sample's turns, each of which starts at the first token. The earliest record counts."""
-    if not (turns and all(turns)):
+    """Return a sample's routing table, made from the encoded tables of its turns, or None if a turn has none.
+
+    Each turn's table starts at the sample's first token. Where tables overlap, the earliest turn's is used.
+    """
+    if not turns or not all(turns):
         return None
-    tables = [np.load(io.BytesIO(base64.b64decode(text))) for text in turns]
-    return np.concatenate([tables[0], *(table[len(before) :] for before, table in pairwise(tables))])
+    tables = [_decode(text) for text in turns]
+    additions = [table[len(previous) :] for previous, table in pairwise(tables)]
+    return np.concatenate([tables[0], *additions])
 
 
 def agreed(samples: Sequence[Sample], paths: Sequence[Path]) -> list[np.ndarray] | None:
-    """Each sample's table, with -1 where it has none.
+    """Return each sample's routing table, changed so that samples agree on the prefixes that they share.
 
-    Samples may differ in a prefix that they share, by rounding or by the weights' age. The whole batch's first then
-    counts for all of them, so that it does not matter which of them meet in a micro-batch.
+    Samples may have been routed differently in a shared prefix, because of rounding or the age of the weights. The
+    first of them in the whole batch then decides for all, so it does not matter which of them meet in a micro-batch.
+    A sample without a table gets one that is filled with -1. If no sample has a table, the result is None.
     """
-    known = [sample.routing for sample in samples if sample.routing is not None]
-    if not known:
+    recorded = [sample.routing for sample in samples if sample.routing is not None]
+    if not recorded:
         return None
-    tables = [
-        np.broadcast_to(np.int16(-1), (len(sample.tokens), *known[0].shape[1:]))
-        if sample.routing is None
-        else sample.routing
-        for sample in samples
-    ]
-    for before, path in pairwise(sorted(paths, key=sort_key)):
-        shared, own = tables[before.sample][: common_prefix(before, path)], tables[path.sample]
-        if not np.array_equal(shared, own[: len(shared)]):
-            tables[path.sample] = np.concatenate([shared, own[len(shared) :]])
+    tables = []
+    for sample in samples:
+        if sample.routing is None:
+            shape = (len(sample.tokens), *recorded[0].shape[1:])
+            tables.append(np.broadcast_to(np.int16(-1), shape))
+        else:
+            tables.append(sample.routing)
+
+    for previous, path in pairwise(sorted(paths, key=sort_key)):
+        prefix = tables[previous.sample][: common_prefix(previous, path)]
+        table = tables[path.sample]
+        if not np.array_equal(prefix, table[: len(prefix)]):
+            tables[path.sample] = np.concatenate([prefix, table[len(prefix) :]])
     return tables
 
 
 def of_chunk(tables: Sequence[np.ndarray], chunk: Chunk) -> np.ndarray:
-    """The first output at or after a token is of a sample that has the token."""
-    forest, parts = chunk.forest, []
-    for segment in forest.segments((chunk.start, chunk.stop)):
+    """Return the routing table for a chunk's tokens, given the table of each sample in the global batch."""
+    forest = chunk.forest
+    parts = []
+    for segment in forest.segments(cuts=(chunk.start, chunk.stop)):
         if chunk.start <= segment.start < chunk.stop:
-            table = tables[forest.samples[np.searchsorted(forest.reads, segment.stop - 1)]]
+            # In depth-first order, the first output at or after a token belongs to a sample that contains the token.
+            output = np.searchsorted(forest.logits_indices, segment.stop - 1)
+            table = tables[forest.samples[output]]
             parts.append(table[forest.positions[segment.start : segment.stop]])
     return np.concatenate(parts).astype(np.int64)
