@@ -1,0 +1,1 @@
+"""The runners, which compute the passes that the engine schedules."""
