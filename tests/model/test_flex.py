@@ -12,7 +12,9 @@ from treadle.batching.planner import paths_of, plan
 from treadle.engine.engine import Engine
 from treadle.model import compiler
 from treadle.model.attention import flex, flex_probe
+from treadle.model.attention.forest import ranges_of
 from treadle.model.attention.interface import AttentionCall
+from treadle.model.attention.ranges import Window
 from treadle.model.forward.logprob_model import LogProbModel
 from treadle.model.forward.micro_batcher import MicroBatcher, ObjectiveBatch, read_scores
 from treadle.model.objective import TokenBatch
@@ -38,7 +40,7 @@ def dense(counts, places):
 def test_the_block_mask_skips_nothing_visible_and_calls_full_only_what_is(lengths, budget, window):
     batch = [reference.sample([root] * 150, [2 + number] * size) for number, (root, size) in enumerate(lengths)]
     for chunk in plan([[path] for path in paths_of(batch)], budget):
-        forest, mask = chunk.forest, flex.block_mask(chunk, window, CPU)
+        forest, mask = chunk.forest, flex.block_mask(ranges_of(chunk), window and Window(window), CPU)
         queries, keys = np.arange(chunk.start, chunk.stop)[:, None], np.arange(chunk.start_of(0), chunk.stop)
         back = forest.positions[queries] - forest.positions[keys]
         seen = torch.from_numpy((keys <= queries) & (queries < forest.until[keys]) & (back < (window or 10**6)))
@@ -51,7 +53,7 @@ def test_the_block_mask_skips_nothing_visible_and_calls_full_only_what_is(length
 
 def test_packed_samples_cost_only_their_own_blocks():
     [chunk] = plan([[path] for path in paths_of([reference.sample([n], [n] * 128) for n in range(8)])], 2000)
-    assert torch.equal(flex.block_mask(chunk, None, CPU).to_dense()[0, 0], torch.eye(8, dtype=torch.int32))
+    assert torch.equal(flex.block_mask(ranges_of(chunk), None, CPU).to_dense()[0, 0], torch.eye(8, dtype=torch.int32))
 
 
 @pytest.fixture

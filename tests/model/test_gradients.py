@@ -7,7 +7,7 @@ import torch
 
 from treadle.data.sample import Example
 from treadle.engine.engine import Engine
-from treadle.model.attention import forest as forest_attention
+from treadle.model.attention import reference as plain_attention
 from treadle.model.forward import head
 from treadle.model.forward.logprob_model import LogProbModel
 from treadle.model.forward.micro_batcher import MicroBatcher, ObjectiveBatch, read_scores
@@ -37,7 +37,7 @@ class Coupled:
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
     monkeypatch.setattr(head, "ROWS", 16)
-    monkeypatch.setattr(forest_attention, "_TILE", 8)
+    monkeypatch.setattr(plain_attention, "CPU_TILE", 8)
 
 
 def engine_for(model, budget, **settings):

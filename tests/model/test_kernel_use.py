@@ -12,6 +12,7 @@ import torch
 import treadle
 from treadle import notices
 from treadle.inference.native.linear import few_row_forwards
+from treadle.model.attention import cpu_kernel
 from treadle.model.attention.interface import AttentionCall
 from treadle.model.cpu import matmul, rotary
 from treadle.model.cpu.kernels import library, ops, probe
@@ -102,7 +103,7 @@ def test_a_missing_or_failing_compiler_is_told_in_one_line(first_use, monkeypatc
     trusted, reason = first_use()
     assert not trusted and re.fullmatch(r".* cannot build it \(.*unrecognized.*no-such-flag.*\)\.", reason)
     monkeypatch.setenv("CXX", "'g++")
-    assert first_use() == (False, "No closing quotation.")
+    assert first_use() == (False, "it cannot be built or run here (ValueError: No closing quotation).")
     assert not list((tmp_path / "treadle/kernels").iterdir())
 
 
@@ -185,7 +186,9 @@ def test_a_run_on_another_device_does_not_ask_for_the_kernels(monkeypatch):
     ],
 )
 def test_only_shapes_that_it_can_take_reach_the_attention_kernel(query, key, value, expected):
-    assert AttentionCall(0, *map(torch.zeros, (query, key, value)), 1.0, None, None, 0.0).fits_kernel == expected
+    assert (
+        cpu_kernel.accepts(AttentionCall(0, *map(torch.zeros, (query, key, value)), 1.0, None, None, 0.0)) == expected
+    )
 
 
 def test_a_resume_that_has_lost_the_kernels_says_so(llama, tmp_path, request, capfd):

@@ -1,6 +1,6 @@
 """Whether the C++ kernels may be used: they must build here, and give torch's own results and gradients."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from treadle.engine.hardware import out_of_memory
+from treadle.errors import TreadleError
 from treadle.fallbacks import fell_back
-from treadle.model.checking import FLOAT32_OPERATION, Results, agrees
+from treadle.model.checking import FLOAT32_OPERATION, Results, agrees, objection
 from treadle.model.cpu.kernels import attention, library, ops, recurrent
 
 _DENSE = (Tensor, nn.Parameter)  # a subclass, such as a shard, may have no memory of its own
@@ -33,15 +33,23 @@ def kernels_work() -> bool:
 def obstacle() -> str | None:
     if library.instructions() is None:
         return "it needs Linux and an x86 CPU with AVX2"
-    try:
-        library.library()
-        # Modes are kept by thread, so in a new one the check meets none of its first caller's, such as autocast.
+    return objection_to_kernel(_agree)
+
+
+def objection_to_kernel(trial: Callable[[], bool]) -> str | None:
+    """Run a trial of C++ kernels, which builds them if needed. Return why they cannot be trusted, or None."""
+
+    def in_new_thread() -> bool:
+        # Modes such as autocast belong to a thread, so a new thread meets none of those of the first caller.
         with ThreadPoolExecutor(1) as thread:
-            return None if thread.submit(_agree).result() else "as built here, it gives wrong results"
-    except Exception as error:  # whatever the reason, torch's own operations are right
-        if out_of_memory(error):
-            raise
-        return str(error) or type(error).__name__
+            return thread.submit(trial).result()
+
+    return objection(
+        in_new_thread,
+        differs="as built here, it gives wrong results",
+        fails="it cannot be built or run here",
+        refusals=(TreadleError,),
+    )
 
 
 def _agree() -> bool:
