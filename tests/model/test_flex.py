@@ -41,9 +41,9 @@ def test_the_block_mask_skips_nothing_visible_and_calls_full_only_what_is(length
     batch = [reference.sample([root] * 150, [2 + number] * size) for number, (root, size) in enumerate(lengths)]
     for chunk in plan([[path] for path in paths_of(batch)], budget):
         forest, mask = chunk.forest, flex.block_mask(ranges_of(chunk), window and Window(window), CPU)
-        queries, keys = np.arange(chunk.start, chunk.stop)[:, None], np.arange(chunk.start_of(0), chunk.stop)
+        queries, keys = np.arange(chunk.start, chunk.stop)[:, None], np.arange(chunk.stop)
         back = forest.positions[queries] - forest.positions[keys]
-        seen = torch.from_numpy((keys <= queries) & (queries < forest.until[keys]) & (back < (window or 10**6)))
+        seen = torch.from_numpy((keys <= queries) & (queries < forest.subtree_end[keys]) & (back < (window or 10**6)))
         assert torch.equal(mask.mask_mod(0, 0, torch.arange(len(queries))[:, None], torch.arange(len(keys))), seen)
         some, full = dense(mask.kv_num_blocks, mask.kv_indices), dense(mask.full_kv_num_blocks, mask.full_kv_indices)
         for (row, column), is_full in np.ndenumerate(full):

@@ -103,7 +103,7 @@ def test_a_missing_or_failing_compiler_is_told_in_one_line(first_use, monkeypatc
     trusted, reason = first_use()
     assert not trusted and re.fullmatch(r".* cannot build it \(.*unrecognized.*no-such-flag.*\)\.", reason)
     monkeypatch.setenv("CXX", "'g++")
-    assert first_use() == (False, "it cannot be built or run here (ValueError: No closing quotation).")
+    assert first_use() == (False, "it cannot be built or run here (No closing quotation).")
     assert not list((tmp_path / "treadle/kernels").iterdir())
 
 

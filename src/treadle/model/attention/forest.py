@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from treadle import fallbacks
-from treadle.batching.forest import Ints, grow
+from treadle.batching.forest import Ints, build_forest
 from treadle.batching.planner import Chunk, paths_of
 from treadle.data.sample import Sample
 from treadle.model.attention import flex as flex_kernel
@@ -32,13 +32,13 @@ def ranges_of(chunk: Chunk, lookahead: Ints | None = None) -> KeyRanges:
     `lookahead` says for each token of the forest how many later tokens it sees, as within some models' images.
     """
     forest = chunk.forest
-    keys = np.arange(chunk.start_of(0), chunk.stop)
+    keys = np.arange(chunk.stop)
     first = keys if lookahead is None else first_queries(lookahead)[keys]
     return KeyRanges(
         query_positions=forest.positions[chunk.start : chunk.stop],
         key_positions=forest.positions[keys],
         first=first - chunk.start,
-        until=forest.until[keys] - chunk.start,
+        until=forest.subtree_end[keys] - chunk.start,
     )
 
 
@@ -80,7 +80,7 @@ class ForestAttention:
     @property
     def length(self) -> int:
         """The number of tokens in the micro-batch."""
-        return self._chunk.stop - self._chunk.start
+        return self._chunk.size
 
     @property
     def can_be_traced(self) -> bool:
@@ -128,10 +128,8 @@ class ForestAttention:
         return keys, values
 
     def _keep(self, layer: int, key: Tensor, value: Tensor) -> None:
-        """Keep a layer's keys and values for later chunks, without those of short trees that only fill this one up."""
         if not self._chunk.last:
-            skipped = max(self._chunk.guests - self._chunk.start, 0)
-            self.made[layer] = (key[:, :, skipped:], value[:, :, skipped:])
+            self.made[layer] = (key, value)
 
 
 @cache
@@ -140,7 +138,7 @@ def _example_chunk(*, continues: bool) -> Chunk:
     earlier = 301 if continues else 0
     trunk = np.zeros(earlier + 150, np.int64)
     rows = [np.append(trunk, np.full(350, 1)), np.append(trunk, np.full(250, 2)), np.full(EXAMPLE_TOKENS - 750, 3)]
-    forest = grow(paths_of([Sample(row, np.ones(len(row), bool)) for row in rows], shift=0))
+    forest = build_forest(paths_of([Sample(row, np.ones(len(row), bool)) for row in rows], shift=0))
     if continues:
         return Chunk(forest, cuts=(0, earlier, len(forest)), number=1)
     return Chunk(forest, cuts=(0, len(forest)))
