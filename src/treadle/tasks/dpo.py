@@ -1,61 +1,87 @@
-"""Preference tuning on pairs: DPO (arXiv 2305.18290), IPO (2310.12036), SimPO (2405.14734) and ORPO (2403.07691)."""
+"""Tunes on preference pairs: DPO (arXiv 2305.18290), IPO (2310.12036), SimPO (2405.14734) and ORPO (2403.07691)."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from treadle.model.objective import Objective, Scores, TokenBatch, Unit
+from treadle.tasks.context import Context
+from treadle.tasks.models import REFERENCE
 from treadle.tasks.registry import DPO
-from treadle.tasks.task import REFERENCE, Context, Task
+from treadle.tasks.task import Task
 
 PREFERENCE_METRICS = ("loss", "accuracy", "margin", "chosen", "rejected")
-_TIE = 1e-4  # a smaller margin is rounding, whose sign would depend on the layout
+# A smaller margin counts as a tie. It is only rounding error, whose sign would depend on how the batch was split.
+_TIE_MARGIN = 1e-4
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class PreferenceLoss:
-    """The mean over pairs of a loss on the margin: the reward of the chosen reply less that of the rejected.
+    """Averages a loss over pairs. It depends on the margin: the chosen reply's reward minus the rejected reply's.
 
-    A reply's reward is `scale` times the sum of its values, less the reference's where there is one. For SimPO it is
-    `scale` times their mean, and for ORPO the log-odds of that mean.
+    The defaults give the Bradley-Terry loss of a reward model, whose scores are rewards and not log-probs.
     """
 
-    scale: float = 1.0
-    kind: str = "sigmoid"
-    target: float = 0.0  # the margin that SimPO asks for
+    kind: Literal["sigmoid", "ipo", "simpo", "orpo"] = "sigmoid"
+    beta: float = 1.0
+    target_margin: float = 0.0  # This is SimPO's gamma.
     sft_weight: float = 0.0
     unit: Unit = "example"
 
     def loss(self, scores: Scores, batch: TokenBatch) -> tuple[Tensor, dict[str, Tensor]]:
-        means = scores.by_sample(scores.values)[1] / scores.by_sample(torch.ones_like(scores.values))[1]
-        chosen, rejected = self._rewards(scores, batch, means).view(-1, 2).T
+        # The samples alternate: each pair has its chosen reply first, and its rejected reply second.
+        _, summed_logprobs = scores.by_sample(scores.values)
+        _, lengths = scores.by_sample(torch.ones_like(scores.values))
+        mean_logprobs = summed_logprobs / lengths  # [2 * pairs]
+        rewards = self._rewards(scores, batch, mean_logprobs)  # [2 * pairs]
+        chosen, rejected = rewards.view(-1, 2).unbind(dim=1)
         margin = chosen - rejected
-        if self.kind == "ipo":
-            losses = ((margin - 0.5) / self.scale).square()
-        else:
-            losses = -F.logsigmoid(margin - self.target) * (self.scale if self.kind == "orpo" else 1)
+        losses = self._pair_losses(margin)
         if self.sft_weight:
-            losses = losses - self.sft_weight * means[::2]
-        right = (margin.sign() * (margin.abs() > _TIE) + 1) / 2
-        sums = {"accuracy": right, "margin": margin, "chosen": chosen, "rejected": rejected}
-        metrics = {name: value.detach().sum() / batch.example_count for name, value in sums.items()}
+            losses = losses - self.sft_weight * mean_logprobs[::2]
+        per_pair = {"accuracy": _accuracy(margin), "margin": margin, "chosen": chosen, "rejected": rejected}
+        metrics = {name: values.detach().sum() / batch.example_count for name, values in per_pair.items()}
         return losses.sum() / batch.example_count, metrics
 
-    def _rewards(self, scores: Scores, batch: TokenBatch, means: Tensor) -> Tensor:
+    def _rewards(self, scores: Scores, batch: TokenBatch, mean_logprobs: Tensor) -> Tensor:
+        """Return the reward of each reply."""
         if self.kind == "orpo":
-            return means - (-means.clamp(max=-1e-7).expm1()).log()
+            # The reward is the log-odds log(p / (1 - p)), where log(p) is the mean log-prob. The clamp keeps p below 1.
+            one_minus_p = -mean_logprobs.clamp(max=-1e-7).expm1()
+            return mean_logprobs - one_minus_p.log()
         if self.kind == "simpo":
-            return self.scale * means
-        values = scores.values
+            return self.beta * mean_logprobs
+        token_rewards = scores.values
         if REFERENCE in batch.columns:
-            values = values - batch.columns[REFERENCE][scores.index]
-        return self.scale * scores.by_sample(values)[1]
+            token_rewards = token_rewards - batch.columns[REFERENCE][scores.index]
+        _, summed_rewards = scores.by_sample(token_rewards)
+        return self.beta * summed_rewards
+
+    def _pair_losses(self, margin: Tensor) -> Tensor:
+        if self.kind == "ipo":
+            # The paper's loss is (h - 1 / (2 * beta)) ** 2, and the margin is beta * h.
+            return ((margin - 0.5) / self.beta).square()
+        losses = -F.logsigmoid(margin - self.target_margin)
+        if self.kind == "orpo":
+            return losses * self.beta
+        return losses
+
+
+def _accuracy(margin: Tensor) -> Tensor:
+    """Return 1 for each pair that the model ranks correctly, 0 for each that it ranks wrongly, and 0.5 for a tie."""
+    direction = torch.where(margin.abs() > _TIE_MARGIN, margin.sign(), 0.0)
+    return (direction + 1) / 2
 
 
 class DpoTask(Task[DPO]):
-    data_kind, default_lr, eval_metrics = "pair", 2e-6, PREFERENCE_METRICS
+    """Trains the policy to prefer the chosen reply of each pair to the rejected one."""
+
+    data_kind = "pair"
+    default_lr = 2e-6
+    eval_metrics = PREFERENCE_METRICS
 
     def __init__(self, options: DPO, context: Context) -> None:
         super().__init__(options, context)
@@ -64,5 +90,8 @@ class DpoTask(Task[DPO]):
 
     def default_objective(self) -> Objective:
         dpo = self.options.dpo
-        sft_weight = float(dpo.loss == "orpo") if dpo.sft_weight is None else dpo.sft_weight
-        return PreferenceLoss(dpo.beta, dpo.loss, dpo.margin if dpo.loss == "simpo" else 0.0, sft_weight)
+        target_margin = dpo.margin if dpo.loss == "simpo" else 0.0
+        sft_weight = dpo.sft_weight
+        if sft_weight is None:
+            sft_weight = 1.0 if dpo.loss == "orpo" else 0.0
+        return PreferenceLoss(kind=dpo.loss, beta=dpo.beta, target_margin=target_margin, sft_weight=sft_weight)

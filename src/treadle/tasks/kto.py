@@ -1,4 +1,4 @@
-"""KTO (arXiv 2402.01306): preference tuning on single replies that are labelled good or bad."""
+"""KTO (arXiv 2402.01306) tunes a model on single replies that are labelled good or bad."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,16 +10,20 @@ from torch import Tensor
 from treadle import notices
 from treadle.data.sample import Example, Sample
 from treadle.errors import require
+from treadle.model.backbone import POLICY
 from treadle.model.objective import Objective, Scores, TokenBatch, Unit
+from treadle.tasks.context import Context
+from treadle.tasks.models import REFERENCE, LoadedModels
 from treadle.tasks.registry import KTO, KtoOptions
-from treadle.tasks.task import POLICY, REFERENCE, Context, LoadedModels, Task
+from treadle.tasks.task import Task
 
 
 @dataclass(frozen=True)
 class KtoLoss:
-    """The mean over replies of weight * sigmoid(beta * (z - r)) for a good one, and of (r - z) for a bad one.
+    """Averages over replies: weight * sigmoid(beta * (z - r)) for a good one, and the same with (r - z) for a bad one.
 
-    r is the reply's summed log-probs less the reference model's. z, the column `reference_point`, has no gradient.
+    r is the reply's summed log-probs minus the reference model's. z is the batch's column `reference_point`, an
+    estimate of the KL divergence from the reference model. It has no gradient.
     """
 
     options: KtoOptions
@@ -27,21 +31,35 @@ class KtoLoss:
 
     def loss(self, scores: Scores, batch: TokenBatch) -> tuple[Tensor, dict[str, Tensor]]:
         columns = {name: column[scores.index] for name, column in batch.columns.items()}
-        ratio = scores.by_sample(scores.values - columns[REFERENCE])[1]
-        lengths = scores.by_sample(torch.ones_like(scores.values))[1]
-        good, point = (
-            scores.by_sample(columns["label"])[1] > 0,
-            scores.by_sample(columns["reference_point"])[1] / lengths,
-        )
-        gain = self.options.beta * torch.where(good, ratio - point, point - ratio)
-        weight = torch.where(good, self.options.good_weight, self.options.bad_weight)
-        sums = {"accuracy": (torch.where(good, ratio, -ratio).round(decimals=4).sign() + 1) / 2, "kl": point}
-        metrics = {name: value.detach().sum() / batch.example_count for name, value in sums.items()}
-        return (weight * torch.sigmoid(-gain)).sum() / batch.example_count, metrics
+        _, log_ratio = scores.by_sample(scores.values - columns[REFERENCE])
+        # Every token of a reply has the same label and the same reference point.
+        _, lengths = scores.by_sample(torch.ones_like(scores.values))
+        _, summed_labels = scores.by_sample(columns["label"])
+        _, summed_points = scores.by_sample(columns["reference_point"])
+        is_good = summed_labels > 0
+        reference_point = summed_points / lengths
+
+        gain = self.options.beta * torch.where(is_good, log_ratio - reference_point, reference_point - log_ratio)
+        weight = torch.where(is_good, self.options.good_weight, self.options.bad_weight)
+        losses = weight * torch.sigmoid(-gain)
+        per_reply = {"accuracy": _accuracy(log_ratio, is_good), "kl": reference_point}
+        metrics = {name: values.detach().sum() / batch.example_count for name, values in per_reply.items()}
+        return losses.sum() / batch.example_count, metrics
+
+
+def _accuracy(log_ratio: Tensor, is_good: Tensor) -> Tensor:
+    """Return 1 for each reply whose probability has moved as its label asks, 0 for the opposite, and 0.5 for a tie."""
+    progress = torch.where(is_good, log_ratio, -log_ratio)
+    direction = progress.round(decimals=4).sign()
+    return (direction + 1) / 2
 
 
 class KtoTask(Task[KTO]):
-    data_kind, default_lr, eval_metrics = "chat", 2e-6, ("loss", "accuracy", "kl")
+    """Trains the policy to make good replies more likely, and bad ones less likely, than the reference model does."""
+
+    data_kind = "chat"
+    default_lr = 2e-6
+    eval_metrics = ("loss", "accuracy", "kl")
     columns = ("label",)
 
     def __init__(self, options: KTO, context: Context) -> None:
@@ -52,24 +70,36 @@ class KtoTask(Task[KTO]):
         return KtoLoss(self.options.kto)
 
     def batch(self, models: LoadedModels, examples: Sequence[Example]) -> TokenBatch:
+        last_replies = []
         for example in examples:
             require(example.columns["label"] in (0, 1), f"The label of row {example.id} is neither true nor false.")
             if len(example.samples) > 1:
                 notices.warn("last_reply", "Where the chat template rewrites earlier turns, KTO scores the last reply.")
-        return super().batch(models, [replace(example, samples=example.samples[-1:]) for example in examples])
+            last_replies.append(replace(example, samples=example.samples[-1:]))
+        return super().batch(models, last_replies)
 
     def shared_columns(self, models: LoadedModels, examples: Sequence[Example]) -> dict[str, float]:
-        """The reference point: the KL to the reference model, estimated on each prompt with the row before's reply."""
-        samples, limit = [example.samples[-1] for example in examples], self.context.corpus.max_length
-        crossed = [Example(0, (_crossed(own, samples[at - 1], limit),)) for at, own in enumerate(samples)]
-        log_ratio = models.read(POLICY, crossed).double().sum() - models.read(REFERENCE, crossed).double().sum()
-        return {"reference_point": max(log_ratio.item() / len(crossed), 0.0)}
+        """Estimate the KL divergence from the reference model, on each prompt joined to the previous row's reply."""
+        samples = [example.samples[-1] for example in examples]
+        max_length = self.context.corpus.max_length
+        mismatched = []
+        for index, sample in enumerate(samples):
+            joined = _join(prompt_from=sample, reply_from=samples[index - 1], max_length=max_length)
+            mismatched.append(Example(id=0, samples=(joined,)))
+        policy_logprob = models.read(POLICY, mismatched).double().sum()
+        reference_logprob = models.read(REFERENCE, mismatched).double().sum()
+        mean_log_ratio = (policy_logprob - reference_logprob).item() / len(mismatched)
+        return {"reference_point": max(mean_log_ratio, 0.0)}
 
 
-def _crossed(prompt: Sample, reply: Sample, limit: int) -> Sample:
-    """One sample up to its first scored token, and another from its first on."""
-    stop, start = prompt.scored.argmax(), reply.scored.argmax()
-    tokens = np.concatenate([prompt.tokens[:stop], reply.tokens[start:]])
-    while limit < len(tokens) and tokens[limit] < 0:  # an image is never cut
-        limit -= 1
-    return Sample(tokens[:limit], np.concatenate([prompt.scored[:stop], reply.scored[start:]])[:limit])
+def _join(*, prompt_from: Sample, reply_from: Sample, max_length: int) -> Sample:
+    """Return one sample's prompt followed by another's reply. A reply begins at its sample's first scored token."""
+    prompt_end = prompt_from.scored.argmax()
+    reply_start = reply_from.scored.argmax()
+    tokens = np.concatenate([prompt_from.tokens[:prompt_end], reply_from.tokens[reply_start:]])
+    scored = np.concatenate([prompt_from.scored[:prompt_end], reply_from.scored[reply_start:]])
+    # An image's tokens have negative ids. The cut moves back until it is not inside an image.
+    end = max_length
+    while end < len(tokens) and tokens[end] < 0:
+        end -= 1
+    return Sample(tokens=tokens[:end], scored=scored[:end])

@@ -1,9 +1,12 @@
-"""The options that tasks share. Each field is a flag and a YAML key. Nothing heavy is imported, so help is quick."""
+"""Defines the options that tasks share. Each field is a flag and a YAML key, and its docstring is its help line.
+
+This module imports nothing heavy, so that `--help` is quick.
+"""
 
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeGuard
+from typing import TYPE_CHECKING, Any, ClassVar, TypeGuard
 
 from treadle.choices import check_choices
 from treadle.data.options import DataOptions
@@ -17,41 +20,44 @@ from treadle.model.options import ExportOptions, LoraOptions, Quantization
 from treadle.report.options import LogOptions, ProfileOptions, WandbOptions
 from treadle.rollout.options import ReplayOptions, RolloutOptions
 
+# From Python, the model and the tokenizer may be `transformers` objects. The command's parser reads the annotations at
+# run time, and must not offer that.
 if TYPE_CHECKING:
-    InMemory = Any  # a transformers model or tokenizer
+    InMemory = Any
 else:
-    InMemory = None  # which the command's parser must not offer
+    InMemory = None
 
-SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # for examples
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # The examples in --help use this model.
+COMMON_FLAGS = ("model", "data.train", "data.valid", "out", "steps", "epochs", "batch_size", "optim.lr", "lora.rank")
 
 
 @dataclass(kw_only=True)
 class RunOptions:
-    """The options of every run, whatever it trains."""
+    """Holds the options that every run has, whatever it trains."""
 
-    task: ClassVar[str]  # the command's name, which checkpoints store
-    eval_replies: ClassVar[Literal["none", "on request", "all"]] = "none"  # which replies an evaluation generates
+    task: ClassVar[str]  # This is the name of the task's command. Checkpoints store it too.
+    takes_eval_replies: ClassVar[bool] = False  # If true, --eval.replies can make an evaluation generate replies.
 
     out: str | Path | None = option(None, per_start=True)
-    """The run's folder (default runs/TASK-TIMESTAMP). Naming the same folder again resumes the run."""
+    """Keep the run here (default runs/TASK-TIMESTAMP). Naming the same folder again resumes the run."""
     steps: int | None = None
-    """The run's length in optimizer steps."""
+    """Train for this many optimizer steps."""
     epochs: int | None = None
-    """The run's length in passes over the data (default 1)."""
+    """Train for this many passes over the data. The default is 1."""
     stop_after: int | None = option(None, per_start=True)
     """Save and exit at this step, with the learning-rate schedule unchanged, so that the run can be resumed."""
     batch_size: int = 8
-    """Examples (text windows, chats, pairs or prompts) in one step, over all devices and micro-batches."""
+    """Train on this many examples (text windows, chats, pairs or prompts) in each step, over all devices."""
     seed: int = option(0, identity=str)
-    """The seed of everything random: new weights, data order, dropout and sampling."""
+    """This seed decides everything random: new weights, the order of the data, dropout and sampling."""
     device: Device = "auto"
-    """Where to train; auto takes CUDA, then Apple's MPS, then the CPU."""
+    """Train on this device. With auto, treadle takes CUDA, then Apple's MPS, then the CPU."""
     precision: Precision = "auto"
-    """Precision of the matmuls; auto takes bfloat16 where it is fast, and float16 on older GPUs, such as a T4."""
+    """Do matmuls in this precision. Auto takes bfloat16 where it is fast, float16 on older GPUs, else float32."""
     compile: bool | None = None
-    """Compile the model with torch.compile. By default on for a CUDA device, and off elsewhere."""
+    """Compile the model with torch.compile. By default this is on for a CUDA device, and off elsewhere."""
     deterministic: bool | None = None
-    """Use only deterministic kernels, so that a resume repeats every bit. By default on for a GPU; a CPU needs none."""
+    """Use only deterministic kernels, so that a resume repeats every bit. This is the default on a GPU."""
     optim: OptimOptions = field(default_factory=OptimOptions)
     parallel: ParallelOptions = field(default_factory=ParallelOptions)
     save: SaveOptions = field(default_factory=SaveOptions)
@@ -65,113 +71,132 @@ class RunOptions:
     def __post_init__(self) -> None:
         check_choices(self)
         require(self.steps is None or self.epochs is None, "Pass --steps or --epochs, not both.")
-        _at_least_one(self, "steps", "epochs", "stop_after", "batch_size")
+        _require_at_least_one(self, "steps", "epochs", "stop_after", "batch_size")
+        self._check_evaluation()
+
+    def _check_evaluation(self) -> None:
         require(
-            self.eval.samples == 1 or self.eval_replies == "all",
+            self.eval.samples == 1 or self.trains_on_rollouts,
             "--eval.samples is for RL, where replies have rewards. To see replies in sft or dpo, pass --eval.replies.",
         )
-        require(
-            not self.eval.replies or self.eval_replies == "on request",
-            "--eval.replies is for sft and dpo. An evaluation in RL always keeps its replies.",
-        )
-        require(
-            not (self.eval.every_seconds and (self.eval.patience or self.export.best)),
-            "With --eval.every_seconds the clock would decide which model is the best, and a resume could end with "
-            "another. Pass --eval.every_steps or --eval.every_epochs for --eval.patience and --export.best.",
-        )
+        if self.eval.replies:
+            require(
+                self.takes_eval_replies and not self.trains_on_rollouts,
+                "--eval.replies is for sft and dpo. An evaluation in RL always keeps its replies.",
+            )
+        if self.eval.patience or self.export.best:
+            require(
+                not self.eval.every_seconds,
+                "With --eval.every_seconds the clock would decide which model is the best, and a resume could end with "
+                "another. Pass --eval.every_steps or --eval.every_epochs for --eval.patience and --export.best.",
+            )
+
+    @property
+    def trains_on_rollouts(self) -> bool:
+        """Whether the task trains on replies that the model samples, and not on replies in the data."""
+        return False
 
 
 @dataclass(kw_only=True)
 class Fit(RunOptions):
-    """The options of `treadle.fit`, which trains a module of your own."""
+    """Holds the options of `treadle.fit`, which trains a module of your own."""
 
     task = "fit"
 
     micro_batch_size: int | None = None
-    """Examples in one forward pass. By default the whole batch."""
+    """Put this many examples in each forward pass. By default one pass takes the whole batch."""
     shuffle: bool = True
-    """Take a map-style data set in another seeded order each epoch."""
+    """Read a map-style data set in a new order in each epoch. The seed decides the order."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _at_least_one(self, "micro_batch_size")
+        _require_at_least_one(self, "micro_batch_size")
         require(not self.eval.benchmarks, "--eval.benchmarks is for language models, which treadle.train trains.")
 
 
 @dataclass(kw_only=True)
 class LanguageOptions(RunOptions):
-    """The options of every language-model task."""
+    """Holds the options that every language-model task has."""
 
-    implementation: ClassVar[str]  # MODULE:CLASS of its `Task`, imported only when the task runs
-    example: ClassVar[str]  # flags for a first run, which --help shows
-    main_flags: ClassVar[tuple[str, ...]] = (  # those that --help lists without being asked for more
-        *("model", "data.train", "data.valid", "out", "steps", "epochs", "batch_size", "optim.lr", "lora.rank"),
-        "eval.patience",
-    )
+    example: ClassVar[str]  # --help shows these flags as a first run to try.
+    # --help lists these flags on its first screen.
+    main_flags: ClassVar[tuple[str, ...]] = (*COMMON_FLAGS, "eval.patience")
 
     model: str | Path | dict[str, Any] | InMemory | None = option(None, holds="path")
-    """A hub id; the folder of a model, an adapter, a run or a checkpoint; or with from_scratch, a config."""
+    """Start from a hub id; from a model's, adapter's, run's or checkpoint's folder; or from scratch, from a config."""
     revision: str | None = None
-    """The model's branch, tag or commit on the hub."""
+    """Load this branch, tag or commit of the model from the hub."""
     from_scratch: bool = False
     """Start from random weights."""
     tokenizer: str | Path | InMemory | None = option(None, holds="path", names=("bytes",))
-    """Another tokenizer than the model's: a hub id, a folder, or `bytes`."""
+    """Use this tokenizer in place of the model's own. It is a hub id, a folder, or `bytes`."""
     micro_batch_tokens: int | None = None
-    """Tokens in one forward pass. It changes memory and speed only; by default it is chosen for the device."""
+    """Put this many tokens in each forward pass. It changes only memory and speed. The default suits the device."""
     activation_checkpointing: bool = False
-    """Save memory by computing each layer again in the backward pass."""
+    """Save memory by computing each layer again in the backward pass (gradient checkpointing)."""
     quantize: Quantization | None = option(None, identity=str)
     """Hold frozen weights in 4 or 8 bits: the base model under LoRA (QLoRA), references, teachers and reward models."""
     aux_loss_weight: float | None = None
-    """Weight of the MoE load-balancing loss. By default the model's own in pretraining, and otherwise 0."""
+    """Multiply the MoE load-balancing loss by this. The default is the model's own in pretraining, and otherwise 0."""
     objective: Any = option(None, holds="sources")
-    """A loss of your own in place of the task's, as FILE.py:CLASS."""
+    """Train with a loss of your own in place of the task's. Name it as FILE.py:CLASS."""
     data: DataOptions = field(default_factory=DataOptions)
     lora: LoraOptions = field(default_factory=LoraOptions)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.model, "--model is missing. Give a hub id or a folder.")
-        require(not (self.from_scratch and self.lora.rank), "LoRA needs trained weights, so not --from_scratch true.")
+        if self.from_scratch:
+            require(not self.lora.rank, "LoRA needs trained weights. Leave out either --lora.rank or --from_scratch.")
         require((self.aux_loss_weight or 0) >= 0, "--aux_loss_weight must be 0 or more.")
         require(self.export.merged or self.lora.rank, "--export.merged false would leave no result. It is for LoRA.")
-        require(
-            self.optim.name != "adamw8bit" or self.parallel.tp == 1,
-            "--optim.name adamw8bit scales a weight's moments row by row, and --parallel.tp would cut the rows.",
-        )
-        require(
-            not self.quantize or self.parallel.tp == 1,
-            "--parallel.tp cannot split quantised weights. Shard them with --parallel.dp, or leave out --quantize.",
-        )
-        _at_least_one(self, "micro_batch_tokens")
+        if self.parallel.tp != 1:
+            require(
+                self.optim.name != "adamw8bit",
+                "--optim.name adamw8bit scales a weight's moments row by row, and --parallel.tp would cut the rows.",
+            )
+            require(
+                not self.quantize,
+                "--parallel.tp cannot split quantised weights. Shard them with --parallel.dp, or leave out --quantize.",
+            )
+        _require_at_least_one(self, "micro_batch_tokens")
         if self.model_in_memory:
             require(not self.revision, "--revision is for a model on the hub, and this one is in memory.")
             require(not self.from_scratch, "from_scratch takes a config, such as model.config.to_dict(), not a model.")
 
     @property
-    def samples(self) -> bool:
-        """Whether it trains on replies that the model samples."""
-        return False
+    def implementation(self) -> str:
+        """The task's subclass of `Task`, as MODULE:CLASS. That module is imported only when the task runs."""
+        raise NotImplementedError
 
     @property
     def model_in_memory(self) -> bool:
+        """Whether `model` is a `transformers` model that was passed from Python, and not a name or a config."""
         return not isinstance(self.model, str | PathLike | dict)
 
 
 @dataclass(kw_only=True)
 class ReinforcementOptions(LanguageOptions):
-    """The options of every reinforcement-learning task."""
+    """Holds the options that every reinforcement-learning task has."""
 
-    eval_replies = "all"
     example = f"--model {SMALL_MODEL} --data.train gsm8k.jsonl --data.chat_prompts --reward number"
     main_flags: ClassVar[tuple[str, ...]] = (
-        *("model", "data.train", "data.valid", "data.chat_prompts", "reward", "out", "steps", "batch_size"),
-        *("rollout.group_size", "rollout.max_new_tokens", "optim.lr", "lora.rank"),
+        "model",
+        "data.train",
+        "data.valid",
+        "data.chat_prompts",
+        "reward",
+        "out",
+        "steps",
+        "batch_size",
+        "rollout.group_size",
+        "rollout.max_new_tokens",
+        "optim.lr",
+        "lora.rank",
     )
 
     reward: Any = option(None, holds="sources", names=("exact", "number", "math"), prose=True)
-    """The reward: a built-in's name, a reward model or FILE.py:FUNCTION; or a list of {name: ..., weight: ...}."""
+    """Score replies with a built-in reward, a reward model, FILE.py:FUNCTION, or a list of {name: ..., weight: ...}."""
     offload: bool = False
     """Move models and optimizer state to host memory during the phases that do not use them."""
     rollout: RolloutOptions = field(default_factory=RolloutOptions)
@@ -184,25 +209,28 @@ class ReinforcementOptions(LanguageOptions):
             self.sync.every <= self.rollout.max_staleness + 1,
             f"--sync.every {self.sync.every} needs a --rollout.max_staleness of at least {self.sync.every - 1}.",
         )
-        require(
-            not (self.quantize and self.lora.rank and self.rollout.url),
-            "A server would put the adapter on other base weights than --quantize makes. Use --rollout.workers.",
-        )
+        if self.quantize and self.lora.rank:
+            require(
+                not self.rollout.url,
+                "A server would put the adapter on other base weights than --quantize makes. Use --rollout.workers.",
+            )
 
     @property
-    def samples(self) -> bool:
+    def trains_on_rollouts(self) -> bool:
         return True
 
 
 def is_reinforcement(options: LanguageOptions) -> TypeGuard[ReinforcementOptions]:
-    return options.samples
+    """Return whether the task trains on rollouts. Distillation does so only with `--distill.on_policy`."""
+    return options.trains_on_rollouts
 
 
 def replays_routing(options: LanguageOptions) -> bool:
+    """Return whether training sends each token to the same MoE experts that the sampler chose for it."""
     return is_reinforcement(options) and options.rollout.reuse_routing
 
 
-def _at_least_one(options: RunOptions, *names: str) -> None:
+def _require_at_least_one(options: RunOptions, *names: str) -> None:
     for name in names:
         value = getattr(options, name)
         require(value is None or value >= 1, f"--{name} must be at least 1, not {value}.")

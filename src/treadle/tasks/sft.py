@@ -1,4 +1,4 @@
-"""Supervised fine-tuning and pretraining: the cross-entropy of the replies in chats, or of all of a plain text."""
+"""Supervised fine-tuning (SFT) and pretraining minimise the cross-entropy of a chat's replies, or of plain text."""
 
 from typing import ClassVar
 
@@ -11,7 +11,7 @@ from treadle.tasks.task import Task
 
 
 class CrossEntropy:
-    """The mean negative log-prob of all the step's tokens that the loss mask keeps."""
+    """Averages the negative log-prob over all the tokens of a step that the loss mask keeps."""
 
     unit: Unit = "token"
 
@@ -20,12 +20,17 @@ class CrossEntropy:
 
 
 class SftTask(Task[LanguageOptions]):
+    """Trains on the assistant's replies in chats."""
+
     data_kind: ClassVar[Kind] = "chat"
-    default_lr, dropout = 5e-5, True
+    default_lr = 5e-5
+    dropout = True
 
     def default_objective(self) -> Objective:
         return CrossEntropy()
 
 
 class PretrainTask(SftTask):
+    """Trains on every token of plain text, which is cut into windows."""
+
     data_kind = "text"
