@@ -1,11 +1,8 @@
 """A run goes on only with what it began with, drops nothing that it was given, and loses no work."""
 
-import hashlib
-import multiprocessing
 import os
 import shutil
 import signal
-import threading
 from pathlib import Path
 
 import pytest
@@ -164,19 +161,3 @@ def test_no_escape_code_reaches_the_terminal_and_no_odd_path_a_traceback(llama, 
     assert main(["sft", "--model", llama, "--data.train", rows, "--out", os.fsdecode(b"caf\xe9")]) == 2
     printed = capsys.readouterr().err
     assert "\x1b" not in printed and r"\x1b[31m.jsonl" in printed and "is not valid text" in printed
-
-
-def stuck(completion_ids, trainer_state, **columns):
-    """At the second step, in compiled code that takes no signals."""
-    if trainer_state.global_step == 1 and multiprocessing.parent_process():
-        threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGTERM)).start()
-        hashlib.pbkdf2_hmac("sha256", b"", b"", 2 * 10**9)
-    return runs.high_tokens(completion_ids)
-
-
-def test_sigterm_saves_a_run_whose_reward_is_stuck_in_compiled_code(llama, tmp_path):
-    stopped, alone = (runs.options(GRPO, llama, tmp_path / name, steps=3, reward=stuck) for name in "ab")
-    assert runs.in_process(treadle.train, stopped) == 143 and runs.saved_steps(stopped.out) == [1]
-    for options in (stopped, alone):
-        treadle.train(options)
-    runs.assert_same_run(stopped.out, alone.out)

@@ -1,6 +1,5 @@
-"""A language task's evaluations as the loop takes them, and the files in which their replies are kept."""
+"""Turns a language task's validation sets, test sets and benchmarks into the evaluators that the loop calls."""
 
-import json
 import logging
 import re
 from collections.abc import Sequence
@@ -9,97 +8,117 @@ from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import quote
 
-from treadle.checkpoint.marker import is_run
 from treadle.data.sample import Example
-from treadle.errors import InputError, extra, require
+from treadle.errors import extra, require
 from treadle.files import write_atomically
 from treadle.loop.callback import Callback
 from treadle.loop.evaluation import Evaluators
 from treadle.loop.trainer import Trainer
 from treadle.report import jsonl
+from treadle.run.lifecycle import require_validation
+from treadle.tasks.models import LoadedModels
 from treadle.tasks.options import LanguageOptions
 from treadle.tasks.sample_replies import SampleReplies
-from treadle.tasks.task import Evaluator, LoadedModels, Task
+from treadle.tasks.task import Evaluator, Task
 
 logger = logging.getLogger(__name__)
 
-REPLIES, METRICS = "eval", "metrics.json"
-_OF_A_STEP = re.compile(r"(?:valid|test)-(?:.*-)?step-(\d+)\.jsonl")
+Role = Literal["valid", "test"]
+
+_REPLIES_FOLDER = "eval"
+_REPLIES_FILE = re.compile(r"(?:valid|test)-(?:.*-)?step-(?P<step>\d+)\.jsonl")
 
 
 class Evaluations(Callback):
-    """Measures each validation or test set, and writes the replies to it, if there are any, to `folder`/eval/."""
+    """Measures the model on each validation or test set, and writes any replies that it generates to `folder`/eval/."""
 
     def __init__(
         self, task: Task[LanguageOptions], models: LoadedModels, evaluator: Evaluator, folder: Path | None
     ) -> None:
-        self._context, self._options, self._evaluator, self._folder = task.context, task.options.eval, evaluator, folder
-        corpus, generating = task.context.corpus, self._options.replies or self._options.samples > 1
-        require(
-            corpus.valid or corpus.test or not generating,
-            "--eval.replies and --eval.samples need held-out data. Pass --data.valid or --data.valid_share.",
-        )
-        # What must stay the same for two evaluations to be comparable.
-        sampled = f" {self._options.samples} {self._options.pass_reward}" if self._options.samples > 1 else ""
-        self.identity = corpus.valid_identity + sampled
-        self._samples = SampleReplies(task.context, models, self._options) if self._options.replies else None
-        self._in_run = False
-        self.benchmarks: Evaluators = {}
-        if self._options.benchmarks:
-            require(not task.scalar_head, "--eval.benchmarks needs a model that predicts tokens.")
-            module = extra("treadle.run.benchmarks", "eval", "--eval.benchmarks")
-            self.benchmarks = {
-                "": partial(module.Benchmarks(self._options).measure, module.LiveModel(task.context, models))
-            }
+        options = task.options.eval
+        corpus = task.context.corpus
+        if options.replies or options.samples > 1:
+            require(
+                corpus.valid or corpus.test,
+                "--eval.replies and --eval.samples need held-out data. Pass --data.valid or --data.valid_share.",
+            )
+        self._context = task.context
+        self._options = options
+        self._evaluator = evaluator
+        self._folder = folder
+        # The metrics of two evaluations can be compared only if this text is the same for both.
+        self.identity = corpus.valid_identity
+        if options.samples > 1:
+            self.identity += f" {options.samples} {options.pass_reward}"
+        self._sample_replies = SampleReplies(task.context, models, options) if options.replies else None
+        self.benchmarks = _benchmark_evaluators(task, models)
 
     def on_start(self, trainer: Trainer) -> None:
-        """Remove the replies that a start which was killed wrote beyond its last checkpoint."""
-        self._in_run = True
-        for file in (trainer.folder / REPLIES).glob("*.jsonl") if trainer.ranks.first else ():
-            if (name := _OF_A_STEP.fullmatch(file.name)) and int(name[1]) > trainer.state.step:
+        """Delete the replies of steps after the checkpoint that the run resumes from. A killed run may leave such."""
+        if not trainer.ranks.first:
+            return
+        for file in (trainer.folder / _REPLIES_FOLDER).glob("*.jsonl"):
+            match = _REPLIES_FILE.fullmatch(file.name)
+            if match and int(match["step"]) > trainer.state.step:
                 file.unlink()
 
-    def of(self, role: Literal["valid", "test"]) -> Evaluators:
-        sets, most = getattr(self._context.corpus, role), self._options.max_examples
-        return {name: partial(self._measure, role, name, examples[:most]) for name, examples in sets.items()}
+    def of(self, role: Role) -> Evaluators:
+        """Return an evaluator for each validation set, or for each test set, by the set's name."""
+        corpus = self._context.corpus
+        data_sets = corpus.valid if role == "valid" else corpus.test
+        limit = self._options.max_examples
+        return {name: partial(self._measure, role, name, examples[:limit]) for name, examples in data_sets.items()}
 
-    def _measure(self, role: str, name: str, examples: Sequence[Example]) -> dict[str, float]:
-        metrics, replies = self._evaluator(examples)
-        if self._samples:
-            replies = self._samples(examples)
+    def _measure(self, role: Role, set_name: str, examples: Sequence[Example]) -> dict[str, float]:
+        measured = self._evaluator(examples)
+        replies = measured.replies
+        if self._sample_replies:
+            replies = self._sample_replies(examples)
         if replies and self._folder:
-            self._context.mesh.ranks.decide(partial(self._write, self._folder, role, name, replies))
-        return metrics
+            path = self._folder / _REPLIES_FOLDER / self._replies_file_name(role, set_name)
+            self._context.mesh.ranks.decide(partial(self._write_replies, path, replies))
+        return measured.metrics
 
-    def _write(self, folder: Path, role: str, name: str, replies: Sequence[dict[str, Any]]) -> None:
+    def _replies_file_name(self, role: Role, set_name: str) -> str:
+        parts: list[str] = [role]
+        if set_name:
+            parts.append(quote(set_name, safe=""))
+        in_training_run = self._context.folder is not None
+        if in_training_run:
+            parts.append(f"step-{self._context.state.step:08d}")
+        return "-".join(parts) + ".jsonl"
+
+    def _write_replies(self, path: Path, replies: Sequence[dict[str, Any]]) -> None:
         step = self._context.state.step
-        parts = (role, quote(name, safe=""), f"step-{step:08d}" if self._in_run else "")
-        path = folder / REPLIES / f"{'-'.join(filter(None, parts))}.jsonl"
-        write_atomically(path, b"".join(jsonl.encode({"step": step, **row}) for row in replies).decode())
-        if self._samples:
+        lines = [jsonl.encode({"step": step, **row}) for row in replies]
+        write_atomically(path, b"".join(lines).decode())
+        if self._sample_replies:
             logger.info("The replies are in %s. The first is %.200r", path, replies[0]["text"])
 
 
-def results_folder(out: str | Path | None) -> Path | None:
-    """Make the folder for the results of `evaluate`. A run's own config.yaml names the run, which is spared."""
-    if out is None:
-        return None
-    folder = Path(out).expanduser().absolute()
-    if is_run(folder):
-        logger.warning("%s is a training run, so nothing is written there. To keep results, name another --out.", out)
-        return None
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        earlier = jsonl.decode((folder / METRICS).read_bytes()) if (folder / METRICS).exists() else {}
-    except OSError as error:
-        raise InputError(f"--out {out} cannot be written: {error.strerror}.") from None
-    require(
-        earlier is not None and all(key.startswith(("eval/", "test/", "benchmark/")) for key in earlier),
-        f"--out {out} holds a {METRICS} that is not an evaluation's, and will not be overwritten. Name another folder.",
-    )
-    return folder
+def _benchmark_evaluators(task: Task[LanguageOptions], models: LoadedModels) -> Evaluators:
+    """Return one evaluator that runs all of `--eval.benchmarks` through lm-eval, or none if that flag is not set."""
+    options = task.options.eval
+    if not options.benchmarks:
+        return {}
+    require(not task.scalar_head, "--eval.benchmarks needs a model that predicts tokens.")
+    module = extra("treadle.run.benchmarks", "eval", "--eval.benchmarks")  # It imports lm-eval, which is optional.
+    benchmarks = module.Benchmarks(options)
+    live_model = module.LiveModel(task.context, models)
+    return {"": partial(benchmarks.measure, live_model)}
 
 
-def write_metrics(folder: Path, metrics: dict[str, float]) -> None:
-    write_atomically(folder / METRICS, json.dumps(jsonl.plain(metrics), indent=2) + "\n")
-    logger.info("The results are in %s.", folder)
+def check_best_metric(task: Task[LanguageOptions]) -> None:
+    """Refuse a `--save.best` that no validation will report, and other flags that need validation data without it."""
+    valid_sets = task.context.corpus.valid
+    require_validation(task.options, given=bool(valid_sets))
+    best = task.options.save.best
+    if not best or task.options.objective is not None:  # The metrics of a user's objective are not known beforehand.
+        return
+    known = []
+    for set_name in valid_sets:
+        prefix = f"eval/{set_name}" if set_name else "eval"
+        known += [f"{prefix}/{metric}" for metric in task.eval_metrics]
+    # A metric may have parts below it, as eval/reward has one for each reward function.
+    is_known = any(best == name or best.startswith(f"{name}/") for name in known)
+    require(is_known, f"--save.best: no evaluation gives {best}. There are: {', '.join(known)}.")

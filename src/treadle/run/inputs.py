@@ -1,10 +1,12 @@
-"""The first stage of a language task: find its model and tokenizer, and read its data. No weights are loaded."""
+"""Finds a language task's model and tokenizer, reads its data, and creates the task. None of this loads weights."""
 
 from dataclasses import replace
 from functools import cache, partial
 from os import PathLike
 from pkgutil import resolve_name
-from typing import Any
+from typing import NamedTuple
+
+from transformers import PreTrainedTokenizerBase
 
 from treadle.checkpoint.restore import as_first_built
 from treadle.data.corpus import Corpus, open_corpus
@@ -19,85 +21,139 @@ from treadle.run import corrected_data
 from treadle.run.base_model import model_source
 from treadle.run.lifecycle import Run
 from treadle.run.special_tokens import with_special_tokens
+from treadle.tasks.context import Context
 from treadle.tasks.options import LanguageOptions, is_reinforcement
 from treadle.tasks.task import Task
 
 
-def task_class(options: LanguageOptions) -> type[Task[LanguageOptions]]:
-    return resolve_name(options.implementation)
+class Inputs(NamedTuple):
+    """What a language task starts from: a model whose weights are not loaded yet, its tokenizer, and the data."""
+
+    source: ModelSource
+    tokenizer: PreTrainedTokenizerBase
+    corpus: Corpus
 
 
-def with_loaded_objective(options: LanguageOptions, files: UserFiles) -> LanguageOptions:
-    """The options with an instance in place of an `--objective` that names a class in a file."""
-    if not isinstance(options.objective, str):
-        return options
-    make = files.named(options.objective, "--objective")
-    try:
-        return replace(options, objective=make())
-    except Exception as error:
-        raise InputError(f"--objective {options.objective} raised {describe(error)}{place(error)}. Fix it.") from error
+def open_inputs(options: LanguageOptions, run: Run | None = None, source: ModelSource | None = None) -> Inputs:
+    """Find the model and its tokenizer, and tokenize the data.
 
+    Pass `run` when training, so that a resume gets the model that the run began with. Pass `source` if the model has
+    been found already.
+    """
+    # A resumed run builds its model as the checkpoint's blueprint describes it.
+    blueprint = run.earlier["blueprint"] if run and run.earlier else None
+    if source is None:
+        source = model_source(options, run)
+    tokenizer_name = str(options.tokenizer) if isinstance(options.tokenizer, PathLike) else options.tokenizer
+    source, tokenizer = with_tokenizer(source, tokenizer_name, from_scratch=options.from_scratch)
 
-def open_inputs(
-    options: LanguageOptions, run: Run | None = None, source: ModelSource | None = None
-) -> tuple[ModelSource, Any, Corpus]:
-    """The model, its tokenizer and the data. `source` is the model, where it has been found already."""
-    name = str(options.tokenizer) if isinstance(options.tokenizer, PathLike) else options.tokenizer
-    source, tokenizer = with_tokenizer(source or model_source(options, run), name, from_scratch=options.from_scratch)
-    store, earlier = ImageStore(options.data.max_image_pixels, options.data.fetch_images), run and run.earlier
-    if not earlier or earlier["blueprint"]["towers"]:
-        give_images(tokenizer, source.config, source.processor, store, options.data.image_kwargs)
-    task, data = task_class(options), options.data
+    data = options.data
+    if blueprint is None or blueprint["towers"]:  # A run that began without images goes on without them.
+        store = ImageStore(data.max_image_pixels, data.fetch_images)
+        give_images(tokenizer, source.config, source.processor, store, data.image_kwargs)
     if data.template is not None and names_a_tokenizer(str(data.template)):
+        # Another tokenizer's chat template may bring new special tokens, for which the model needs embedding rows.
         take_template(tokenizer, str(data.template))
-        source, data = fitted_to(source, tokenizer, from_scratch=options.from_scratch), replace(data, template=None)
+        source = fitted_to(source, tokenizer, from_scratch=options.from_scratch)
+        data = replace(data, template=None)
+
+    task_type = task_class(options)
     corpus = open_corpus(
-        task.kind_of_data(options),
+        task_type.kind_of_data(options),
         data,
         tokenizer,
         context=source.context,
         seed=options.seed,
         stop_tokens=source.stop_tokens(),
-        columns=task.columns_of(options),
+        columns=task_type.columns_of(options),
         keep_places=corrected_data.keeps_places(run),
     )
+
+    samples_remotely = is_reinforcement(options) and options.rollout.remote
     if corpus.has_images:
-        _check_with_images(options, corpus)
-        source = _whole(source, options, run)
-    elif not source.towers or (is_reinforcement(options) and options.rollout.remote):
+        _check_options_suit_images(options, corpus)
+        source = _with_vision_tower(source, options, run)
+    elif not source.towers or samples_remotely:
         set_images(tokenizer, None)
-    # For the sampler, and for the export.
-    tokenizer.chat_template = corpus.config.renderer.saved_template(scorer=task.scalar_head)
-    if run and run.earlier:
+    # The sampler and the exported model must format chats as the training data was formatted.
+    tokenizer.chat_template = corpus.config.renderer.saved_template(scorer=task_type.scalar_head)
+
+    if run is not None and blueprint is not None:
         corrected_data.allow_corrections(run, corpus)
-        source = as_first_built(source, run.earlier["blueprint"])
+        source = as_first_built(source, blueprint)
     else:
         source = with_special_tokens(source, options, tokenizer, corpus)
-    identity = partial(run.mesh.ranks.decide, source.identity) if run else source.identity  # it may read every weight
-    return replace(source, identity=cache(identity)), tokenizer, corpus
+    return Inputs(source=_with_cached_identity(source, run), tokenizer=tokenizer, corpus=corpus)
 
 
-def _whole(source: ModelSource, options: LanguageOptions, run: Run | None) -> ModelSource:
-    """The source with its vision tower."""
+def _with_cached_identity(source: ModelSource, run: Run | None) -> ModelSource:
+    """Return the source with an `identity` that is computed once, on the first rank, since it may read every weight."""
+    identity = source.identity
+    if run is not None:
+        identity = partial(run.mesh.ranks.decide, identity)
+    return replace(source, identity=cache(identity))
+
+
+def _with_vision_tower(source: ModelSource, options: LanguageOptions, run: Run | None) -> ModelSource:
+    """Return a source that loads the whole vision-language model, and not only its language model."""
     if source.towers:
         return source
     require(not options.from_scratch, "Images do not go with --from_scratch. Save the random model, and name that.")
-    return replace(model_source(options, run, towers=True), config=source.config, tokens=source.tokens)
+    whole = model_source(options, run, towers=True)
+    return replace(whole, config=source.config, tokens=source.tokens)
 
 
-def _check_with_images(options: LanguageOptions, corpus: Corpus) -> None:
-    """Refuse what does not go with images."""
-    parallel, rollout = options.parallel, options.rollout if is_reinforcement(options) else None
-    obstacles = {
-        "reward models and PPO read text alone": options.task in ("reward", "ppo"),
-        "only --parallel.dp and .replicas spread a vision tower": max(
-            parallel.tp, parallel.pp, parallel.cp, parallel.ep
+def _check_options_suit_images(options: LanguageOptions, corpus: Corpus) -> None:
+    """Refuse the tasks and the flags that cannot work with images in the data."""
+    parallel = options.parallel
+    require(options.task not in ("reward", "ppo"), "The data has images, and reward models and PPO read text alone.")
+    require(
+        max(parallel.tp, parallel.pp, parallel.cp, parallel.ep) <= 1,
+        "The data has images, and only --parallel.dp and --parallel.replicas can spread a vision tower over ranks.",
+    )
+    if not is_reinforcement(options):
+        return
+    require(
+        not options.rollout.remote,
+        "The data has images, and rollout workers and servers take text alone. Sample in the trainer.",
+    )
+    require(
+        not options.rollout.agent,
+        "The data has images, and an agent is given text alone. Use --rollout.environment or --rollout.tools.",
+    )
+    require(
+        not any(source.streamed for source in corpus.train),
+        "The data has images, and a stream does not keep the images that a resume needs for its rollouts. "
+        "Train on this data without streaming it.",
+    )
+
+
+def with_loaded_objective(options: LanguageOptions, files: UserFiles) -> LanguageOptions:
+    """If `--objective` names a class as FILE.py:CLASS, return the options with an instance of that class instead."""
+    if not isinstance(options.objective, str):
+        return options
+    objective_class = files.named(options.objective, "--objective")
+    try:
+        return replace(options, objective=objective_class())
+    except Exception as error:
+        raise InputError(f"--objective {options.objective} raised {describe(error)}{place(error)}. Fix it.") from error
+
+
+def task_class(options: LanguageOptions) -> type[Task[LanguageOptions]]:
+    """Import and return the subclass of `Task` that these options are for."""
+    return resolve_name(options.implementation)
+
+
+def new_task(options: LanguageOptions, context: Context, source: ModelSource) -> Task[LanguageOptions]:
+    """Create the task, and refuse a `--model` that does not suit it."""
+    task_type = task_class(options)
+    task = task_type(options, context)
+    if source.scalar:
+        require(task.scalar_head, f"--model {source.name} is a reward model, which predicts no tokens.")
+    if source.adapter_rank is not None:
+        require(
+            options.lora.rank in (0, source.adapter_rank),
+            f"--model is an adapter of rank {source.adapter_rank}. Pass that as --lora.rank to train it further, "
+            "or 0 to merge it and train the whole model.",
         )
-        > 1,
-        "rollout workers and servers take text alone. Sample in the trainer": rollout and rollout.remote,
-        "an agent is given text alone. Use --rollout.environment or .tools": rollout and rollout.agent,
-        "a stream forgets the images of rollouts that a resume needs": rollout
-        and any(s.streamed for s in corpus.train),
-    }
-    for why, applies in obstacles.items():
-        require(not applies, f"The data has images, and {why}.")
+    return task

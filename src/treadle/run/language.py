@@ -1,57 +1,50 @@
-"""`train` and `evaluate`: a language task put together, from its options to its data, models, engine and loop."""
+"""Runs a language task. `treadle.train` and `treadle.evaluate` start here, and so does each task's command.
+
+`_train_on_rank` is the whole of a training run, in order: read the data, set up the task, load the models, and give
+them to the loop in loop/trainer.py.
+"""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
 
-import torch
-
-from treadle import notices
-from treadle.checkpoint.format import Checkpoint
-from treadle.checkpoint.restore import TOKENIZER, restore
-from treadle.distributed.launch import spread
-from treadle.distributed.layout import Layout, choose_layout, given_ranks
 from treadle.distributed.mesh import Mesh
-from treadle.engine.hardware import choose_device, return_freed_memory, use_expandable_segments
+from treadle.engine.hardware import choose_device, use_expandable_segments
 from treadle.errors import require
 from treadle.inference.options import SyncOptions
 from treadle.loop.callback import Callback
 from treadle.loop.evaluation import measure
-from treadle.model.backbone import Model
-from treadle.model.cpu.kernels.probe import kernels_work
-from treadle.model.loading.export import is_intact, publish
-from treadle.model.loading.lora import has_lora
-from treadle.model.loading.source import ModelSource
-from treadle.model.loading.tokenizer import save_tokenizer
+from treadle.model.backbone import POLICY
+from treadle.model.forward.logprob_model import LogProbModel
 from treadle.model.objective import Objective
-from treadle.model.options import ExportOptions
-from treadle.model.parallel.placement import obstacles
-from treadle.report.library_bars import library_bars
 from treadle.report.run_log import console_log
 from treadle.rollout.user_code import UserFiles
-from treadle.run import base_model, corrected_data
-from treadle.run.evaluation import Evaluations, results_folder, write_metrics
+from treadle.run import base_model
+from treadle.run.evaluation import Evaluations, check_best_metric
+from treadle.run.evaluation_folder import make_evaluation_folder, write_metrics
 from treadle.run.expert_balance import ExpertFrequencies, ExpertLoads, aux_loss_weight
-from treadle.run.given_up import GivenUpCode
-from treadle.run.inputs import open_inputs, task_class, with_loaded_objective
-from treadle.run.lifecycle import LoopParts, Result, Run, open_run, require_validation
+from treadle.run.inputs import new_task, open_inputs, with_loaded_objective
+from treadle.run.launching import call_on_ranks
+from treadle.run.lifecycle import Result, open_run
+from treadle.run.loop_setup import LoopParts, run_loop
+from treadle.run.model_files import ModelFiles
 from treadle.run.models import load_models
 from treadle.run.out_of_memory import restarting
-from treadle.run.results import write_adapter, write_model
+from treadle.run.pins import Pins, starting_budget
 from treadle.run.sizing.sizes import require_room
-from treadle.run.special_tokens import announce_rows
+from treadle.run.special_tokens import announce_trained_rows
 from treadle.run.trained_model import LanguageResult
+from treadle.tasks.context import Context
 from treadle.tasks.options import LanguageOptions, is_reinforcement
-from treadle.tasks.task import POLICY, Context, Task
+from treadle.tasks.task import Task
 
 logger = logging.getLogger(__name__)
 
-T = TypeVar("T")
-_SCRATCH_LR, _LORA_FACTOR = 1e-3, 10
+_FROM_SCRATCH_LR = 1e-3
+_LORA_LR_FACTOR = 10
 
 
 def train(
@@ -59,150 +52,177 @@ def train(
 ) -> Result:
     """Run a task, or continue the run in `options.out`. `objective` takes the place of the task's own loss.
 
-    After SIGTERM, SIGHUP or SIGINT, it saves, and then raises SystemExit or KeyboardInterrupt.
+    After SIGTERM, SIGHUP or SIGINT, the run saves a checkpoint, and then raises SystemExit or KeyboardInterrupt.
     """
-    saved_rollouts = is_reinforcement(options) and options.rollout.saved is not None
-    require(options.data.train is not None or saved_rollouts, "--data.train is missing.")
+    has_saved_rollouts = is_reinforcement(options) and options.rollout.saved is not None
+    require(options.data.train is not None or has_saved_rollouts, "--data.train is missing.")
+    options = _with_objective(options, objective)
 
     def start(options: LanguageOptions) -> Result:
-        return _on_ranks(options, partial(_train, _with_objective(options, objective), callbacks))
+        return call_on_ranks(options, partial(_train_on_rank, options, callbacks))
 
-    result = restarting(start, options)
+    result = restarting(start, options)  # If a rank runs out of memory, all ranks start again from the last checkpoint.
     if is_reinforcement(options) and options.rollout.only:
-        return result
+        return result  # Such a run only collects rollouts, so its result has no trained model.
     return LanguageResult.of(result, choose_device(options.device))
 
 
-def evaluate(options: LanguageOptions, *, objective: Objective | None = None) -> dict[str, float]:
-    """The model's metrics on the validation and test data. They and any replies are also written to `options.out`."""
-    given = options.model
-    weightless = isinstance(given, dict) or (isinstance(given, str | Path) and Path(given).expanduser().is_file())
-    require(not weightless, "--model is a config with no weights. To evaluate a run, pass its folder as --model.")
-    options = replace(options, from_scratch=False)  # it comes with a run's own config.yaml
-    if not (options.data.valid_share or options.data.test_share):
-        options = replace(options, data=replace(options.data, train=None))
-    if is_reinforcement(options):
-        options = replace(options, rollout=options.rollout.in_process(), sync=SyncOptions())
-    return _on_ranks(options, partial(_evaluate, _with_objective(options, objective)))
-
-
-def _with_objective(options: LanguageOptions, objective: Objective | None) -> LanguageOptions:
-    require(objective is None or options.objective is None, "The objective is given twice. Pass it only once.")
-    return options if objective is None else replace(options, objective=objective)
-
-
-def _on_ranks(options: LanguageOptions, work: Callable[[Mesh], T]) -> T:
-    with library_bars(options.log.level):
-        return _in_layout(options, work)
-
-
-def _in_layout(options: LanguageOptions, work: Callable[[Mesh], T]) -> T:
-    """Choose the parallel layout, and call `work` on each of its ranks."""
-    device = choose_device(options.device)
-    if options.model_in_memory:
-        _require_one_process(options, device)
-        return work(Mesh())
-    of_model = obstacles(partial(base_model.skeleton, options))
-
-    def obstacle(layout: Layout) -> str | None:
-        if layout.splits and getattr(options, "offload", False):
-            return "--offload moves whole models, and shards have --parallel.offload"
-        return of_model(layout)
-
-    workers = options.rollout.workers if is_reinforcement(options) and not options.rollout.ray_address else 0
-    layout = choose_layout(options.parallel, device, obstacle, spare_gpus=workers)
-    return spread(layout, device, options.parallel.timeout, work)
-
-
-def _require_one_process(options: LanguageOptions, device: torch.device) -> None:
-    parallel, remedy = options.parallel, "Save it with save_pretrained(), and pass its folder as the model"
-    require(
-        max(parallel.dp or 1, parallel.cp, parallel.ep, parallel.replicas, parallel.tp, parallel.pp, given_ranks() or 1)
-        == 1
-        and not parallel.offload,
-        f"A model in memory trains whole, in this process: other ranks and shards are loaded from files. {remedy}.",
-    )
-    if parallel.dp is None and device.type == "cuda" and torch.cuda.device_count() > 1:
-        notices.warn("one GPU", f"A model in memory trains on one GPU. {remedy} to use them all.")
-
-
-def _train(options: LanguageOptions, callbacks: Sequence[Callback], mesh: Mesh) -> Result:
+def _train_on_rank(options: LanguageOptions, callbacks: Sequence[Callback], mesh: Mesh) -> Result:
+    """Take one rank through a whole run. Every rank runs this same code, and a single process is one rank."""
     with open_run(options, mesh) as run, ExitStack() as resources:
-        loaded = with_loaded_objective(options, files := UserFiles())
+        # 1. Find the model and its tokenizer, and tokenize the data. No weights are loaded until stage 4, so that bad
+        # input is refused quickly.
+        user_files = UserFiles()
+        task_options = with_loaded_objective(options, user_files)
         with run.timers("setup/data"):
-            source, tokenizer, corpus = open_inputs(loaded, run)
-        device = choose_device(options.device)
-        commits = dict(run.pinned.get("commits", {}))
-        of_run = (run.state, run.timers, run.stop_request.check, run.folder.path, callbacks, commits, files, run.basis)
-        task = new_task(loaded, Context(tokenizer, corpus, device, mesh, resources, *of_run), source)
-        _check_best_metric(task)
-        run.check(task.identity() | base_model.identity(options, source))
-        lr = _SCRATCH_LR if options.from_scratch else task.default_lr * (_LORA_FACTOR if options.lora.rank else 1)
-        optim = run.schedule(task.steps_in, lr, exact=task.exact_length)
-        exports = ["model"] * options.export.merged + ["adapter"] * bool(options.lora.rank) if task.trains else []
-        if run.nothing_to_do(lambda: all(is_intact(run.folder.path / name) for name in exports)):
+            source, tokenizer, corpus = open_inputs(task_options, run)
+
+        # 2. Create the task, which defines the loss and the models that the loss needs.
+        context = Context(
+            tokenizer=tokenizer,
+            corpus=corpus,
+            device=choose_device(options.device),
+            mesh=mesh,
+            resources=resources,
+            state=run.state,
+            timers=run.timers,
+            check_stop=run.stop_request.check,
+            folder=run.folder.path,
+            callbacks=callbacks,
+            commits=dict(run.pinned.get("commits", {})),
+            files=user_files,
+            updates_checksum=run.updates_checksum,
+        )
+        task = new_task(task_options, context, source)
+        check_best_metric(task)
+
+        # 3. If this is a resume, refuse other data or another model. Then work out how much is left to do.
+        run.require_unchanged(task.identity() | base_model.identity(options, source))
+        optim = run.set_schedule(task.steps_in, default_lr=_default_lr(task), exact_length=task.exact_length)
+        model_files = ModelFiles(run, options, source, tokenizer, trains=task.trains)
+        if run.nothing_to_do(model_files.exports_are_intact):
             return run.result()
 
+        # 4. Load the weights of the task's models, and put them in the engine that updates them.
         require_room(task, source)
-        hardware = f"{device.type} {mesh.layout}"
-        # The budget that the run had, unless the flag has changed: it may have fallen when memory ran out.
-        asked, budget = run.pinned.get("micro_batch_tokens", (None, None))
-        if options.micro_batch_tokens not in (None, asked) or run.pinned.get("hardware") != hardware:
-            asked = budget = options.micro_batch_tokens
+        budget = starting_budget(run, task)
         with run.timers("setup/model"):
-            models, batcher = load_models(task, source, optim, budget, aux_loss_weight(options, source))
-        policy, kernels = batcher.models[POLICY], _uses_kernels(run, device, hardware)
-        announce_rows(policy.model, tokenizer)
+            models, batcher = load_models(task, source, optim, budget.tokens, aux_loss_weight(options, source))
+        policy = batcher.models[POLICY]
+        announce_trained_rows(policy.model, tokenizer)
+
+        # 5. Get the source of the batches, and the evaluations. In RL, this starts the sampler.
         with run.timers("setup/sampler"):
             training = task.training(models)
             evaluations = Evaluations(task, models, training.evaluate, run.folder.path)
 
-        own_base, from_memory = base_model.needs_copy(options, source), options.model_in_memory
-        keep_base = partial(base_model.write_copy_from_memory, options.model, tokenizer, run.folder.path)
-        pinned = {"origin": base_model.pin(options, source, run), "hardware": hardware, "kernels": kernels}
-        pinned["commits"] = commits
-        experts = {"experts": ExpertFrequencies(policy.balance, mesh)} if policy.balance else {}
-        loads = {"expert loads": ExpertLoads(policy.model, mesh)} if mesh.layout.ep > 1 else {}
-        given_up = GivenUpCode(batcher, run.pinned, hardware, options.compile)
-
-        def pins() -> dict[str, Any]:
-            return pinned | corrected_data.pin(run) | given_up.pin() | {"micro_batch_tokens": [asked, batcher.budget]}
-
+        # 6. Run the loop. It loads the checkpoint if there is one, trains, evaluates, saves, and at the end exports.
+        pins = Pins(run, task, source, batcher, budget_flag=budget.flag)
         parts = LoopParts(
-            models.engine,
-            training.source,
+            engine=models.engine,
+            source=training.source,
             valid=evaluations.of("valid"),
             test=evaluations.of("test"),
+            benchmarks=evaluations.benchmarks,
             valid_identity=evaluations.identity,
-            begin=partial(_write_start, run, tokenizer, source if own_base and not from_memory else None),
-            before_save=cache(keep_base) if own_base and from_memory else lambda: None,
-            export=partial(_export, run, policy.model, tokenizer, options.export) if task.trains else None,
+            begin=model_files.write_at_start,
+            before_save=model_files.write_before_save,
+            export=partial(model_files.export, policy.model) if task.trains else None,
             micro_batch_size=lambda: batcher.budget,
             shrink=batcher.shrink,
-            pinned=pins,
-            benchmarks=evaluations.benchmarks,
-            callbacks={"given up": given_up, **experts, **loads, **training.callbacks, "replies": evaluations},
+            pinned=pins.values,
+            callbacks={
+                "given up": pins.given_up,
+                **_expert_callbacks(policy, mesh),
+                **training.callbacks,
+                "replies": evaluations,
+            },
         )
         resolved = replace(base_model.resolved(options, source), optim=optim, micro_batch_tokens=batcher.budget)
-        run.train(resolved, parts, callbacks, {"blueprint": base_model.blueprint(options, source, policy.model)})
+        blueprint = base_model.blueprint(options, source, policy.model)
+        run_loop(run, resolved, parts, user_callbacks=callbacks, extra_record={"blueprint": blueprint})
         return run.result()
 
 
-def _evaluate(options: LanguageOptions, mesh: Mesh) -> dict[str, float]:
-    with console_log(options.log.level if mesh.ranks.first else "error"), ExitStack() as resources:
-        options = with_loaded_objective(options, files := UserFiles())
+def _with_objective(options: LanguageOptions, objective: Objective | None) -> LanguageOptions:
+    """Return the options with the objective that was passed as an argument, if one was."""
+    if objective is None:
+        return options
+    require(options.objective is None, "The objective is given twice: as an argument and in the options. Pass it once.")
+    return replace(options, objective=objective)
+
+
+def _default_lr(task: Task[LanguageOptions]) -> float:
+    """Return the peak learning rate for a run without `--optim.lr`."""
+    if task.options.from_scratch:
+        return _FROM_SCRATCH_LR
+    if task.options.lora.rank:
+        return task.default_lr * _LORA_LR_FACTOR
+    return task.default_lr
+
+
+def _expert_callbacks(policy: LogProbModel, mesh: Mesh) -> dict[str, Callback]:
+    """Return the callbacks that track how a mixture of experts routes its tokens. A dense model gets none."""
+    callbacks: dict[str, Callback] = {}
+    if policy.balance:
+        callbacks["experts"] = ExpertFrequencies(policy.balance, mesh)
+    if mesh.layout.ep > 1:
+        callbacks["expert loads"] = ExpertLoads(policy.model, mesh)
+    return callbacks
+
+
+def evaluate(options: LanguageOptions, *, objective: Objective | None = None) -> dict[str, float]:
+    """Return the model's metrics on the validation and test data. Write them, and any replies, to `options.out`."""
+    require(
+        not _names_only_a_config(options),
+        "--model is a config with no weights. To evaluate a run, pass its folder as --model.",
+    )
+    options = _without_training_settings(options)
+    options = _with_objective(options, objective)
+    return call_on_ranks(options, partial(_evaluate_on_rank, options))
+
+
+def _names_only_a_config(options: LanguageOptions) -> bool:
+    if isinstance(options.model, str | Path):
+        return Path(options.model).expanduser().is_file()
+    return isinstance(options.model, dict)
+
+
+def _without_training_settings(options: LanguageOptions) -> LanguageOptions:
+    """Return the options without what only training uses, so that a run's own config.yaml serves to evaluate it."""
+    options = replace(options, from_scratch=False)
+    holds_out_training_data = options.data.valid_share or options.data.test_share
+    if not holds_out_training_data:
+        options = replace(options, data=replace(options.data, train=None))
+    if is_reinforcement(options):
+        options = replace(options, rollout=options.rollout.in_process(), sync=SyncOptions())
+    return options
+
+
+def _evaluate_on_rank(options: LanguageOptions, mesh: Mesh) -> dict[str, float]:
+    """Take one rank through an evaluation. It has the stages of `_train_on_rank`, but no run folder and no loop."""
+    log_level = options.log.level if mesh.ranks.first else "error"
+    with console_log(log_level), ExitStack() as resources:
+        user_files = UserFiles()
+        options = with_loaded_objective(options, user_files)
         source, tokenizer, corpus = open_inputs(options)
         require(
             corpus.valid or corpus.test or options.eval.benchmarks,
             "There is nothing to evaluate on. Pass --data.valid, --data.test or --eval.benchmarks.",
         )
-        context = Context(tokenizer, corpus, choose_device(options.device), mesh, resources, files=files)
+
+        device = choose_device(options.device)
+        context = Context(
+            tokenizer=tokenizer, corpus=corpus, device=device, mesh=mesh, resources=resources, files=user_files
+        )
         task = new_task(options, context, source)
-        use_expandable_segments(context.device)
-        folder = mesh.ranks.decide(partial(results_folder, options.out))
+        use_expandable_segments(device)
+        folder = mesh.ranks.decide(partial(make_evaluation_folder, options.out))
+
         logger.info("Evaluating the weights of %s.", source.name)
-        optim = replace(options.optim, schedule="constant")
+        optim = replace(options.optim, schedule="constant")  # Any other schedule would need the length of a run.
         models, _ = load_models(task, source, optim, options.micro_batch_tokens, aux_loss_weight=0.0)
+
         evaluations = Evaluations(task, models, task.evaluator(models), folder)
         metrics = measure(models.engine, evaluations.of("valid"), "eval", options.seed)
         metrics |= measure(models.engine, evaluations.of("test"), "test", options.seed)
@@ -210,59 +230,3 @@ def _evaluate(options: LanguageOptions, mesh: Mesh) -> dict[str, float]:
         if folder:
             mesh.ranks.decide(partial(write_metrics, folder, metrics))
         return metrics
-
-
-def new_task(options: LanguageOptions, context: Context, source: ModelSource) -> Task[LanguageOptions]:
-    """The task, once it is known that the model suits it."""
-    task = task_class(options)(options, context)
-    require(
-        task.scalar_head or not source.scalar, f"--model {source.name} is a reward model, which predicts no tokens."
-    )
-    require(
-        options.lora.rank in (0, source.adapter_rank) or source.adapter_rank is None,
-        f"--model is an adapter of rank {source.adapter_rank}. Pass that as --lora.rank to train it further, "
-        "or 0 to merge it and train the whole model.",
-    )
-    return task
-
-
-def _check_best_metric(task: Task[LanguageOptions]) -> None:
-    best, valid = task.options.save.best, task.context.corpus.valid
-    require_validation(task.options, given=bool(valid))
-    if best and task.options.objective is None:  # the metrics of a user's objective are not known beforehand
-        known = ["/".join(filter(None, ("eval", name, key))) for name in valid for key in task.eval_metrics]
-        require(
-            any(f"{best}/".startswith(f"{key}/") for key in known),
-            f"--save.best: no evaluation gives {best}. There are: {', '.join(known)}.",
-        )
-
-
-def _uses_kernels(run: Run, device: torch.device, hardware: str) -> bool:
-    """Whether our CPU kernels are in use. Warns where that has changed on one machine, as with a missing compiler."""
-    now = device.type == "cpu" and all(run.mesh.ranks.gather(kernels_work()))
-    if run.pinned.get("hardware") == hardware and run.pinned["kernels"] not in (None, now):
-        logger.warning(
-            "This run was saved %s treadle's CPU kernels, and goes on %s them. It will differ by rounding from a run "
-            "left alone.",
-            *(("without", "with") if now else ("with", "without")),
-        )
-    return now
-
-
-def _write_start(run: Run, tokenizer: Any, base: ModelSource | None) -> None:
-    """Keep the tokenizer, and any `base`, in the run's folder, so that its checkpoints can always be exported."""
-    if run.mesh.ranks.first:
-        publish(run.folder.path / TOKENIZER, partial(save_tokenizer, tokenizer))
-        if base:
-            base_model.write_copy(base, tokenizer, run.folder.path)
-
-
-def _export(run: Run, policy: Model, tokenizer: Any, options: ExportOptions, checkpoint: Checkpoint) -> None:
-    """Write model/, and under LoRA adapter/. A model that is sharded or rounded is read back from the checkpoint."""
-    return_freed_memory()
-    is_exact = not (run.mesh.layout.splits or policy.storage.rounds_frozen)
-    model = policy if is_exact else restore(checkpoint, lazy=True)
-    if has_lora(model):
-        write_adapter(model, tokenizer, checkpoint, run.folder.path / "adapter", options.dtype)
-    if options.merged:
-        write_model(model, tokenizer, checkpoint, run.folder.path / "model", options.dtype)

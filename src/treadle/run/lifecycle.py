@@ -1,321 +1,241 @@
-"""What every run does around the loop: claim its folder, resume or refuse, attach the callbacks, and finish."""
+"""Opens a run's folder, and decides whether this start begins the run, continues it, or has nothing to do.
+
+`treadle.train` and `treadle.fit` share this. A *start* is one call of either, and a run may take many starts.
+"""
 
 import hashlib
 import logging
-import signal
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from treadle import fallbacks, notices
+from treadle import notices
 from treadle.checkpoint.folder import RunFolder
 from treadle.checkpoint.format import Checkpoint
-from treadle.distributed.layout import Layout
 from treadle.distributed.mesh import Mesh
 from treadle.engine.determinism import deterministic
-from treadle.engine.engine import Engine
 from treadle.engine.hardware import choose_device, use_expandable_segments
 from treadle.engine.options import OptimOptions
-from treadle.engine.randomness import seed_everything
 from treadle.errors import require
-from treadle.files import write_atomically
 from treadle.flags import identity_of, json_text
-from treadle.loop.best import Best
-from treadle.loop.callback import Callback
-from treadle.loop.evaluation import Evaluation, Evaluators
-from treadle.loop.guard import Guard
-from treadle.loop.saving import Saving
-from treadle.loop.state import Source, State
+from treadle.loop.state import State
 from treadle.loop.stop import StopRequest
-from treadle.loop.trainer import USER, Recording, Trainer
 from treadle.report import jsonl
 from treadle.report.events import earlier_notices
 from treadle.report.metrics_file import METRICS
-from treadle.report.reporters import reporters
-from treadle.report.run_log import console_log, run_log
+from treadle.report.run_log import console_log
 from treadle.report.secrets import redact
-from treadle.run.out_of_memory import OutOfMemoryMarks
-from treadle.run.settings import differences, repeatable_settings, stored_settings
-from treadle.seeds import derive_seed
+from treadle.run.settings import changed_flags, describe_changes, stored_settings, update_settings
 from treadle.tasks.options import RunOptions
 from treadle.terminal import printable
 from treadle.timers import Timers
 
 logger = logging.getLogger(__name__)
 
-# Flags that say where and how long a run goes, what it reports, or what the identity already holds in another form.
-_BESIDE_THE_UPDATES = (
-    *("out", "steps", "epochs", "stop_after", "device", "compile", "micro_batch_tokens", "activation_checkpointing"),
-    *("parallel.", "save.", "eval.", "export.", "guard.", "log.", "wandb.", "profile.", "sync.", "offload"),
-    *("model", "revision", "tokenizer", "data.", "optim.decay_steps"),
-    *(f"rollout.{name}" for name in ("backend", "url", "server_", "max_gap", "workers", "ray_", "cache_gb")),
-    *(f"rollout.{name}" for name in ("agent_host", "tool_timeout", "reward_timeout")),
-)
-
 
 @dataclass(frozen=True)
 class Result:
-    """How a run stands when the call returns."""
+    """Says how a run stands when `treadle.train` or `treadle.fit` returns."""
 
     folder: Path
     step: int
-    finished: bool  # false after `stop_after` or the stop file
-    metrics: dict[str, Any]  # the latest value of each, evaluations included
-    model: Any = field(default=None, repr=False, compare=False)  # the trained model
-    best_step: int | None = None  # of the best validation, if there was any
-
-
-@dataclass(frozen=True)
-class LoopParts:
-    """What `treadle.train` and `treadle.fit` each put together for the loop."""
-
-    engine: Engine
-    source: Source
-    valid: Evaluators
-    test: Evaluators
-    valid_identity: str  # metrics on other data cannot be compared with the best so far
-    begin: Callable[[], None]  # called once any saved state is loaded and the folder is there
-    export: Callable[[Checkpoint], None] | None  # writes model/; the engine holds that checkpoint's weights
-    micro_batch_size: Callable[[], int]
-    shrink: Callable[[], str | None]  # makes the micro-batches smaller, and says to what
-    pinned: Callable[[], dict[str, Any]]  # what a resume finds again in `Run.pinned`
-    benchmarks: Evaluators = field(default_factory=dict)
-    callbacks: Mapping[str, Callback] = field(default_factory=dict)
-    before_save: Callable[[], None] = lambda: None  # writes what a checkpoint rests on
+    finished: bool  # This is false if `stop_after`, the stop file or a callback has stopped the run.
+    metrics: dict[str, Any]  # This has the latest value of every metric, those of evaluations included.
+    # This is the trained model. Its type is `Any`, so that type checkers let users call the methods of their own class.
+    model: Any = field(default=None, repr=False, compare=False)
+    best_step: int | None = None  # This is the step with the best validation metric, if there was any validation.
 
 
 class Run:
-    """One start of a run, new or resumed. Call `check`, `schedule`, `nothing_to_do`, `train` and `result` in turn."""
+    """One start of a run, which is either new or resumed.
+
+    Its user calls `require_unchanged`, `set_schedule` and `nothing_to_do`, then `run_loop`, and last `result`.
+    """
 
     def __init__(self, options: RunOptions, folder: RunFolder, mesh: Mesh) -> None:
-        self.options, self.folder, self.mesh = options, folder, mesh
-        self.state, self.timers, self.stop_request = State(), Timers(), StopRequest(folder.path)
-        self.earlier = folder.checkpoint.record if folder.checkpoint else None  # what the last start stored
+        self.options = options
+        self.folder = folder
+        self.mesh = mesh
+        self.state = State()
+        self.timers = Timers()
+        self.stop_request = StopRequest(folder.path)
+        # `earlier` is the description of the run in the checkpoint that it resumes from, and None for a new run.
+        self.earlier = folder.checkpoint.record if folder.checkpoint else None
+        # `pinned` has the choices that earlier starts made for themselves, such as the size of a micro-batch.
         self.pinned: dict[str, Any] = self.earlier["pinned"] if self.earlier else {}
-        self._identity: dict[str, str] = {}
-        # The data's flags count only where the task reads data, so the corpus adds those.
+        # `identity` describes all that a resume may not change. `require_unchanged` adds to it.
+        self.identity: dict[str, str] = {}
+        self._earlier_identity: dict[str, str] = dict(self.earlier["identity"]) if self.earlier else {}
+        # The data's flags count only if the task reads data, so the corpus's identity has those.
         flags = {flag: value for flag, value in identity_of(options).items() if not flag.startswith("--data.")}
-        self.check({"task": options.task} | flags)
+        self.require_unchanged({"task": options.task, **flags})
 
-    def check(self, identity: Mapping[str, str]) -> None:
-        """Refuse a resume where any of these differs from the run's first start."""
-        identity = redact(dict(identity))
-        self._identity |= identity
-        before = self.earlier["identity"] if self.earlier else {}
-        changed = [
-            f"{key} was {before[key]}, and is now {now}" for key, now in identity.items() if before.get(key, now) != now
-        ]
+    def require_unchanged(self, identity: Mapping[str, str]) -> None:
+        """Add these entries to the run's identity. Refuse a resume if any of them differs from the checkpoint's."""
+        entries = redact(dict(identity))
+        self.identity.update(entries)
+        changes = []
+        for key, now in entries.items():
+            before = self._earlier_identity.get(key, now)
+            if before != now:
+                changes.append(f"{key} was {before}, and is now {now}")
         require(
-            not changed,
-            f"{self.folder.path} holds a run that this command does not continue: {'; '.join(changed)}. Undo the "
+            not changes,
+            f"{self.folder.path} holds a run that this command does not continue: {'; '.join(changes)}. Undo the "
             f"change, or name another --out. To start a new run from its weights, pass --model {self.folder.path}.",
         )
 
-    def basis(self) -> str:
-        """A checksum of the identity, and of the settings that a resume may change and that change its updates."""
-        settings = jsonl.flatten(stored_settings(self.options), ".")
-        deciding = {flag: value for flag, value in settings.items() if not flag.startswith(_BESIDE_THE_UPDATES)}
-        deciding["deterministic"] = bool(self.options.deterministic)  # stored journals have the default as false
-        return hashlib.sha256(json_text([self._identity, deciding]).encode()).hexdigest()
+    def allow_change(self, key: str) -> None:
+        """Let this entry of the identity differ from the checkpoint's, as an exception to `require_unchanged`."""
+        del self._earlier_identity[key]
 
-    def schedule(self, steps_in: Callable[[int], int | None], default_lr: float, *, exact: bool = True) -> OptimOptions:
-        """Settle the run's length, and the options that follow from it. Unless `exact`, `steps_in` is an estimate."""
-        options, checkpoint = self.options, self.folder.checkpoint
-        length = options.steps
-        if length is None:
-            self.state.max_epochs = options.epochs or 1
-            length = steps_in(self.state.max_epochs)
-            # After a change of batch size, only the count of epochs says when the data ends.
-            exact &= self.pinned.get("batch_size", options.batch_size) == options.batch_size
-        self.state.max_steps = length if options.steps or exact else None
-        if checkpoint:
-            self.state.load_state_dict(checkpoint.read("counters"))
-            if _limits(checkpoint.record["settings"]) == [options.steps, options.epochs, options.eval.patience]:
-                self.state.finished_early = checkpoint.record["finished_early"]
-        optim = options.optim
-        decay = optim.decay_steps or self.pinned.get("decay_steps") or length
+    def updates_checksum(self) -> str:
+        """Return a checksum of all that decides the run's updates: its identity, and settings such as the rate."""
+        text = json_text([self.identity, update_settings(self.options)])
+        return hashlib.sha256(text.encode()).hexdigest()
+
+    @property
+    def batch_size_has_changed(self) -> bool:
+        """Whether any earlier start of the run had another `--batch_size` than this one."""
+        batch_size = self.options.batch_size
+        return self.pinned.get("batch_size", batch_size) != batch_size
+
+    def set_schedule(
+        self, steps_in: Callable[[int], int | None], *, default_lr: float, exact_length: bool = True
+    ) -> OptimOptions:
+        """Set the run's length and progress in `state`. Return the optimizer's options with their defaults filled in.
+
+        `steps_in` returns the steps in a number of epochs, or None if that is unknown. It is only an estimate unless
+        `exact_length` is true.
+        """
+        length = self._set_length(steps_in, exact=exact_length)
+        if self.folder.checkpoint:
+            self._load_progress(self.folder.checkpoint)
+        optim = self.options.optim
+        decay_steps = optim.decay_steps or self.pinned.get("decay_steps") or length
+        if optim.schedule != "constant":
+            self._check_decay(decay_steps, length)
+        lr = default_lr if optim.lr is None else optim.lr
+        return replace(optim, lr=lr, decay_steps=decay_steps)
+
+    def _set_length(self, steps_in: Callable[[int], int | None], *, exact: bool) -> int | None:
+        """Set the step or the epoch at which the run ends. Return the expected number of steps, or None if unknown."""
+        if self.options.steps is not None:
+            self.state.max_steps = self.options.steps
+            return self.options.steps
+        self.state.max_epochs = self.options.epochs or 1
+        length = steps_in(self.state.max_epochs)
+        # After a change of batch size, only the count of epochs says when the data ends.
+        if exact and not self.batch_size_has_changed:
+            self.state.max_steps = length
+        return length
+
+    def _load_progress(self, checkpoint: Checkpoint) -> None:
+        """Load the run's counters. A run that finished early stays finished, unless a flag that ends it has changed."""
+        self.state.load_state_dict(checkpoint.read("counters"))
+        stored = checkpoint.record["settings"]
+        stored_limits = (stored["steps"], stored["epochs"], stored["eval"]["patience"])
+        limits = (self.options.steps, self.options.epochs, self.options.eval.patience)
+        if limits == stored_limits:
+            self.state.finished_early = checkpoint.record["finished_early"]
+
+    def _check_decay(self, decay_steps: int | None, length: int | None) -> None:
+        """Refuse a decay of the learning rate whose end is unknown, and warn if it ends before the run does."""
         require(
-            decay or optim.schedule == "constant",
-            f"The length of this data is not known beforehand, and a {optim.schedule} schedule needs it. "
+            decay_steps,
+            f"The length of this data is not known beforehand, and a {self.options.optim.schedule} schedule needs it. "
             "Pass --steps, --optim.decay_steps, or --optim.schedule constant.",
         )
-        if optim.schedule != "constant" and decay and length and length > decay and not self.state.finished:
+        if decay_steps and length and length > decay_steps and not self.state.finished:
             logger.warning(
                 "The learning rate is at its floor from step %d of %d. Pass --optim.decay_steps to move that.",
-                *(decay + 1, length),
+                decay_steps + 1,
+                length,
             )
-        return replace(optim, lr=default_lr if optim.lr is None else optim.lr, decay_steps=decay)
 
     def nothing_to_do(self, result_is_intact: Callable[[], bool]) -> bool:
-        """Whether the run has finished and left its result, or is already at `stop_after`. Says so."""
-        path, stop_after = self.folder.path, self.options.stop_after
-        if self.state.finished and self.folder.finished and self.mesh.ranks.decide(result_is_intact):
-            logger.info("%s has already finished, at step %d. Nothing to do.", path, self.state.step)
+        """Return whether the run has finished and left its result, or has reached `--stop_after`. If so, log why."""
+        path = self.folder.path
+        step = self.state.step
+        if self.state.finished:
+            if not self.folder.finished or not self.mesh.ranks.decide(result_is_intact):
+                return False  # The last evaluation or the export is still to be done.
+            logger.info("%s has already finished, at step %d. Nothing to do.", path, step)
             self._warn_of_unused_settings()
-        elif not self.state.finished and stop_after is not None and self.state.step >= stop_after:
-            logger.info("%s is already at step %d. Leave out --stop_after to continue it.", path, self.state.step)
-        else:
-            return False
-        return True
+            return True
+        stop_after = self.options.stop_after
+        if stop_after is not None and step >= stop_after:
+            logger.info("%s is already at step %d. Leave out --stop_after to continue it.", path, step)
+            return True
+        return False
 
     def _warn_of_unused_settings(self) -> None:
+        """Warn that the flags which differ from those of the finished run have had no effect."""
         assert self.earlier
-        changed = differences(self.earlier["settings"], redact(stored_settings(self.options)), self.options)
-        # None stands for a default, which the run has stored as the value that it came to. The model has been checked.
-        changed = {flag: pair for flag, pair in changed.items() if pair[1] is not None and flag != "model"}
-        if changed:
-            logger.warning("It ran with other settings.%s To train with these, name a new --out.", _told(changed))
-
-    def train(
-        self, resolved: RunOptions, parts: LoopParts, callbacks: Sequence[Callback], record: dict[str, Any]
-    ) -> None:
-        """Run the loop. `resolved` is the options with every default filled in; each checkpoint stores `record`."""
-        folder, engine, ranks = self.folder, parts.engine, self.mesh.ranks
-        stored = replace(resolved, out=folder.path, stop_after=None)
-        settings = redact(stored_settings(stored))
-        record = {"identity": self._identity, "settings": settings, **record}
-        same_size = self.pinned.get("batch_size", resolved.batch_size) == resolved.batch_size
-        pinned = {"decay_steps": resolved.optim.decay_steps, "batch_size": resolved.batch_size if same_size else None}
-        evaluation = Evaluation(parts.valid, parts.test, parts.benchmarks, resolved.eval, resolved.seed)
-        alone = self.mesh.layout == Layout()
-        marks = OutOfMemoryMarks(parts.micro_batch_size, parts.shrink)
-        everything = {
-            **parts.callbacks,
-            **(reporters(resolved.log, resolved.wandb, resolved.profile, settings) if ranks.first else {}),
-            **({} if alone else {"out of memory": marks}),
-            **_named(callbacks),
-            "recording": Recording(),
-            "guard": Guard(resolved.guard),
-            "evaluation": evaluation,
-        }
-        basis = f"{parts.valid_identity} {resolved.eval.max_examples}"
-
-        def described() -> dict[str, Any]:
-            parts.before_save()
-            return {**record, "pinned": pinned | parts.pinned(), "finished_early": self.state.finished_early}
-
-        saving = Saving(folder, resolved.save, described, _best(resolved), basis)
-        trainer = Trainer(
-            engine, parts.source, self.state, everything, saving, folder.path, self.stop_request, resolved.stop_after
-        )
-
-        def shrink() -> bool:
-            if size := parts.shrink():
-                trainer.event("retry", f"Out of memory. Trying again with {size}.")
-            return size is not None
-
-        def finish() -> None:
-            evaluation.validate(self.state)  # still to do, if a resume has moved the run's end back to this step
-            result = saving.load_result()
-            # The first rank exports alone, and a large model takes longer than the others would wait for it.
-            if ranks.size > 1:
-                evaluation.test(self.state)
-            if ranks.first and parts.export:
-                with self.timers("save"):
-                    parts.export(result)
-            if ranks.size == 1:
-                evaluation.test(self.state)
-            folder.mark(finished=self.state.step, exported=result.step if result.step != self.state.step else None)
-
-        engine.shrink = shrink if alone else marks.mark_and_raise
-        seed_everything(derive_seed(resolved.seed, "training", self.mesh.stream, self.state.step), engine.device)
-        if folder.checkpoint:
-            with self.timers("setup/resume"):
-                trainer.load_state_dict(folder.checkpoint.read(room_for=trainer.room_for))
-        folder.claim()
-        folder.mark(task=resolved.task)
-        parts.begin()
-        with ExitStack() as logs, fallbacks.afresh():  # the probes of the set-up also run fast paths
-            if ranks.first:
-                text = yaml.safe_dump(repeatable_settings(stored), sort_keys=False, allow_unicode=True)
-                write_atomically(folder.path / "config.yaml", text)
-                logs.enter_context(run_log(folder.path, settings, resolved.log.level))
-            outcome = trainer.run(
-                ranks.decide(lambda: self._opening_events(settings, engine)), evaluation.begin, finish
-            )
-        if outcome == "stopped" and self.stop_request.signal is not None:
-            # The program was asked to end, and not only this run.
-            raise (
-                KeyboardInterrupt
-                if self.stop_request.signal == signal.SIGINT
-                else SystemExit(128 + self.stop_request.signal)
-            )
-
-    def _opening_events(self, settings: dict[str, Any], engine: Engine) -> list[tuple[str, str]]:
-        """The kind and message of each event that this start begins with."""
-        folder, events = self.folder, []
-        for step, damage in folder.damaged.items():
-            path, aside = folder.store.path(step), folder.store.set_aside(step)
-            events.append(("damaged_checkpoint", f"{path} is damaged ({damage}), and was set aside as {aside.name}."))
-        hardware = f"{engine.device} in {str(engine.dtype).removeprefix('torch.')}"
-        if self.mesh.layout != Layout():
-            hardware += f", with {self.mesh.layout}"
-        if not self.earlier:
-            trained = sum(engine.parameter_count(name, trained_only=True) for name in engine.models)
-            return [("start", f"Training {trained:,} parameters on {hardware}. The run's folder is {folder.path}.")]
-        changed = differences(self.earlier["settings"], settings, self.options)
-        if lr := changed.pop("optim.lr", None):
-            events.append(("lr_change", f"The learning rate changes from {lr[0]:g} to {lr[1]:g}."))
-        resuming = f"Resuming {folder.path} after step {self.state.step}, on {hardware}."
-        return [*events, ("resume", resuming + _told(changed))]
+        settings = redact(stored_settings(self.options))
+        changes = changed_flags(self.earlier["settings"], settings, self.options)
+        changes.pop("model", None)  # The weights are known to be the same, whatever they are called now.
+        # None stands for a default, and the run has stored the value that this default came to.
+        changes = {flag: change for flag, change in changes.items() if change.new is not None}
+        if changes:
+            described = " ".join(describe_changes(changes))
+            logger.warning("The run had other settings. %s To train with these, name a new --out.", described)
 
     def result(self) -> Result:
-        latest = {key: value for row in jsonl.read(self.folder.path / METRICS) for key, value in row.items()}
-        return Result(self.folder.path, self.state.step, self.state.finished, latest, best_step=self.folder.best_step)
+        latest_metrics: dict[str, Any] = {}
+        for row in jsonl.read(self.folder.path / METRICS):
+            latest_metrics.update(row)
+        return Result(
+            folder=self.folder.path,
+            step=self.state.step,
+            finished=self.state.finished,
+            metrics=latest_metrics,
+            best_step=self.folder.best_step,
+        )
 
 
 @contextmanager
 def open_run(options: RunOptions, mesh: Mesh) -> Iterator[Run]:
     """Open the run in `options.out`, or a new one. An existing folder is locked until the context ends."""
-    path = Path(options.out or mesh.ranks.decide(lambda: _new_folder(options.task))).expanduser()
-    require(printable(str(path)) == str(path), f"--out {path} is not valid text, or has control characters.")
-    path = path.absolute()  # a reward function may change the working directory
-    with console_log(options.log.level if mesh.ranks.first else "error"), RunFolder(path, mesh.ranks) as folder:
+    path = _run_path(options, mesh)
+    log_level = options.log.level if mesh.ranks.first else "error"
+    with console_log(log_level), RunFolder(path, mesh.ranks) as folder:
         folder.open()
         device = choose_device(options.device)
         use_expandable_segments(device)
-        earlier = mesh.ranks.decide(lambda: earlier_notices(path)) if folder.checkpoint else []
-        with notices.scope(earlier), deterministic(options.deterministic, device):
+        notices_given = []
+        if folder.checkpoint:
+            notices_given = mesh.ranks.decide(partial(earlier_notices, path))
+        with notices.scope(notices_given), deterministic(options.deterministic, device):
             yield Run(options, folder, mesh)
+
+
+def _run_path(options: RunOptions, mesh: Mesh) -> Path:
+    """Return the run's folder. The path is absolute, because a reward function may change the working directory."""
+    out = options.out or mesh.ranks.decide(partial(_unused_folder, options.task))
+    path = Path(out).expanduser()
+    require(printable(str(path)) == str(path), f"--out {path} is not valid text, or has control characters.")
+    return path.absolute()
+
+
+def _unused_folder(task: str) -> Path:
+    """Return runs/TASK-TIMESTAMP. If another run has taken that name within this second, wait for the next second."""
+    while True:
+        timestamp = time.strftime("%Y%m%d-%H%M%S")
+        path = Path("runs") / f"{task}-{timestamp}"
+        if not path.exists():
+            return path
+        time.sleep(0.2)
 
 
 def require_validation(options: RunOptions, *, given: bool) -> None:
     """Refuse the flags that choose the best checkpoint, unless validation data is `given`."""
-    flags = {"eval.patience": options.eval.patience, "export.best": options.export.best, "save.best": options.save.best}
-    for flag, value in flags.items():
-        require(given or not value, f"--{flag} needs validation data.")
-
-
-def _told(changed: Mapping[str, tuple[Any, Any]]) -> str:
-    return "".join(f" --{flag} was {old}, and is now {new}." for flag, (old, new) in changed.items())
-
-
-def _best(options: RunOptions) -> Best:
-    patience, exported = options.eval.patience, options.export.best
-    return Best(options.save.best, options.save.best_mode, bool(patience) if exported is None else exported, patience)
-
-
-def _limits(settings: Mapping[str, Any]) -> list[int | None]:
-    """The stored settings that end a run. One that finished early goes on only if they have changed."""
-    return [settings["steps"], settings["epochs"], settings["eval"]["patience"]]
-
-
-def _new_folder(task: str) -> Path:
-    while (path := Path("runs") / f"{task}-{time.strftime('%Y%m%d-%H%M%S')}").exists():
-        time.sleep(0.2)
-    return path
-
-
-def _named(callbacks: Sequence[Callback]) -> dict[str, Callback]:
-    """Users' callbacks find their saved state by class name, and by order among those of one class."""
-    named: dict[str, Callback] = {}
-    for callback in callbacks:
-        require(isinstance(callback, Callback), f"{callback!r} is not an instance of treadle.Callback.")
-        name = f"{USER}{type(callback).__name__}/"
-        named[f"{name}{sum(key.startswith(name) for key in named)}"] = callback
-    return named
+    if given:
+        return
+    require(not options.eval.patience, "--eval.patience needs validation data.")
+    require(not options.export.best, "--export.best needs validation data.")
+    require(not options.save.best, "--save.best needs validation data.")

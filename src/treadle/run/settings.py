@@ -1,82 +1,198 @@
-"""Options as plain data, for config.yaml and for telling what a resume has changed."""
+"""Turns options into *settings*: plain data that config.yaml and checkpoints store, and that a resume compares."""
 
 import inspect
 from collections.abc import Mapping
-from dataclasses import MISSING, fields, is_dataclass
+from dataclasses import MISSING, dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
 from treadle.flags import Effects, declared_flags
+from treadle.report import jsonl
 from treadle.report.secrets import redact
 from treadle.tasks.options import RunOptions
 
+# `update_settings` leaves out each flag that begins with one of these.
+_IGNORED_FOR_UPDATES = (
+    # These say where, how fast and for how long a run goes.
+    "out",
+    "steps",
+    "epochs",
+    "stop_after",
+    "optim.decay_steps",
+    "device",
+    "compile",
+    "micro_batch_tokens",
+    "activation_checkpointing",
+    "offload",
+    "parallel.",
+    "sync.",
+    "rollout.backend",
+    "rollout.url",
+    "rollout.server_",
+    "rollout.max_gap",
+    "rollout.workers",
+    "rollout.ray_",
+    "rollout.cache_gb",
+    "rollout.agent_host",
+    "rollout.tool_timeout",
+    "rollout.reward_timeout",
+    # These say what a run saves, checks and reports.
+    "save.",
+    "eval.",
+    "export.",
+    "guard.",
+    "log.",
+    "wandb.",
+    "profile.",
+    # These name inputs, which the run's identity describes by their content.
+    "model",
+    "revision",
+    "tokenizer",
+    "data.",
+)
+
+
+@dataclass(frozen=True)
+class Change:
+    """The value that a flag had when the run last started, and the value that it has now."""
+
+    old: Any
+    new: Any
+
 
 def stored_settings(options: Any) -> dict[str, Any]:
-    """Local paths become absolute, so that config.yaml works from any folder. Python objects are only described."""
-    return {f.name: _plain(getattr(options, f.name), f.metadata.get("effects", Effects())) for f in fields(options)}
+    """Return a dataclass of options as nested dicts of plain values.
+
+    Local paths become absolute, so that config.yaml works from any folder. A Python object is only described.
+    """
+    settings = {}
+    for field in fields(options):
+        effects = field.metadata.get("effects", Effects())
+        settings[field.name] = _plain(getattr(options, field.name), effects)
+    return settings
 
 
-def default_settings(kind: type[RunOptions]) -> dict[str, Any]:
-    """Each of a task's flags, with its default as `stored_settings` would give it."""
-    flags: dict[str, Any] = {}
-    for each in fields(kind):
-        default = each.default if each.default_factory is MISSING else each.default_factory()
+def default_settings(options_class: type[RunOptions]) -> dict[str, Any]:
+    """Return the default of each of a task's flags, by its dotted name, in the form that `stored_settings` gives."""
+    defaults: dict[str, Any] = {}
+    for field in fields(options_class):
+        default = field.default if field.default_factory is MISSING else field.default_factory()
         if is_dataclass(default):
-            flags |= {f"{each.name}.{key}": value for key, value in stored_settings(default).items()}
-        elif isinstance(each.type, type) and is_dataclass(each.type):  # a group that has no valid default
-            flags |= {f"{each.name}.{inner.name}": inner.default for inner in fields(each.type)}
+            for name, value in stored_settings(default).items():
+                defaults[f"{field.name}.{name}"] = value
         else:
-            flags[each.name] = _plain(default, Effects())
-    return flags
+            defaults[field.name] = _plain(default, Effects())
+    return defaults
 
 
 def repeatable_settings(options: RunOptions) -> dict[str, Any]:
-    """For config.yaml: without secrets, but with the text that the model reads as it was given."""
+    """Return the settings for config.yaml, with their secrets masked.
+
+    Text that the model reads, such as a system prompt, keeps whatever merely looks like a secret. Otherwise a run from
+    that config.yaml would train on other text.
+    """
     given = stored_settings(options)
     masked = redact(given)
-    for name in (name for name, effects in declared_flags(options) if effects.prose):
-        group, _, key = name.rpartition(".")
-        (masked[group] if group else masked)[key] = redact((given[group] if group else given)[key], guess=False)
+    for flag, effects in declared_flags(options):
+        if effects.prose:
+            key = _last_part(flag)
+            text = _group_of(flag, given)[key]
+            _group_of(flag, masked)[key] = redact(text, guess=False)
     return masked
 
 
+def update_settings(options: RunOptions) -> dict[str, Any]:
+    """Return the settings that affect the updates of the weights, by their dotted names."""
+    settings = jsonl.flatten(stored_settings(options), ".")
+    affecting = {flag: value for flag, value in settings.items() if not flag.startswith(_IGNORED_FOR_UPDATES)}
+    # Stored journals are found by a checksum of these settings, in which this flag's default counts as false.
+    affecting["deterministic"] = bool(options.deterministic)
+    return affecting
+
+
+def changed_flags(before: dict[str, Any], now: dict[str, Any], options: RunOptions) -> dict[str, Change]:
+    """Compare two results of `stored_settings` for options of this class, and return each flag that has changed."""
+    changes = {}
+    for flag, effects in declared_flags(options):
+        key = _last_part(flag)
+        old_group = _group_of(flag, before)
+        if effects.per_start or key not in old_group:
+            continue
+        old = old_group[key]
+        new = _group_of(flag, now)[key]
+        if old != new:
+            changes[flag] = Change(old=old, new=new)
+    return changes
+
+
+def describe_changes(changes: Mapping[str, Change]) -> list[str]:
+    """Return a sentence for each changed flag."""
+    return [f"--{flag} was {change.old}, and is now {change.new}." for flag, change in changes.items()]
+
+
+def _last_part(flag: str) -> str:
+    return flag.rpartition(".")[2]
+
+
+def _group_of(flag: str, settings: dict[str, Any]) -> dict[str, Any]:
+    """Return the dict that holds this flag: `settings["optim"]` for `optim.lr`, and `settings` itself for `seed`."""
+    group, _, _ = flag.rpartition(".")
+    if not group:
+        return settings
+    return settings.get(group, {})
+
+
 def _plain(value: Any, effects: Effects) -> Any:
-    match value:
-        case str() | Path():
-            return _absolute_if_local(str(value)) if effects.holds and value not in effects.names else str(value)
-        case None | bool() | int() | float():
-            return value
-        case _ if is_dataclass(value) and not callable(value):
-            return stored_settings(value)
-        case list() | tuple() if effects.holds != "data" or all(isinstance(item, str | Path) for item in value):
-            return [_plain(item, effects) for item in value]
-        case Mapping() if effects.holds == "data" and all(isinstance(each, int | float) for each in value.values()):
-            return {_plain(source, effects): weight for source, weight in value.items()}
-        case Mapping():
-            inner = Effects() if effects.holds == "path" else effects
-            return {_plain(key, Effects()): _plain(item, inner) for key, item in value.items()}
-        case type():
-            return f"<class {value.__name__} from Python>"
-        case _ if inspect.isfunction(value):
-            return f"{value.__code__.co_filename}:{value.__name__}"
+    """Return an option's value as data that JSON and YAML can hold. `effects` says whether it may name local files."""
+    if isinstance(value, str | Path):
+        may_be_path = effects.holds and value not in effects.names
+        return _absolute_if_local(str(value)) if may_be_path else str(value)
+    if value is None or isinstance(value, bool | int | float):
+        return value
+    if is_dataclass(value) and not callable(value):
+        return stored_settings(value)
+    if isinstance(value, list | tuple) and not _is_list_of_rows(value, effects):
+        return [_plain(item, effects) for item in value]
+    if isinstance(value, Mapping):
+        return _plain_mapping(value, effects)
+    if isinstance(value, type):
+        return f"<class {value.__name__} from Python>"
+    if inspect.isfunction(value):
+        return f"{value.__code__.co_filename}:{value.__name__}"
     return f"<{type(value).__name__} from Python>"
 
 
-def differences(before: dict[str, Any], now: dict[str, Any], options: RunOptions) -> dict[str, tuple[Any, Any]]:
-    """Each flag that differs between two stored settings of such options, with its old and new value."""
-    changed = {}
-    for name, effects in declared_flags(options):
-        group, _, key = name.rpartition(".")
-        old, new = (each.get(group, {}) if group else each for each in (before, now))
-        if key in old and old[key] != new[key] and not effects.per_start:
-            changed[name] = (old[key], new[key])
-    return changed
+def _is_list_of_rows(items: list[Any] | tuple[Any, ...], effects: Effects) -> bool:
+    """Return whether the items are data that was passed from Python, and not the names of data sources."""
+    return effects.holds == "data" and not all(isinstance(item, str | Path) for item in items)
+
+
+def _plain_mapping(mapping: Mapping[Any, Any], effects: Effects) -> dict[Any, Any]:
+    is_source_weights = effects.holds == "data" and all(isinstance(value, int | float) for value in mapping.values())
+    if is_source_weights:
+        return {_plain(source, effects): weight for source, weight in mapping.items()}
+    # A mapping in place of a path is a model's config, and none of its values is a path.
+    value_effects = Effects() if effects.holds == "path" else effects
+    return {_plain(key, Effects()): _plain(value, value_effects) for key, value in mapping.items()}
 
 
 def _absolute_if_local(text: str) -> str:
-    file = text.rpartition(".py:")[0] + ".py" if ".py:" in text else text
+    """Return the text as an absolute path if it is a local path, a glob or FILE.py:NAME, and otherwise unchanged."""
+    file = text
+    if ".py:" in text:
+        stem, _, _ = text.rpartition(".py:")
+        file = f"{stem}.py"
+    if text and _exists_locally(file):
+        return str(Path(text).absolute())
+    return text
+
+
+def _exists_locally(path_or_glob: str) -> bool:
     try:
-        local = Path(file).exists() or ("*" in file and not Path(file).is_absolute() and any(Path().glob(file)))
-    except (OSError, ValueError):  # such as a whole chat template
-        return text
-    return str(Path(text).absolute()) if text and local else text
+        path = Path(path_or_glob)
+        if path.exists():
+            return True
+        is_relative_glob = "*" in path_or_glob and not path.is_absolute()
+        return is_relative_glob and any(Path().glob(path_or_glob))
+    except (OSError, ValueError):  # The text cannot be a path at all. It may be a whole chat template.
+        return False

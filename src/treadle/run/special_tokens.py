@@ -1,42 +1,68 @@
-"""Which of the data's special tokens the model may never have learned, so that LoRA trains their rows too."""
+"""Finds the data's special tokens that the model may never have learned, so that LoRA trains their embeddings too."""
 
 import logging
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from treadle.data.corpus import Corpus
-from treadle.model.backbone import Model
 from treadle.model.loading.source import ModelSource, own_tokenizer
 from treadle.model.loading.vocabulary import trained_rows
 from treadle.tasks.options import LanguageOptions
 
 logger = logging.getLogger(__name__)
 
-_SAMPLE = 1 << 24  # tokens that are read of each source
-_SHOWN = 8
+_TOKENS_SEARCHED = 1 << 24  # Only this many tokens are read from the start of each data source.
+_TOKENS_SHOWN = 8
 
 
-def with_special_tokens(source: ModelSource, options: LanguageOptions, tokenizer: Any, corpus: Corpus) -> ModelSource:
-    """The source, with the special tokens of the training data noted for `build_model`."""
-    if not options.lora.rank or corpus.kind == "prompt":  # RL cannot teach a token that is never sampled
+def with_special_tokens(
+    source: ModelSource, options: LanguageOptions, tokenizer: PreTrainedTokenizerBase, corpus: Corpus
+) -> ModelSource:
+    """Return the source with a note of the special tokens in the training data, which `build_model` reads."""
+    if not options.lora.rank:  # Without LoRA, every embedding trains anyway.
         return source
-    added = tokenizer.added_tokens_decoder
-    used = {int(each) for data in corpus.train for each in np.intersect1d(data.table.tokens[:_SAMPLE], list(added))}
-    if corpus.kind == "text" and tokenizer.eos_token_id in added:
-        used.add(tokenizer.eos_token_id)
-    own = own_tokenizer(source) if options.tokenizer or options.data.template else None
+    if corpus.kind == "prompt":  # RL cannot teach a token that the model never samples.
+        return source
+    used = _added_tokens_in(corpus, tokenizer)
     new = set()
-    if own is not None and not own.chat_template and tokenizer.chat_template:  # a base model becomes a chat model
-        new = {each for each in used if added[each].special} - {own.bos_token_id, own.eos_token_id}
-    return replace(source, tokens=replace(source.tokens, new=tuple(sorted(new)), used=tuple(sorted(used - new))))
+    if options.tokenizer or options.data.template:
+        new = _new_chat_tokens(used, source, tokenizer)
+    tokens = replace(source.tokens, new=tuple(sorted(new)), used=tuple(sorted(used - new)))
+    return replace(source, tokens=tokens)
 
 
-def announce_rows(model: Model, tokenizer: Any) -> None:
-    if ids := trained_rows(model):
-        more = f" and {len(ids) - _SHOWN} more" if len(ids) > _SHOWN else ""
-        logger.info(
-            "The model has not learned the tokens %s%s, so their embedding rows train too, and go into the adapter.",
-            *(", ".join(tokenizer.convert_ids_to_tokens(ids[:_SHOWN])), more),
-        )
+def _added_tokens_in(corpus: Corpus, tokenizer: PreTrainedTokenizerBase) -> set[int]:
+    """Return the ids of the tokenizer's added tokens that occur in the training data."""
+    added_ids = list(tokenizer.added_tokens_decoder)
+    used: set[int] = set()
+    for data_source in corpus.train:
+        found = np.intersect1d(data_source.table.tokens[:_TOKENS_SEARCHED], added_ids)
+        used.update(int(token) for token in found)
+    if corpus.kind == "text" and tokenizer.eos_token_id in added_ids:
+        used.add(tokenizer.eos_token_id)
+    return used
+
+
+def _new_chat_tokens(used: set[int], source: ModelSource, tokenizer: PreTrainedTokenizerBase) -> set[int]:
+    """If the run gives a base model its first chat template, return the `used` special tokens that are new to it."""
+    original = own_tokenizer(source)
+    if original is None or original.chat_template or not tokenizer.chat_template:
+        return set()
+    added_tokens = tokenizer.added_tokens_decoder
+    special = {token for token in used if added_tokens[token].special}
+    return special - {original.bos_token_id, original.eos_token_id}
+
+
+def announce_trained_rows(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
+    """Tell the user which tokens have embedding rows that train beside the LoRA adapters, if any have."""
+    ids = trained_rows(model)
+    if not ids:
+        return
+    listed = ", ".join(tokenizer.convert_ids_to_tokens(ids[:_TOKENS_SHOWN]))
+    if len(ids) > _TOKENS_SHOWN:
+        listed += f" and {len(ids) - _TOKENS_SHOWN} more"
+    logger.info(
+        "The model has not learned the tokens %s, so their embedding rows train too, and go into the adapter.", listed
+    )

@@ -1,1 +1,1 @@
-"""`treadle.fit`: the same loop for users' own modules, data sets and losses."""
+"""Implements `treadle.fit`, which runs the same loop on a user's own module, data set and loss."""

@@ -1,7 +1,6 @@
-"""Users' own data sets, map-style or iterable, behind a cursor that can be saved."""
+"""Wraps a user's data set, which may be map-style or iterable, so that the rest of `fit` can treat both alike."""
 
-import hashlib
-import json
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from itertools import islice
 from typing import Any
@@ -11,132 +10,92 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
-from treadle.checkpoint.encoding import encode
-from treadle.data.loader.order import permuted
 from treadle.data.readers.frames import frame_rows, is_frame
-from treadle.distributed.ranks import Ranks
-from treadle.engine.randomness import RandomState, seeded
-from treadle.errors import InputError, require
-from treadle.loop.state import Batch
+from treadle.engine.randomness import seeded
+from treadle.errors import require
+from treadle.run.modules.digests import digest, digest_examples
 from treadle.seeds import derive_seed
 
 _CPU = torch.device("cpu")
-_PROBED = 64  # examples that stand for a data set in the run's identity
+_EXAMPLES_PER_DIGEST = 64
 
 
 class UserData:
-    """A data set, or a function that makes one. A generator function is called again for each pass."""
+    """A user's data set. `given` may also be a function that makes one; a generator function is called for each pass.
+
+    `size` is the number of examples in a map-style data set, and None for an iterable one.
+    """
 
     def __init__(self, given: Any, seed: int) -> None:
-        self._factory: Callable[[], Any] | None = given if callable(given) and not isinstance(given, Sized) else None
-        with seeded(derive_seed(seed, "data"), _CPU):
-            self.items = self._factory() if self._factory else given
-        if is_frame(self.items):
-            self.items = frame_rows(self.items)
-        require(not isinstance(self.items, DataLoader), "Pass the data set and its collate function, not a DataLoader.")
-        indexed = hasattr(self.items, "__getitem__") and not isinstance(self.items, IterableDataset | str | Mapping)
-        self.size = len(self.items) if indexed and isinstance(self.items, Sized) else None
+        self._factory: Callable[[], Any] | None = None
+        items = given
+        if callable(given) and not isinstance(given, Sized):
+            self._factory = given
+            with seeded(derive_seed(seed, "data"), _CPU):
+                items = given()
+        if is_frame(items):
+            items = frame_rows(items)
+        require(not isinstance(items, DataLoader), "Pass the data set and its collate function, not a DataLoader.")
         require(
-            self.size is not None or (isinstance(self.items, Iterable) and not isinstance(self.items, str | Mapping)),
-            f"A {type(self.items).__name__} is not a data set. Pass a sequence or an iterable of examples.",
+            _is_map_style(items) or _is_iterable_style(items),
+            f"A {type(items).__name__} is not a data set. Pass a sequence or an iterable of examples.",
         )
-        require(
-            self._factory or not isinstance(self.items, Iterator),
-            "An iterator can be read only once. Pass the function that makes it, or an iterable.",
-        )
+        if isinstance(items, Iterator):
+            require(
+                self._factory, "An iterator can be read only once. Pass the function that makes it, or an iterable."
+            )
+        self.items: Any = items
+        self.size = len(self.items) if _is_map_style(items) else None
         require(self.size != 0, "The data set is empty.")
 
     def __iter__(self) -> Iterator[Any]:
         if self.size is not None:
             return (self.items[index] for index in range(self.size))
-        return self._factory() if self._factory and isinstance(self.items, Iterator) else iter(self.items)
+        if self._factory and isinstance(self.items, Iterator):
+            return self._factory()
+        return iter(self.items)
 
     def identity(self) -> str:
-        """Its size and a digest: of all that is in memory, or of some examples unless they vary between readings."""
-        held = self.items.tensors if isinstance(self.items, TensorDataset) else self.items
-        if isinstance(held, list | tuple | Tensor | np.ndarray):
-            parts = "".join(_digest(held[start : start + _PROBED]) for start in range(0, len(held), _PROBED))
-            return f"{self.size} examples ({digest_of({}, parts)})"
+        """Describe the data by its size and a checksum, so that a resume with other data is refused.
 
-        def digest() -> str:
-            with seeded(0, _CPU):
-                places = range(0, self.size, -(-self.size // _PROBED)) if self.size else None
-                some = [self.items[index] for index in places] if places else list(islice(self, _PROBED))
-            return _digest(some)
+        The checksum covers all of a data set that is in memory. Of any other it covers 64 examples, and it is left out
+        if two readings of those differ.
+        """
+        contents = self.items.tensors if isinstance(self.items, TensorDataset) else self.items
+        if isinstance(contents, list | tuple | Tensor | np.ndarray):
+            starts = range(0, len(contents), _EXAMPLES_PER_DIGEST)
+            digests = [digest_examples(contents[start : start + _EXAMPLES_PER_DIGEST]) for start in starts]
+            checksum = digest(text="".join(digests))
+            return f"{self.size} examples ({checksum})"
+        checksum = digest_examples(self._some_examples())
+        if checksum != digest_examples(self._some_examples()):
+            checksum = "varying"
+        size = self.size or "streamed"
+        return f"{size} examples ({checksum})"
 
-        first = digest()
-        return f"{self.size or 'streamed'} examples ({first if first == digest() else 'varying'})"
-
-
-class BatchSource:
-    """The `Source` of `fit`. To find its place in an iterable data set, a resume reads the epoch again."""
-
-    def __init__(self, data: UserData, batch_size: int, seed: int, ranks: Ranks, *, shuffle: bool) -> None:
-        """A batch has every example's id, and only this rank's examples."""
-        self._data, self._batch_size, self._seed, self._ranks, self._shuffle = data, batch_size, seed, ranks, shuffle
-        self._epochs = self._place = 0
-        self._stream: Iterator[Any] | None = None
-        self._ahead: list[Any] = []
-
-    def steps_in(self, epochs: int) -> int | None:
-        return self._data.size and epochs * -(-self._data.size // self._batch_size)
-
-    def next(self) -> Batch:
-        size = self._data.size
-        if size is None:
-            examples, ended = self._read()
-            ids, examples = list(range(self._place, self._place + len(examples))), self._ranks.share_of(examples)
-        else:
-            order = np.arange(self._place, min(self._place + self._batch_size, size))
-            ids = (
-                permuted(order, size, derive_seed(self._seed, "order", self._epochs)) if self._shuffle else order
-            ).tolist()
-            examples = [self._data.items[index] for index in self._ranks.share_of(ids)]
-            ended = self._place + len(ids) == size
-        self._place += len(ids)
-        if ended:
-            self.load_state_dict({"epochs": self._epochs + 1, "place": 0})
-        return Batch(examples, ids, self._epochs)
-
-    def _read(self) -> tuple[list[Any], bool]:
-        # The data set has a random stream of its own, so that reading it again gives the same examples.
-        if self._stream is None:
-            with seeded(derive_seed(self._seed, "order", self._epochs), _CPU):
-                if hasattr(self._data.items, "set_epoch"):
-                    self._data.items.set_epoch(self._epochs)
-                self._stream = islice(self._data, self._place, None)
-                self._random = RandomState(_CPU)
-        with self._random.replayed():
-            self._ahead += islice(self._stream, self._batch_size + 1 - len(self._ahead))  # one more shows the end
-            self._random = RandomState(_CPU)
-        examples, self._ahead = self._ahead[: self._batch_size], self._ahead[self._batch_size :]
-        require(examples, "The data set gave no examples.")
-        return examples, not self._ahead
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"epochs": self._epochs, "place": self._place}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._epochs, self._place = state["epochs"], state["place"]
-        self._stream, self._ahead = None, []
+    def _some_examples(self) -> list[Any]:
+        """Return up to 64 examples: evenly spaced ones of a map-style data set, or the first ones of an iterable."""
+        with seeded(0, _CPU):
+            if self.size is None:
+                return list(islice(self, _EXAMPLES_PER_DIGEST))
+            stride = math.ceil(self.size / _EXAMPLES_PER_DIGEST)
+            return [self.items[index] for index in range(0, self.size, stride)]
 
 
-def named_sets(sets: Any, seed: int) -> dict[str, UserData]:
-    """Validation or test data by name. One set alone has the empty name."""
-    named = sets if isinstance(sets, Mapping) else {} if sets is None else {"": sets}
-    return {name: UserData(each, seed) for name, each in named.items()}
+def _is_map_style(items: object) -> bool:
+    if isinstance(items, IterableDataset | str | Mapping):
+        return False
+    return hasattr(items, "__getitem__") and isinstance(items, Sized)
 
 
-def _digest(examples: Any) -> str:
-    tensors: dict[str, Tensor] = {}
-    try:
-        return digest_of(tensors, json.dumps(encode(examples, tensors)))
-    except InputError:  # objects of the user's own classes
-        return "opaque"
+def _is_iterable_style(items: object) -> bool:
+    return isinstance(items, Iterable) and not isinstance(items, str | Mapping)
 
 
-def digest_of(tensors: Mapping[str, Tensor], text: str = "") -> str:
-    total = hashlib.sha256(text.encode())
-    for tensor in tensors.values():
-        total.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
-    return total.hexdigest()[:16]
+def named_sets(given: Any, seed: int) -> dict[str, UserData]:
+    """Return the `valid` or `test` argument of `fit` as data sets by name. A single set gets the empty name."""
+    if given is None:
+        return {}
+    if isinstance(given, Mapping):
+        return {name: UserData(data, seed) for name, data in given.items()}
+    return {"": UserData(given, seed)}

@@ -1,10 +1,10 @@
-"""A user's hooks as the engine's split and forward step, and as evaluators."""
+"""Adapts the functions that a user passes to `fit` to what the engine calls: a split and a forward step."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,98 +12,171 @@ from torch import Tensor, nn
 from treadle.distributed.ranks import Ranks
 from treadle.engine.engine import Engine
 from treadle.engine.output import Output
-from treadle.errors import require
+from treadle.errors import InputError
 from treadle.internals.torch import tree_map
 from treadle.run.modules.datasets import UserData
 from treadle.tasks.options import Fit
 
+# The first argument of these two is the user's own module, and the second is what the user's `collate` returns.
 ForwardStep = Callable[[Any, Any], Output | Tensor | tuple[Tensor, Mapping[str, Any]]]
+EvalStep = Callable[[Any, Any], Mapping[str, Any]]
+ReduceMetrics = Callable[[dict[str, Any]], Mapping[str, float]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class UserFunctions:
+    """The functions that were passed to `fit`, whose docstring explains each."""
+
+    forward_step: ForwardStep
+    eval_step: EvalStep | None
+    reduce_metrics: ReduceMetrics | None
+    collate: Callable[[list[Any]], Any]
+    count: Callable[[Any], float]
 
 
 @dataclass(frozen=True)
-class _HeldOut:
+class _EvaluationBatch:
+    """Marks these examples as validation or test data. A training batch is a plain list."""
+
     examples: list[Any]
 
 
-@dataclass
+class MicroBatch(NamedTuple):
+    """The input of one forward pass."""
+
+    collated: Any
+    weight: float  # The mean loss and the metrics of `forward_step` are multiplied by this.
+    eval_examples: int  # If the pass goes through `eval_step`, this is its number of examples. Otherwise it is 0.
+
+
 class Steps:
-    """The functions that were passed to `fit`, and the size of a micro-batch, which falls when memory runs out."""
+    """Splits batches and runs the user's functions on the parts. `micro_batch_size` falls when memory runs out."""
 
-    forward_step: ForwardStep
-    eval_step: Callable[[Any, Any], Mapping[str, Any]] | None
-    reduce_metrics: Callable[[dict[str, Any]], Mapping[str, float]] | None
-    collate: Callable[[list[Any]], Any]
-    count: Callable[[Any], float]
-    size: int
-    device: torch.device
-    ranks: Ranks
+    def __init__(self, functions: UserFunctions, *, micro_batch_size: int, device: torch.device, ranks: Ranks) -> None:
+        self.micro_batch_size = micro_batch_size
+        self._functions = functions
+        self._device = device
+        self._ranks = ranks
 
-    def split(self, batch: list[Any] | _HeldOut) -> list[tuple[Any, float, int]]:
-        """Each micro-batch with its weight. Held-out weights are divided later, by the count of the whole set."""
-        held_out = isinstance(batch, _HeldOut)
-        examples = batch.examples if isinstance(batch, _HeldOut) else batch
-        total = 1 if held_out else sum(self.ranks.gather(sum(map(self.count, examples))))
-        parts = [examples[start : start + self.size] for start in range(0, len(examples), self.size)]
-        weighed = ((part, sum(map(self.count, part))) for part in parts)
-        gathering = held_out and self.eval_step is not None
-        return [
-            (self.collate(part), count and count / total, len(part) * gathering)
-            for part, count in weighed
-            if count or gathering
-        ]
+    def split(self, batch: list[Any] | _EvaluationBatch) -> list[MicroBatch]:
+        """Cut this rank's examples into micro-batches, each weighted by its share of the terms in the mean loss."""
+        total_terms: float
+        if isinstance(batch, _EvaluationBatch):
+            examples = batch.examples
+            total_terms = 1  # `evaluate` divides later, by the number of terms in the whole data set.
+            uses_eval_step = self._functions.eval_step is not None
+        else:
+            examples = batch
+            total_terms = sum(self._ranks.gather(self._count_terms(examples)))
+            uses_eval_step = False
+        micro_batches = []
+        for start in range(0, len(examples), self.micro_batch_size):
+            part = examples[start : start + self.micro_batch_size]
+            terms = self._count_terms(part)
+            if uses_eval_step:
+                micro_batches.append(MicroBatch(self._functions.collate(part), weight=0.0, eval_examples=len(part)))
+            elif terms:
+                weight = terms / total_terms
+                micro_batches.append(MicroBatch(self._functions.collate(part), weight=weight, eval_examples=0))
+        return micro_batches
 
-    def forward(self, model: nn.Module, micro_batch: tuple[Any, float, int]) -> Output:
-        batch, weight, gathered = micro_batch
-        batch = tree_map(lambda leaf: leaf.to(self.device) if hasattr(leaf, "to") else leaf, batch)
-        if gathered and self.eval_step:
-            return Output(
-                outputs={name: _per_example(value, gathered) for name, value in self.eval_step(model, batch).items()}
-            )
-        output = Output.of(self.forward_step(model, batch))
-        require(output.loss is not None, "The forward step returned no loss.")
-        loss, aux_loss = (None if each is None else each * weight for each in (output.loss, output.aux_loss))
-        return Output(loss, {name: value * weight for name, value in output.metrics.items()}, aux_loss)
+    def _count_terms(self, examples: list[Any]) -> float:
+        """Return how many terms these examples add to the mean loss."""
+        return sum(self._functions.count(example) for example in examples)
+
+    def forward(self, model: nn.Module, micro_batch: MicroBatch) -> Output:
+        """Return the micro-batch's share of the loss and the metrics, or what `eval_step` gives for each example."""
+        batch = tree_map(self._to_device, micro_batch.collated)
+        eval_step = self._functions.eval_step
+        if micro_batch.eval_examples and eval_step:
+            values = eval_step(model, batch)
+            outputs = {name: _per_example(value, micro_batch.eval_examples) for name, value in values.items()}
+            return Output(outputs=outputs)
+        output = Output.of(self._functions.forward_step(model, batch))
+        if output.loss is None:
+            raise InputError("The forward step returned no loss.")
+        weight = micro_batch.weight
+        loss = output.loss * weight
+        aux_loss = None if output.aux_loss is None else output.aux_loss * weight
+        metrics = {name: value * weight for name, value in output.metrics.items()}
+        return Output(loss=loss, metrics=metrics, aux_loss=aux_loss)
+
+    def _to_device(self, value: Any) -> Any:
+        if hasattr(value, "to"):
+            return value.to(self._device)
+        return value
 
     def shrink(self) -> str | None:
-        if self.size == 1:
+        """Halve the micro-batch, and describe its new size. Return None if it is a single example already."""
+        if self.micro_batch_size == 1:
             return None
-        self.size //= 2
-        return f"micro-batches of {self.size}"
+        self.micro_batch_size //= 2
+        return f"micro-batches of {self.micro_batch_size}"
 
     def evaluate(
         self, engine: Engine, options: Fit, check_stop: Callable[[], None], data: UserData
     ) -> dict[str, float]:
+        """Return the metrics of the model on one validation or test set. Every rank must call this."""
+        example_count = 0
+        term_count = 0.0
         sums: dict[str, float] = defaultdict(float)
-        outputs = defaultdict(list)
-        seen, weight, rest = 0, 0.0, islice(data, options.eval.max_examples)
-        while examples := list(islice(rest, options.batch_size)):
-            self.ranks.each(check_stop)
-            totals = engine.run(_HeldOut(self.ranks.share_of(examples)), forward_only=True)
-            seen, weight = seen + len(examples), weight + sum(map(self.count, examples))
+        outputs = []
+        for examples in _batches(data, options.batch_size, max_examples=options.eval.max_examples):
+            self._ranks.each(check_stop)
+            totals = engine.run(_EvaluationBatch(self._ranks.share_of(examples)), forward_only=True)
+            example_count += len(examples)
+            term_count += self._count_terms(examples)
             for name, value in {"loss": totals.loss, **totals.metrics}.items():
                 sums[name] += value
-            for name, value in (pair for output in totals.outputs for pair in output.items()):
-                outputs[name].append(value)
-        if not self.eval_step:
-            return {"examples": seen} | {name: total / weight for name, total in sums.items() if weight}
-        gathered = {name: _joined(parts) for name, parts in outputs.items()}
-        reduce = self.reduce_metrics or _means
-        return {"examples": seen} | {name: float(value) for name, value in reduce(gathered).items()}
+            outputs.extend(totals.outputs)
+        metrics: dict[str, float] = {"examples": example_count}
+        if self._functions.eval_step:
+            metrics.update(self._reduce(outputs))
+        elif term_count:
+            metrics.update({name: total / term_count for name, total in sums.items()})
+        return metrics
+
+    def _reduce(self, outputs: list[dict[str, Any]]) -> dict[str, float]:
+        """Join what `eval_step` gave for all the micro-batches of a data set, and reduce it to metrics."""
+        parts_by_name = defaultdict(list)
+        for output in outputs:
+            for name, values in output.items():
+                parts_by_name[name].append(values)
+        gathered = {name: _concatenate(parts) for name, parts in parts_by_name.items()}
+        reduce_metrics = self._functions.reduce_metrics or _means
+        return {name: float(value) for name, value in reduce_metrics(gathered).items()}
+
+
+def _batches(data: UserData, batch_size: int, *, max_examples: int | None) -> Iterator[list[Any]]:
+    remaining = islice(data, max_examples)
+    while examples := list(islice(remaining, batch_size)):
+        yield examples
 
 
 def _means(gathered: dict[str, Any]) -> Mapping[str, float]:
     return {name: torch.as_tensor(values).double().mean().item() for name, values in gathered.items()}
 
 
-def _per_example(value: Any, examples: int) -> Tensor | list[Any]:
-    """One number stands for each example of its micro-batch, so that a mean over the set is the right one."""
+def _per_example(value: Any, example_count: int) -> Tensor | list[Any]:
+    """Return a value of `eval_step` with an entry for each example.
+
+    A single number is repeated for each example of its micro-batch, so that a mean over the data set is the right one.
+    """
     if isinstance(value, list | tuple):
         return list(value)
     tensor = torch.as_tensor(value).detach().cpu()
-    return tensor.expand(examples) if tensor.ndim == 0 else tensor
+    if tensor.ndim == 0:
+        return tensor.expand(example_count)
+    return tensor
 
 
-def _joined(parts: list[Any]) -> Any:
-    if isinstance(parts[0], Tensor) and len({part.shape[1:] for part in parts}) == 1:
-        return torch.cat(parts)
-    return [item for part in parts for item in part]
+def _concatenate(parts: list[Any]) -> Tensor | list[Any]:
+    """Join the micro-batches' values: into one tensor if their shapes allow it, and otherwise into a list."""
+    if isinstance(parts[0], Tensor):
+        example_shapes = {part.shape[1:] for part in parts}
+        if len(example_shapes) == 1:
+            return torch.cat(parts)
+    items = []
+    for part in parts:
+        items.extend(part)
+    return items
