@@ -19,7 +19,7 @@ from safetensors.torch import load_file
 import treadle
 from treadle import SFT, InputError
 from treadle.cli.main import main
-from treadle.model.loading import streaming
+from treadle.model.weights import tensor_files
 
 import runs
 import tiny
@@ -49,7 +49,7 @@ def test_a_run_its_adapter_and_a_model_folder_give_the_same_model(run, tmp_path,
     for source in (run / "adapter", tmp_path / "of run"):
         folder = treadle.export(source, tmp_path / f"of {source.name}")
         torch.testing.assert_close(load_file(folder / "model.safetensors"), weights)
-    monkeypatch.setattr(streaming, "_FILE_BYTES", 30_000)
+    monkeypatch.setattr(tensor_files, "_FILE_BYTES", 30_000)
     files = sorted(treadle.export(run, tmp_path / "own", dtype="auto").glob("model-*.safetensors"))
     found = {name: weight for file in files for name, weight in load_file(file).items()}
     assert len(files) > 1 and all(found[name].equal(weight.bfloat16()) for name, weight in weights.items())

@@ -14,12 +14,12 @@ from treadle import fallbacks, notices
 from treadle.errors import TreadleError
 from treadle.inference.native import cuda
 from treadle.inference.native.cuda import plan
-from treadle.inference.native.cuda.weights import SamplingCopy
 from treadle.inference.native.draw import _cut
 from treadle.inference.native.sampler import NativeSampler
 from treadle.inference.native.scheduler import Scheduler
 from treadle.inference.native.sequences import Decoding, TokenWriter
 from treadle.inference.sampler import Request, Sampling
+from treadle.inference.sampling.runners.cuda.weights import SamplingCopy
 from treadle.inference.text import Decoder
 
 import decoding

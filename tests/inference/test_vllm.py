@@ -13,14 +13,14 @@ from safetensors.torch import load_file
 
 import treadle
 from treadle.errors import InputError, TreadleError
-from treadle.inference.native.sampler import NativeSampler
 from treadle.inference.options import ServerOptions, SyncOptions
 from treadle.inference.sampler import Request, Sampling
+from treadle.inference.sampling.sampler import Sampler
 from treadle.inference.servers.vllm import VllmServer
 from treadle.inference.service import WeightUpdate
-from treadle.model.loading.copies import weightless_copy
 from treadle.model.loading.lora import add_lora
 from treadle.model.options import LoraOptions
+from treadle.model.weights.weightless import weightless_copy
 from treadle.rollout.background import BackgroundLoop
 
 import runs
@@ -147,7 +147,7 @@ def test_the_seed_decides_a_sample(connect):
 
 def test_greedy_replies_end_where_the_native_samplers_do(connect):
     client = connect(tiny.model(seed=1, vocab_size=128, eos_token_id=None))  # so that every token is a character
-    native, greedy = NativeSampler(client.policy, tiny.tokenizer()), Sampling(12, temperature=0)
+    native, greedy = Sampler(client.policy, tiny.tokenizer()), Sampling(12, temperature=0)
     tokens = native.sample([Request(PROMPT, 0)], greedy)[0].tokens
     string = tiny.tokenizer().decode(tokens[3:6])
     cases = [
@@ -243,6 +243,24 @@ def test_files_have_a_checkpoints_names_and_the_servers_type(server, connect, tm
     assert "model.layers.0.block_sparse_moe.experts.3.w1.weight" in server.received  # stacked in the trainer
     expected = {name: weight.bfloat16() if weight.ndim > 1 else weight for name, weight in stock.items()}
     torch.testing.assert_close(server.received, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_merged_adapter_that_is_smaller_than_the_rounding_reaches_the_server(server, connect, dtype):
+    server.dtype = dtype
+    policy = with_lora(targets="o_proj", hidden_size=128)
+    layer = policy.model.layers[0].self_attn.o_proj
+    layer.base_layer.weight.data.fill_(1.5)
+    layer.lora_B["default"].weight.data.normal_()
+    layer.lora_B["default"].weight.data *= 0.4 * torch.finfo(dtype).eps / layer.get_delta_weight("default").abs().max()
+    delta = layer.get_delta_weight("default")
+    assert (1.5 + delta).to(dtype).eq(1.5).all()
+
+    client = connect(policy, synced=False)
+    assert client.service.load(WeightUpdate(iter(policy.named_parameters()), 0, everything=True))
+    moved = server.received["model.layers.0.self_attn.o_proj.weight"].float() - 1.5
+    assert ((moved * delta).sum() / delta.square().sum()).item() == pytest.approx(1, abs=0.1)
+    assert server.received["model.embed_tokens.weight"].equal(policy.model.embed_tokens.weight.to(dtype))
 
 
 @pytest.mark.parametrize("lora", [False, True])

@@ -20,14 +20,14 @@ from treadle.model.images.processor import give_images
 from treadle.model.loading.deferred import defer, unfilled
 from treadle.model.loading.hub import Repository
 from treadle.model.loading.lora import keep_with_adapter
-from treadle.model.loading.original import is_part_of
 from treadle.model.loading.prepare import Storage, build_model, settle
 from treadle.model.loading.source import ModelSource, find_model, listed
-from treadle.model.loading.streaming import merged_view
 from treadle.model.loading.tokenizer import load_tokenizer
 from treadle.model.loading.vocabulary import TokenNeeds, tables_of
 from treadle.model.options import LoraOptions
 from treadle.model.shape import shape_of
+from treadle.model.weights.merge import merged_view
+from treadle.model.weights.original import is_text_model_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -242,7 +242,7 @@ def _has_changed(original: ModelSource, checkpoint: Checkpoint) -> bool:
     blueprint = _blueprint_of(checkpoint)
     same_config = original.config_identity == checkpoint.record["identity"]["the model's config"]
     trained_config = find_model(blueprint["config"], weights=False).config
-    has_other_parts = is_part_of(trained_config, original)
+    has_other_parts = is_text_model_of(trained_config, original)
     if not same_config:
         return True
     # Its weights take long to check, and an export uses them only if it has more parts than the trained model.

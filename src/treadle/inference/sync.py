@@ -1,32 +1,21 @@
 """The trainer's side of a weight sync, from any parallel layout."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
 
-from safetensors.torch import save_file
-from torch import Tensor
-
 from treadle.engine.engine import Engine
 from treadle.errors import TreadleError
 from treadle.inference.options import SyncOptions
 from treadle.inference.service import InferenceService, WeightUpdate
+from treadle.model.weights.tensor_files import write_tensors
+from treadle.model.weights.weightless import sampling_weights
 
 FOLDER = "sync"  # inside the run's folder
 _TRIES = 4
-
-
-def sampling_weights(engine: Engine, name: str, *, trained_only: bool = False) -> Iterator[tuple[str, Tensor]]:
-    """One model's whole weights under their Hugging Face names, with the layers' matrices in the compute dtype.
-
-    Embeddings stay as they are, since their dtype is that of the residual stream.
-    """
-    for key, weight in engine.whole_weights(name, trained_only=trained_only):
-        narrow = weight.ndim > 1 and weight.is_floating_point() and any(part.isdigit() for part in key.split("."))
-        yield key.removeprefix("model."), weight.to(engine.dtype) if narrow else weight
 
 
 @dataclass
@@ -75,4 +64,4 @@ class WeightSync:
             weights = {key: t.cpu().contiguous() for key, t in sampling_weights(self.engine, self.name) if first}
             if first:
                 folder.mkdir(parents=True, exist_ok=True)
-                save_file(weights, folder / f"trainer-{moment}.safetensors")
+                write_tensors(folder / f"trainer-{moment}.safetensors", weights)

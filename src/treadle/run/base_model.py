@@ -12,10 +12,12 @@ from treadle.checkpoint.marker import is_run
 from treadle.checkpoint.restore import BASE, find_source
 from treadle.errors import require
 from treadle.model.backbone import Model, tower_weights
-from treadle.model.loading.export import export_model, publish
 from treadle.model.loading.memory import memory_source
 from treadle.model.loading.source import ModelSource, find_model
 from treadle.model.loading.vocabulary import trained_rows
+from treadle.model.weights.export import export_model
+from treadle.model.weights.folder import contents_of, write_folder
+from treadle.model.weights.stream import own_type
 from treadle.run.lifecycle import Run
 from treadle.run.settings import stored_settings
 from treadle.tasks.options import LanguageOptions
@@ -121,17 +123,9 @@ def write_copy(source: ModelSource, tokenizer: Any, folder: Path) -> None:
 
 def write_copy_from_memory(model: Model, tokenizer: Any, folder: Path) -> None:
     """The same for a model in memory, in its own data type. It is not needed until there is a checkpoint."""
-
-    def write(scratch: Path) -> None:
+    if not (folder / BASE).exists() or not any((folder / "checkpoints").glob(f"step-*/{MANIFEST}")):
         with torch.random.fork_rng(devices=[]):
             stock = memory_source(model, share=True).load(None)
-        generation = stock.generation_config if stock.can_generate() else None
-        if generation is not None:  # transformers refuses to save some settings that it loads without complaint
-            stock.generation_config = type(generation)()
-        stock.save_pretrained(scratch)
-        tokenizer.save_pretrained(scratch)
-        if generation is not None:
-            generation.to_json_file(scratch / "generation_config.json")
-
-    if not (folder / BASE).exists() or not any((folder / "checkpoints").glob(f"step-*/{MANIFEST}")):
-        publish(folder / BASE, write)
+        generation_config = stock.generation_config if stock.can_generate() else None
+        contents = contents_of(stock, stock.dtype, type_of=own_type)
+        write_folder(folder / BASE, replace(contents, generation_config=generation_config, tokenizer=tokenizer))

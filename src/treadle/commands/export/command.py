@@ -7,7 +7,6 @@ from typing import Literal
 
 import torch
 from huggingface_hub import HfApi
-from safetensors.torch import save_file
 
 from treadle.checkpoint.format import MANIFEST, Checkpoint
 from treadle.checkpoint.marker import best_step, is_run
@@ -16,10 +15,14 @@ from treadle.checkpoint.store import Store
 from treadle.commands.export.gguf import LlamaCpp, write_gguf
 from treadle.errors import TreadleError, first_line, require
 from treadle.inference.stops import stop_tokens
-from treadle.model.loading.export import CARD, export_model, publish
 from treadle.model.loading.lora import has_lora
 from treadle.model.loading.source import find_model
 from treadle.model.options import Dtype
+from treadle.model.weights.export import export_model
+from treadle.model.weights.folder import CARD
+from treadle.model.weights.publish import publish
+from treadle.model.weights.stream import all_in, own_type
+from treadle.model.weights.tensor_files import WEIGHTS, write_tensors
 from treadle.run.results import write_adapter, write_model
 
 logger = logging.getLogger(__name__)
@@ -96,7 +99,15 @@ def _write_folder(path: Path, to: Path, dtype: Dtype, adapter: bool) -> None:
         source = find_model(str(path))
         model, tokenizer = source.load(None), source.tokenizer()
         card = (path / CARD).read_text() if (path / CARD).is_file() and not source.adapter_rank else None
-        export_model(model, tokenizer, to, dtype, stop_tokens(model, tokenizer), source.original(), card)
+        export_model(
+            model,
+            tokenizer,
+            to,
+            dtype,
+            stop_tokens=stop_tokens(model, tokenizer),
+            original=source.original(),
+            card=card,
+        )
         return
     checkpoint = find_checkpoint(path)
     if checkpoint.record["identity"]["task"] == "fit":
@@ -115,9 +126,8 @@ def _write_module(checkpoint: Checkpoint, to: Path, dtype: Dtype) -> None:
             "%s holds only what trained. Put that in your module with treadle.load_weights.", checkpoint.path
         )
     weights = checkpoint.read("engine", "weights", "model")
-    if dtype != "auto":
-        weights = {name: t.to(getattr(torch, dtype)) if t.is_floating_point() else t for name, t in weights.items()}
-    publish(to, lambda folder: save_file(weights, folder / "model.safetensors"))
+    type_of = own_type if dtype == "auto" else all_in(getattr(torch, dtype))
+    publish(to, lambda folder: write_tensors(folder / WEIGHTS, weights, type_of))
 
 
 def _write_file(path: Path, to: Path, tools: LlamaCpp, kind: str) -> list[Path]:

@@ -13,8 +13,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 
 from treadle.errors import TreadleError
 from treadle.inference.options import SyncOptions
@@ -22,6 +20,7 @@ from treadle.inference.ray.transport import Bucket, Channel, buckets, checksums,
 from treadle.inference.ray.worker import Worker, WorkerSetup
 from treadle.inference.sampler import Completion, Request, Sampling
 from treadle.inference.service import WeightUpdate
+from treadle.model.weights.tensor_files import write_tensors
 
 logger = logging.getLogger(__name__)
 
@@ -224,10 +223,10 @@ class WorkerPool:
             for number, bucket in enumerate(parts):
                 # A new name each time, since a network file system may serve what it remembers of an old one.
                 files.append(self._scratch.absolute() / f"{time.time_ns()}-{number}.safetensors")
-                save_file({name: weight.cpu() for name, weight in bucket.items()}, files[-1])
+                write_tensors(files[-1], bucket)
             self._hold(members, update)
             self._on_all(members, lambda member: member.actor.read.remote(files, update.dry))
-        except (OSError, SafetensorError) as error:
+        except OSError as error:
             raise TreadleError(f"The weights cannot go through {self._scratch}: {error}") from None
         finally:
             shutil.rmtree(self._scratch, ignore_errors=True)

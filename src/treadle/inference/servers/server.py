@@ -23,7 +23,7 @@ from treadle.errors import TreadleError, require
 from treadle.inference.options import ServerOptions, SyncOptions
 from treadle.inference.sampler import Completion, Request, Sampling
 from treadle.inference.servers.http import HttpClient, ServerError
-from treadle.inference.servers.outbox import Outbox
+from treadle.inference.servers.weight_files import WeightFiles
 from treadle.inference.service import WeightUpdate
 from treadle.inference.stops import is_finished
 from treadle.inference.text import Decoder
@@ -102,7 +102,11 @@ class HttpServer:
     ) -> None:
         self._options, self._http = options, HttpClient(options.url, options.timeout, self.key_variable, check_stop)
         self._setup = self.read_setup(self._http, options, retry=True)
-        self._outbox, self._decode, self._lora = Outbox(weightless, scratch), Decoder(tokenizer), has_lora(weightless)
+        self._files, self._decode, self._lora = (
+            WeightFiles(weightless, scratch),
+            Decoder(tokenizer),
+            has_lora(weightless),
+        )
         self._context = getattr(weightless.config.get_text_config(), "max_position_embeddings", None) or 0
         self._run = f"{NAME}-{secrets.token_hex(4)}"
         self._adapter: str | None = None  # its name on the server, where it is not merged
@@ -241,18 +245,20 @@ class HttpServer:
         label, adapter = f"{self._run}-{self._interruptions}", None
         try:
             # Generation goes on while the files are written.
-            self._outbox.fill(update.weights)
+            self._files.receive(update.weights)
             model = None
-            if update.everything or not self._adapter:
-                model = self._outbox.write_model(label, self._setup.dtype, merged=not self._adapter)
+            if not self._adapter:
+                model = self._files.write_merged_model(label, self._setup.dtype)
+            elif update.everything:
+                model = self._files.write_base_model(label, self._setup.dtype)
             if self._adapter:
-                adapter = self._outbox.write_adapter(f"{label}-adapter")
+                adapter = self._files.write_adapter(f"{label}-adapter")
             self._interrupt()
             loaded = self._replace(label, model, adapter, on_top=not update.everything)
             if loaded and model and update.verify:
                 self._verify(model)
         finally:
-            self._outbox.clear(keep=adapter)  # the server reads an adapter again if it has dropped it from memory
+            self._files.clear(keep=adapter)  # the server reads an adapter again if it has dropped it from memory
         with self._lock:
             self._interruptions += 1  # for a request that slipped out as the sync began
             self._label = label if loaded else None
@@ -264,7 +270,7 @@ class HttpServer:
     def _choose_form(self) -> None:
         """Choose between sending the adapter and the merged model. A restarted server may have other flags."""
         self._setup = self.read_setup(self._http, self._options, retry=True)
-        rank = self._outbox.adapter_rank
+        rank = self._files.servable_adapter_rank()
         self._adapter = NAME if rank and rank <= self._setup.most_adapter_rank else None
         if self._lora and not self._adapter:
             log.info("Every sync sends the whole model with LoRA merged. docs/vllm.md says when the adapter is enough.")
@@ -290,7 +296,7 @@ class HttpServer:
         return
 
     def close(self) -> None:
-        self._outbox.clear()
+        self._files.clear()
 
 
 def _pending(current: Future[None] | None = None) -> Future[None]:

@@ -1,1 +1,1 @@
-"""Finding, loading and exporting models, tokenizers and LoRA adapters."""
+"""Finding and loading models, tokenizers and LoRA adapters."""

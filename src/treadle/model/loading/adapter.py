@@ -4,25 +4,20 @@ peft itself loads the adapter. Its wrappers are then taken off: a module in `mod
 that trains, and `trainable_token_indices` become `TokenRows`.
 """
 
-import copy
 import warnings
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import GenerationConfig
 
 from treadle.errors import require
 from treadle.model.backbone import Model
-from treadle.model.loading.copies import has_scalar_head
 from treadle.model.loading.hub import Repository, refusing
-from treadle.model.loading.lora import inject, keep_with_adapter, kept_with_adapter
+from treadle.model.loading.lora import PEFT_PREFIX, inject, keep_with_adapter
 from treadle.model.loading.vocabulary import note_untied, resize, tables_of, vocabulary_size
 from treadle.model.token_rows import TokenRows
 
-_PREFIX = "base_model.model."
 # The settings of peft's LoraConfig under which an adapter is a fixed change to the weights, and so can be merged.
 _SUPPORTED = {
     *("peft_type", "peft_version", "task_type", "auto_mapping", "base_model_name_or_path", "revision"),
@@ -95,7 +90,7 @@ def load_adapter(model: Model, repository: Repository) -> None:
 
 def _own_name(model: Model, key: str) -> str:
     """An adapter for a vision-language model names its layers in the whole, of which only the text model is loaded."""
-    key = key.removeprefix(_PREFIX)
+    key = key.removeprefix(PEFT_PREFIX)
     return key if hasattr(model.base_model, "language_model") else key.replace(".language_model.", ".", 1)
 
 
@@ -134,42 +129,3 @@ def _unwrap(model: Model, config: Any) -> None:
             weight.data = weight.data.clone(memory_format=torch.contiguous_format)
         config.target_modules = {path for path, module in model.named_modules() if hasattr(module, "lora_A")}
         config.ensure_weight_tying, config.target_modules_to_tie = False, None
-
-
-def save_adapter(
-    model: Model, folder: Path, base: tuple[str, str | None], dtype: torch.dtype, *, matrices_only: bool = False
-) -> None:
-    """Write the adapter as `peft.PeftModel.from_pretrained` reads it. `base` is its base model's name and revision.
-
-    `matrices_only` leaves out all but LoRA's own weights, for a server that has the rest already.
-    """
-    from peft import get_peft_model_state_dict
-
-    config = copy.deepcopy(model.peft_config["default"])
-    (config.base_model_name_or_path, config.revision), config.inference_mode = base, True
-    weights = get_peft_model_state_dict(model, save_embedding_layers=False)
-    if not matrices_only:
-        weights |= _beside_the_matrices(model, config)
-    config.save_pretrained(folder)
-    # Copies, because safetensors refuses tied tensors.
-    tensors = {_PREFIX + key: t.detach().to("cpu", dtype, copy=True).contiguous() for key, t in weights.items()}
-    save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
-
-
-def _beside_the_matrices(model: Model, config: Any) -> dict[str, Tensor]:
-    """Whole modules, replaced base weights and token rows, under peft's names. Enters them in `config`."""
-    weights = kept_with_adapter(model)
-    if has_scalar_head(model):
-        config.modules_to_save = ["score"]
-        weights |= model.score.state_dict(prefix="score.")
-    indices, seen = {}, set()
-    for path, layer in model.named_modules():
-        if isinstance(layer, TokenRows):
-            for key in [key for key in weights if key.startswith(f"{path}.")]:
-                weights[key.replace(path, f"{path}.token_adapter", 1)] = weights.pop(key)
-            if layer.delta not in seen:  # peft gives a tied head the embedding's rows by itself
-                seen.add(layer.delta)
-                indices[path] = layer.ids.tolist()
-                weights[f"{path}.token_adapter.trainable_tokens_delta"] = layer.rows()
-    config.trainable_token_indices = indices or None
-    return weights

@@ -8,17 +8,12 @@ from transformers import AutoModelForSequenceClassification
 
 from treadle.errors import InputError
 from treadle.model.backbone import Model
+from treadle.model.weights.weightless import weightless_copy as weightless_copy  # It has moved there.
 
 
 def copy_trained(model: Model) -> Model:
     """A copy that shares the frozen weights, so under LoRA it costs only one more adapter."""
     return copy.deepcopy(model, {id(weight): weight for weight in model.parameters() if not weight.requires_grad})
-
-
-def weightless_copy(model: Model) -> Model:
-    """The model with its buffers, and with empty weights for a sampler to fill."""
-    empty = {id(weight): nn.Parameter(weight.new_empty(0), weight.requires_grad) for weight in model.parameters()}
-    return copy.deepcopy(model, empty)
 
 
 def with_scalar_head(model: Model) -> Model:

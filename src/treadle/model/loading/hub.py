@@ -1,7 +1,7 @@
 """A model's files, in a folder or on the Hugging Face hub, and plain messages for why they cannot be had."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +14,8 @@ from treadle.engine.hardware import out_of_memory
 from treadle.errors import InputError, TreadleError
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+GENERATION_CONFIG = "generation_config.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,11 @@ class Repository:
                 return Path(hf_hub_download(self.name, name, revision=self.commit))
             except EntryNotFoundError:
                 return None
+
+    def files(self, names: Iterable[str]) -> list[Path]:
+        """Return those of the named files that the repository has."""
+        found = [self.file(name) for name in names]
+        return [file for file in found if file is not None]
 
 
 def locate(model: str, revision: str | None, flag: str = "--model") -> tuple[Repository, Path]:

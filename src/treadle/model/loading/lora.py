@@ -12,10 +12,12 @@ from treadle.errors import InputError, require
 from treadle.internals.peft import switch_adapter
 from treadle.model.backbone import Model, tower_weights
 from treadle.model.loading.copies import has_scalar_head
-from treadle.model.loading.vocabulary import merge_rows, note_untied
 from treadle.model.options import LoraOptions
-from treadle.model.quantized import QuantizedLinear, dequantize
+from treadle.model.quantized import QuantizedLinear
 from treadle.model.token_rows import TokenRows
+
+ADAPTER_NAME = "default"
+PEFT_PREFIX = "base_model.model."
 
 # peft refuses an adapter on their out_proj, whose weight a fused kernel reads directly.
 _MAMBAS = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
@@ -105,24 +107,24 @@ def adapters_off(model: nn.Module) -> Iterator[None]:
 
 
 def merge_lora(model: Model) -> None:
-    """Fold the adapters into the weights. A merged weight is a new tensor, so a model that shared the old keeps it."""
-    merge_layers(model)
+    """This has moved to `model/weights/merge.py`, and goes once its users have switched."""
+    from treadle.model.weights import merge
+
+    merge.merge_lora(model)
+
+
+def is_lora_layer(module: nn.Module) -> bool:
+    return hasattr(module, "lora_A")
+
+
+def lora_layers(root: nn.Module) -> dict[str, Any]:
+    return {path: module for path, module in root.named_modules() if is_lora_layer(module)}
+
+
+def forget_adapter(model: Model) -> None:
     del model.peft_config
-    model.__dict__.pop("kept_with_adapter", None)
-    note_untied(model)
-
-
-def merge_layers(model: nn.Module) -> None:
-    """The same for any module. An adapter goes into the quantised weights that it was trained over."""
-    dequantize(model)
-    merge_rows(model)
-    # Deepest first: two adapters on one module's stacked experts are nested.
-    for path, layer in reversed([pair for pair in model.named_modules() if hasattr(pair[1], "lora_A")]):
-        base = layer.get_base_layer()
-        for name, weight in base.named_parameters(recurse=False):
-            setattr(base, name, nn.Parameter(weight.detach().to(torch.float32, copy=True)))
-        layer.merge()
-        model.set_submodule(path, base)
+    vars(model).pop("kept_with_adapter", None)
+    vars(model).pop("trained_rows", None)
 
 
 def keep_with_adapter(model: Model, names: Iterable[str]) -> None:

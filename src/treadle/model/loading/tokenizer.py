@@ -1,6 +1,5 @@
 """Loading and saving tokenizers, giving one another's chat template, and the byte tokenizer."""
 
-import json
 import re
 from contextlib import suppress
 from pathlib import Path
@@ -10,9 +9,9 @@ from huggingface_hub.errors import HfHubHTTPError
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from treadle.data.images.reader import images_of
 from treadle.errors import InputError, require
 from treadle.model.loading.hub import why_not_fetched
+from treadle.model.weights.folder import save_tokenizer as save_tokenizer  # It has moved there.
 
 BYTES = "bytes"
 _CHAT = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi"}]
@@ -37,21 +36,6 @@ def no_tokenizer(name: str) -> NoReturn:
     raise InputError(
         f"{name} has no tokenizer that can be loaded. Pass --tokenizer with a hub id, a folder, or `bytes`."
     )
-
-
-def save_tokenizer(tokenizer: Any, folder: Path) -> None:
-    """Save it under the names that transformers 4 reads too, with its image processor if it has one."""
-    tokenizer.save_pretrained(folder)
-    if images := images_of(tokenizer):
-        images.save(folder)
-    file = folder / "tokenizer_config.json"
-    settings = json.loads(file.read_text(encoding="utf-8"))
-    if isinstance(settings.get("extra_special_tokens"), list):
-        settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
-    if settings.get("tokenizer_class") == "TokenizersBackend":
-        settings["tokenizer_class"] = "PreTrainedTokenizerFast"
-        settings.setdefault("model_input_names", tokenizer.model_input_names)
-    file.write_text(json.dumps(settings, indent=2, sort_keys=True, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
 def names_a_tokenizer(template: str) -> bool:

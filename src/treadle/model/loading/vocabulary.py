@@ -95,19 +95,6 @@ def trained_rows(model: Model) -> list[int]:
     return getattr(model, "trained_rows", [])
 
 
-def merge_rows(model: Model) -> None:
-    """Write trained rows into their tables. A table becomes a new tensor, so a model that shared the old keeps it."""
-    merged: dict[tuple[Tensor, Tensor], nn.Parameter] = {}
-    for path, layer in list(model.named_modules()):
-        if isinstance(layer, TokenRows):
-            key = (layer.weight, layer.delta)  # the same for a tied embedding and head
-            if key not in merged:
-                merged[key] = nn.Parameter(layer.merged(layer.weight.device, torch.float32))
-            layer.base_layer.weight = merged[key]
-            model.set_submodule(path, layer.base_layer)
-    model.__dict__.pop("trained_rows", None)
-
-
 def note_untied(model: Model) -> None:
     """Where the embedding and the head have become two tensors, say so in the config, or loading would tie them."""
     if len({table.weight for table in tables_of(model).values()}) > 1:

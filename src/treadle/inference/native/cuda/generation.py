@@ -17,10 +17,10 @@ from treadle.inference.native.cuda import PATH, plan, probe
 from treadle.inference.native.cuda.attention import PagedAttention, empty_layer, tiling_for
 from treadle.inference.native.cuda.draw import draw
 from treadle.inference.native.cuda.graphs import Graphs, Step
-from treadle.inference.native.cuda.weights import SamplingCopy
 from treadle.inference.native.draw import require_finite
 from treadle.inference.native.scheduler import Scheduler, Slot, Span
 from treadle.inference.native.sequences import Decoding, TokenWriter
+from treadle.inference.sampling.runners.cuda.weights import SamplingCopy
 from treadle.model import backbone
 from treadle.model.compiler import first_that_fits
 from treadle.model.forward.compiled import compile_layers

@@ -11,8 +11,8 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 import treadle
 from treadle import SFT, RewardModel, TreadleError, notices
-from treadle.model.loading.export import export_model
 from treadle.model.loading.tokenizer import byte_tokenizer
+from treadle.model.weights.export import export_model
 
 import runs
 import tiny

@@ -1,0 +1,11 @@
+"""Weights going out: to an export, to an inference server, to Ray workers and to the sampler.
+
+    weightless.py         brings the trainer's weights, from any parallel layout, into a copy of the model
+    merge.py              folds LoRA into the weights, in float32
+    rounding.py           rounds a merged weight to 16 bits: to nearest for an export, and stochastically for a sampler
+    stream.py             gives a model's tensors under the names of its checkpoints, a few at a time
+    folder.py             writes a stream, with a config and a tokenizer, as a Hugging Face folder
+    export.py             puts these together for the folders model/ and adapter/
+
+The other modules serve the last two.
+"""

@@ -1,0 +1,62 @@
+"""A model's LoRA adapter under peft's names, so that `PeftModel.from_pretrained` gives the trained model's logits."""
+
+from __future__ import annotations
+
+import copy
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from treadle.model.loading.copies import has_scalar_head
+from treadle.model.loading.lora import ADAPTER_NAME, PEFT_PREFIX, kept_with_adapter
+from treadle.model.token_rows import TokenRows
+from treadle.model.weights.folder import FolderContents
+from treadle.model.weights.stream import all_in, stream_of_tensors
+
+if TYPE_CHECKING:
+    from peft import LoraConfig
+
+
+def adapter_contents(
+    model: PreTrainedModel, dtype: torch.dtype, *, base: tuple[str, str | None], matrices_only: bool = False
+) -> FolderContents:
+    """Return the adapter's weights and config. `base` is the name and revision of the model that it goes on.
+
+    `matrices_only` leaves out everything but LoRA's own matrices, for a server that has the rest already.
+    """
+    from peft import get_peft_model_state_dict
+
+    config = copy.deepcopy(model.peft_config[ADAPTER_NAME])
+    config.base_model_name_or_path, config.revision = base
+    config.inference_mode = True
+    weights = get_peft_model_state_dict(model, save_embedding_layers=False)
+    if not matrices_only:
+        weights |= _other_weights(model, config)
+    named = {PEFT_PREFIX + name: weight for name, weight in weights.items()}
+    return FolderContents(weights=stream_of_tensors(named, all_in(dtype)), config=config)
+
+
+def _other_weights(model: PreTrainedModel, config: LoraConfig) -> dict[str, Tensor]:
+    """Return the whole modules, replaced base weights and token rows of an adapter, and enter them in `config`."""
+    weights = kept_with_adapter(model)
+    if has_scalar_head(model):
+        config.modules_to_save = ["score"]
+        weights |= model.score.state_dict(prefix="score.")
+
+    token_ids: dict[str, list[int]] = {}
+    saved_deltas: set[Tensor] = set()
+    for path, layer in model.named_modules():
+        if not isinstance(layer, TokenRows):
+            continue
+        path_in_peft = f"{path}.token_adapter"
+        for name in list(weights):
+            if name.startswith(f"{path}."):
+                weights[path_in_peft + name.removeprefix(path)] = weights.pop(name)
+        if layer.delta not in saved_deltas:  # peft gives a tied head the embedding's rows by itself.
+            saved_deltas.add(layer.delta)
+            token_ids[path] = layer.ids.tolist()
+            weights[f"{path_in_peft}.trainable_tokens_delta"] = layer.rows()
+    config.trainable_token_indices = token_ids or None
+    return weights

@@ -1,0 +1,111 @@
+"""Exports a trained model or its LoRA adapter, with its tokenizer, its end tokens and its model card."""
+
+import copy
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+from treadle.model.loading.copies import has_scalar_head
+from treadle.model.loading.source import ModelSource, listed
+from treadle.model.options import Dtype
+from treadle.model.quantized import is_quantized
+from treadle.model.weights.adapter import adapter_contents
+from treadle.model.weights.folder import contents_of, write_folder
+from treadle.model.weights.merge import merged_view
+from treadle.model.weights.original import contents_like_original
+from treadle.model.weights.rounding import NearestRounding
+from treadle.model.weights.scoring import scoring_tokenizer
+
+logger = logging.getLogger(__name__)
+
+
+def export_model(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    folder: Path,
+    dtype: Dtype,
+    *,
+    stop_tokens: Sequence[int] = (),
+    original: ModelSource | None = None,
+    card: str | None = None,
+) -> None:
+    """Write a Hugging Face folder with any LoRA merged, and leave `model` as it is.
+
+    `stop_tokens` become its EOS tokens. `original` is the model that training started from, whose class and other
+    contents the folder keeps.
+    """
+    rounding = NearestRounding(_stored_type(dtype, original))
+    view = merged_view(model, rounding)
+    generation_config = _generation_config(view, stop_tokens)
+    if has_scalar_head(view):
+        tokenizer = scoring_tokenizer(tokenizer)
+        view.config.pad_token_id = tokenizer.pad_token_id
+        view.config.get_text_config().pad_token_id = tokenizer.pad_token_id
+    elif tokenizer.eos_token_id in stop_tokens:
+        _name_end_token(view.config.get_text_config(), tokenizer.eos_token_id)
+
+    if original:
+        contents = contents_like_original(view, original, rounding.dtype)
+    else:
+        contents = contents_of(view, rounding.dtype)
+    write_folder(folder, replace(contents, generation_config=generation_config, tokenizer=tokenizer, card=card))
+    if is_quantized(model):
+        logger.info(
+            "%s is built on the quantised base weights that it was trained over, and not on the original ones. "
+            "Its merged weights differ from the trained model's by %.2g of their size.",
+            folder,
+            rounding.relative_error(),
+        )
+
+
+def export_adapter(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    folder: Path,
+    dtype: Dtype,
+    *,
+    base: tuple[str, str | None],
+    stop_tokens: Sequence[int] = (),
+    card: str | None = None,
+) -> None:
+    """Write the LoRA adapter alone, for peft, with the same tokenizer and end tokens as `export_model` writes.
+
+    `base` is the name and revision of the model that the adapter goes on. The type "auto" is float32.
+    """
+    contents = adapter_contents(model, _stored_type(dtype, original=None), base=base)
+    generation_config = _generation_config(model, stop_tokens)
+    if has_scalar_head(model):
+        tokenizer = scoring_tokenizer(tokenizer)
+    write_folder(folder, replace(contents, generation_config=generation_config, tokenizer=tokenizer, card=card))
+
+
+def _stored_type(dtype: Dtype, original: ModelSource | None) -> torch.dtype:
+    if dtype != "auto":
+        return getattr(torch, dtype)
+    if original and original.config.dtype:
+        return original.config.dtype
+    return torch.float32
+
+
+def _name_end_token(config: PreTrainedConfig, token: int) -> None:
+    """Make sure that config.json names this EOS token, because converters such as llama.cpp's look for it there."""
+    if token not in listed(getattr(config, "eos_token_id", None)):
+        config.eos_token_id = token
+
+
+def _generation_config(model: PreTrainedModel, stop_tokens: Sequence[int]) -> GenerationConfig | None:
+    """Return a copy of the model's generation config that stops at all of `stop_tokens`."""
+    if not model.can_generate():
+        return None
+    config = copy.deepcopy(model.generation_config)
+    if set(stop_tokens) <= set(listed(config.eos_token_id)):
+        return config
+    if len(stop_tokens) == 1:
+        config.eos_token_id = stop_tokens[0]
+    else:
+        config.eos_token_id = list(stop_tokens)
+    return config
