@@ -131,7 +131,11 @@ def by_hand(call, mask):
 
 
 def by_reference(call, case, window):
-    return reference.attend(call, call.key, call.value, reference.plan_tiles(case.ranges, window, CPU, call.key.dtype))
+    tiles = reference.plan_tiles(case.ranges, window, CPU, call.key.dtype)
+    if case.ranges.pages is None:
+        return reference.attend(call, call.key, call.value, tiles)
+    cache = torch.cat([call.key, call.value], dim=3)[0].transpose(0, 1)
+    return reference.attend_to_cache(call, cache, tiles)
 
 
 def with_gradients(call, output):

@@ -44,6 +44,14 @@ class RangeAttention:
             return cpu_kernel.attend(call, keys, values, self._key_table(window, keys))
         return reference.attend(call, _joined(keys), _joined(values), self._tiles_for(window, call.query))
 
+    def attend_to_cache(self, call: AttentionCall, cache: Tensor) -> Tensor:
+        """Do as `attend` does, for keys and values in a paged cache of [pages, kv_heads, head_dim + value_dim]."""
+        window = self._window(call)
+        if cpu_kernel.accepts(call):
+            key, value = cache.transpose(0, 1)[None].tensor_split([call.key.shape[3]], dim=3)
+            return cpu_kernel.attend(call, [key], [value], self._key_table(window, [key]))
+        return reference.attend_to_cache(call, cache, self._tiles_for(window, call.query))
+
     def block_mask(self, window: Window | None) -> BlockMask:
         """Return FlexAttention's mask for the layers that have this window."""
         assert self._flex is not None

@@ -4,8 +4,9 @@ It takes the queries in tiles. Each tile attends only to the keys that one of it
 with what is visible, and not with the square of the row's length.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -20,10 +21,11 @@ from treadle.model.attention.ranges import NEVER, KeyRanges, Window
 
 # These are the numbers of queries in a tile. A large tile wastes products on keys that few of its queries see. A CPU
 # minds that waste, while a GPU minds the launches of many small tiles more.
-CPU_TILE = 192
-CPU_DECODING_TILE = 4
-GPU_TILE = 512
-GPU_DECODING_TILE = 64
+CPU_TILE = 64
+_CPU_LARGEST_TILE = 256
+_CPU_DECODING_TILE = 4
+_GPU_TILE = 512
+_GPU_DECODING_TILE = 16
 
 _MOST_COPIED_KEYS = 8  # for each query of a tile; a larger copy is not kept for the backward pass
 
@@ -34,6 +36,12 @@ class Tile:
 
     places: slice | Tensor  # where those keys lie; a slice, which needs no copy, if they lie together
     bias: Tensor  # [queries, keys]; 0 where the query sees the key, and minus infinity elsewhere
+    decoding: bool
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype in which the tile is computed."""
+        return self.bias.dtype
 
 
 def plan_tiles(ranges: KeyRanges, window: Window | None, device: torch.device, dtype: torch.dtype) -> list[Tile]:
@@ -41,42 +49,80 @@ def plan_tiles(ranges: KeyRanges, window: Window | None, device: torch.device, d
     sees = ranges.mask_function(window, device)
     expiry = ranges.expiry(window)
     places = ranges.places()
-    length = len(ranges.query_positions)
-    size = _tile_size(device, decoding=ranges.decoding)
-    if device.type == "cpu" and ranges.pages is not None:
-        dtype = torch.float32  # The sampler has too few queries for a CPU to gain from 16-bit products.
+    if ranges.decoding or (ranges.pages is not None and device.type == "cpu"):
+        dtype = torch.float32  # The sampler gains little from 16-bit products here, so it takes the more exact ones.
 
     tiles = []
-    for start in range(0, length, size):
-        stop = min(start + size, length)
+    for start, stop in pairwise(_tile_bounds(ranges, device)):
         keys = np.flatnonzero((ranges.first < stop) & (ranges.until > start))
         if window is not None:
             keys = keys[_lowest_positions(ranges, keys, start, stop) < expiry[keys]]
         queries = torch.arange(start, stop, device=device)
         visible = sees(queries[:, None], upload(keys, device))
         bias = torch.where(visible, 0.0, -torch.inf).to(dtype)
-        tiles.append(Tile(places=_as_index(places[keys], device), bias=bias))
+        tiles.append(Tile(places=_as_index(places[keys], device), bias=bias, decoding=ranges.decoding))
     return tiles
 
 
 def attend(call: AttentionCall, key: Tensor, value: Tensor, tiles: Sequence[Tile]) -> Tensor:
-    """Return the attention of the call's queries to these keys and values, as [1, tokens, heads, value_dim]."""
-    queries = call.query.split([len(tile.bias) for tile in tiles], dim=2)
+    """Return the attention of the call's queries to keys and values of [1, kv_heads, places, width]."""
+    key_rows = key[0].transpose(0, 1)
+    value_rows = value[0].transpose(0, 1)
+
+    def attend_tile(query: Tensor, tile: Tile) -> Tensor:
+        return _attend_tile(call, query, _select(key_rows, tile), _select(value_rows, tile), tile)
+
+    def attend_tile_with_little_memory(query: Tensor, tile: Tile) -> Tensor:
+        if torch.is_grad_enabled() and _is_too_large_to_keep(call, tile):
+            return checkpoint(attend_tile, query, tile, use_reentrant=False)
+        return attend_tile(query, tile)
+
+    return _tile_by_tile(call, tiles, attend_tile_with_little_memory)
+
+
+def attend_to_cache(call: AttentionCall, cache: Tensor, tiles: Sequence[Tile]) -> Tensor:
+    """Return the attention of the call's queries to a cache of [pages, kv_heads, head_dim + value_dim]."""
+
+    def attend_tile(query: Tensor, tile: Tile) -> Tensor:
+        # Copying whole pages is three times as fast as copying their keys and their values apart.
+        key, value = _select(cache, tile).tensor_split([query.shape[-1]], dim=-1)
+        return _attend_tile(call, query, key, value, tile)
+
+    return _tile_by_tile(call, tiles, attend_tile)
+
+
+def _tile_by_tile(call: AttentionCall, tiles: Sequence[Tile], attend_tile: Callable[[Tensor, Tile], Tensor]) -> Tensor:
+    """Run `attend_tile` on each tile's queries, and return all the outputs as [1, tokens, heads, value_dim]."""
+    # The heads that share a key are put together: [kv_heads, group, tokens, head_dim].
+    grouped = call.query[0].unflatten(0, (call.key.shape[1], -1)).to(tiles[0].dtype)
+    queries = grouped.split([len(tile.bias) for tile in tiles], dim=2)
     outputs = []
-    with torch.autocast(key.device.type, enabled=False):
+    with torch.autocast(call.query.device.type, enabled=False):
         for query, tile in zip(queries, tiles, strict=True):
-            if torch.is_grad_enabled() and _is_too_large_to_keep(call, tile):
-                output = checkpoint(_attend_tile, query, key, value, tile, call, use_reentrant=False)
-            else:
-                output = _attend_tile(query, key, value, tile, call)
-            outputs.append(output.transpose(1, 2))
-    return torch.cat(outputs, dim=1).to(call.query.dtype)
+            outputs.append(attend_tile(query, tile).permute(2, 0, 1, 3))
+    return torch.cat(outputs).flatten(1, 2)[None].to(call.query.dtype)
 
 
-def _tile_size(device: torch.device, *, decoding: bool) -> int:
-    if device.type == "cpu":
-        return CPU_DECODING_TILE if decoding else CPU_TILE
-    return GPU_DECODING_TILE if decoding else GPU_TILE
+def _tile_bounds(ranges: KeyRanges, device: torch.device) -> list[int]:
+    """Return the number of each tile's first query, and then the number of queries."""
+    length = len(ranges.query_positions)
+    bounds = [0]
+    while bounds[-1] < length:
+        start = bounds[-1]
+        size = _tile_size(int(ranges.query_positions[start]), device, decoding=ranges.decoding)
+        bounds.append(min(start + size, length))
+    return bounds
+
+
+def _tile_size(position: int, device: torch.device, *, decoding: bool) -> int:
+    """Return the number of queries in a tile whose first query has this position."""
+    if device.type != "cpu":
+        return _GPU_DECODING_TILE if decoding else _GPU_TILE
+    if decoding:
+        return _CPU_DECODING_TILE
+    # Far into a text, the queries share so many keys that a larger tile wastes little.
+    multiple = max(position // (3 * CPU_TILE), 1)
+    return min(multiple * CPU_TILE, _CPU_LARGEST_TILE)
 
 
 def _lowest_positions(ranges: KeyRanges, keys: Ints, start: int, stop: int) -> Ints:
@@ -107,37 +153,36 @@ def _is_too_large_to_keep(call: AttentionCall, tile: Tile) -> bool:
     return _needs_scores(call) or (is_copied and keys > _MOST_COPIED_KEYS * queries)
 
 
-def _attend_tile(query: Tensor, key: Tensor, value: Tensor, tile: Tile, call: AttentionCall) -> Tensor:
-    """Return one tile's attention, as [1, heads, queries, value_dim]."""
-    dtype = tile.bias.dtype
-    key = _select(key, tile.places).to(dtype)
-    value = _select(value, tile.places).to(dtype)
-    # The heads that share a key become one entry of a batch: [kv_heads, group, queries, head_dim].
-    query = query[0].unflatten(0, (len(key), -1)).to(dtype)
-    if _needs_scores(call):
-        output = _by_scores(query, key, value, tile.bias, call)
+def _select(rows: Tensor, tile: Tile) -> Tensor:
+    """Return the tile's part of keys or values of [places, kv_heads, width], as [kv_heads, keys, width]."""
+    if isinstance(tile.places, slice):
+        selected = rows[tile.places]
     else:
-        output = _by_fused_kernel(query, key, value, tile.bias, call)
-    return output.flatten(0, 1)[None]
+        selected = rows.index_select(0, tile.places)
+    return selected.to(tile.dtype).transpose(0, 1)
 
 
-def _select(tensor: Tensor, places: slice | Tensor) -> Tensor:
-    """Return the keys or the values in these places, as [kv_heads, keys, width]."""
-    if isinstance(places, slice):
-        return tensor[0, :, places]
-    by_token = tensor[0].transpose(0, 1)  # A token's heads lie together, so this order is the faster one to copy.
-    return by_token.index_select(0, places).transpose(0, 1)
+def _attend_tile(call: AttentionCall, query: Tensor, key: Tensor, value: Tensor, tile: Tile) -> Tensor:
+    """Return the attention of queries of [kv_heads, group, queries, head_dim] to the tile's keys and values."""
+    if _needs_scores(call):
+        return _by_scores(call, query, key, value, tile.bias)
 
-
-def _by_fused_kernel(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, call: AttentionCall) -> Tensor:
+    _, group, queries, _ = query.shape
+    if tile.decoding:
+        # With so few queries, reading the keys is the cost. So a group's heads pose as more queries of a single head.
+        query = query.flatten(1, 2)[:, None]
+        bias = tile.bias.repeat(group, 1)
+    else:
+        bias = tile.bias
     # The fused GPU kernels that take a mask do not all take grouped heads. Expanding the keys copies nothing.
-    group = query.shape[1]
-    key = key[:, None].expand(-1, group, -1, -1)
-    value = value[:, None].expand(-1, group, -1, -1)
-    return F.scaled_dot_product_attention(query, key, value, bias, dropout_p=call.dropout, scale=call.scale)
+    key = key[:, None].expand(-1, query.shape[1], -1, -1)
+    value = value[:, None].expand(-1, query.shape[1], -1, -1)
+    output = F.scaled_dot_product_attention(query, key, value, bias, dropout_p=call.dropout, scale=call.scale)
+    return output.reshape(len(key), group, queries, -1)
 
 
-def _by_scores(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, call: AttentionCall) -> Tensor:
+def _by_scores(call: AttentionCall, query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Tensor:
+    """Return a tile's attention by the formula itself, which keeps the whole matrix of scores."""
     kv_heads, group, queries, _ = query.shape
     scores = (query.flatten(1, 2) @ key.mT).unflatten(1, (group, queries))
     scores = scores.to(torch.promote_types(scores.dtype, torch.float32)) * call.scale

@@ -40,6 +40,7 @@ def objection_to_kernel(trial: Callable[[], bool]) -> str | None:
     """Run a trial of C++ kernels, which builds them if needed. Return why they cannot be trusted, or None."""
 
     def in_new_thread() -> bool:
+        library.library()
         # Modes such as autocast belong to a thread, so a new thread meets none of those of the first caller.
         with ThreadPoolExecutor(1) as thread:
             return thread.submit(trial).result()
