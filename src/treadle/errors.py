@@ -1,4 +1,4 @@
-"""The errors that end a run with one message, and the exit status of each."""
+"""Defines the errors that end a run with one message and no traceback, and the functions that raise them."""
 
 from importlib import import_module
 from pathlib import Path
@@ -6,18 +6,18 @@ from types import ModuleType
 
 
 class TreadleError(Exception):
-    """A failure whose message is the whole story. The command prints it with no traceback and exits 1."""
+    """Something failed, and the message explains it fully. The command prints only that, and exits with status 1."""
 
 
 class InputError(TreadleError):
-    """The user's input was refused: the message says what is wrong, where, and what to do. Exit status 2."""
+    """The user's input was refused. The message says what is wrong, where, and what to do. The exit status is 2."""
 
 
 class RankOutOfMemory(TreadleError):
     """A rank ran out of memory. The run in `folder` goes on with smaller micro-batches once it is started again."""
 
     def __init__(self, message: str, folder: Path) -> None:
-        super().__init__(message, folder)  # so that it can be pickled
+        super().__init__(message, folder)  # pickle rebuilds an exception from these arguments
         self.folder = folder
 
     def __str__(self) -> str:
@@ -27,18 +27,18 @@ class RankOutOfMemory(TreadleError):
 class Stopped(BaseException):
     """A signal or the stop file asked for a stop in the middle of a step's preparation or an evaluation.
 
-    Not an `Exception`, so that no handler in user code swallows it on its way to the trainer.
+    It is not an `Exception`, so that no handler in user code swallows it on its way to the trainer.
     """
 
 
 def require(condition: object, message: str) -> None:
-    """Refuse the input unless `condition` holds."""
+    """Raise `InputError` with this message unless `condition` holds."""
     if not condition:
         raise InputError(message)
 
 
 def extra(module: str, name: str, purpose: str) -> ModuleType:
-    """Import a module that comes with the extra of that name, or say how to get it."""
+    """Import a module that comes with `pip install "treadle[name]"`, or else tell the user that `purpose` needs it."""
     try:
         return import_module(module)
     except ModuleNotFoundError as error:
@@ -46,5 +46,6 @@ def extra(module: str, name: str, purpose: str) -> ModuleType:
 
 
 def first_line(error: BaseException) -> str:
-    """Another library's error in brief, to quote in a message of ours."""
-    return (str(error).strip() or type(error).__name__).splitlines()[0][:200]
+    """Return the start of another library's error message, to quote in one of treadle's."""
+    message = str(error).strip() or type(error).__name__
+    return message.splitlines()[0][:200]

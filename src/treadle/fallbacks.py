@@ -1,17 +1,20 @@
-"""Which fast paths a run used, and which it could not use and why. The run's summary lists both."""
+"""Records which fast paths a run used, and its fallbacks. The run's summary lists both.
+
+A fallback is the giving up of a fast path, such as a kernel that fails its check, for slower code with the same result.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from treadle.notices import Notice, give, scope
 
-_ran: list[set[str]] = [set()]  # the process's set, then one for each open `afresh`
+_ran: list[set[str]] = [set()]  # the first set is the process's, and each open block below adds one
 
 
 def fell_back(path: str, reason: str) -> None:
     """Say, once for each run, that the fast path with this short name (such as "FlexAttention") is not used.
 
-    Call it each time that the choice is made, and not only where a cached probe first runs: one process may make
+    Call this each time that the choice is made, even if a cached check makes it, because one process may make
     several runs.
     """
     give(Notice("fallback", path, f"{path} is not used: {reason.rstrip('. ')}."))
@@ -23,13 +26,13 @@ def ran(path: str) -> None:
 
 
 def paths_run() -> set[str]:
-    """The fast paths that have run in this process, or since the innermost open `afresh` began."""
+    """Return the fast paths that have run in the innermost `afresh` block, or else in this process."""
     return _ran[-1].copy()
 
 
 @contextmanager
 def unnoticed() -> Iterator[None]:
-    """For a probe: what runs or falls back inside the block is no part of the run."""
+    """Record no fast path and give no notice within the block, because a check of a fast path is no part of the run."""
     _ran.append(set())
     try:
         with scope(quiet=True):
@@ -40,11 +43,14 @@ def unnoticed() -> Iterator[None]:
 
 @contextmanager
 def afresh() -> Iterator[set[str]]:
-    """Count fast paths from nothing, as each run does. The set holds those that ran within, runs included."""
-    own: set[str] = set()
-    _ran.append(own)
+    """Yield a set that collects the fast paths which run within the block. Each run opens such a block.
+
+    Blocks nest, and the paths of an inner block are added to the outer one when it ends.
+    """
+    paths: set[str] = set()
+    _ran.append(paths)
     try:
-        yield own
+        yield paths
     finally:
         _ran.pop()
-        _ran[-1].update(own)
+        _ran[-1].update(paths)

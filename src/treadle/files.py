@@ -1,4 +1,4 @@
-"""Where caches lie, and writing files so that a crash leaves either the old content or the new."""
+"""Locates treadle's cache folder, and writes files so that a crash leaves either the old content or the new."""
 
 import os
 from pathlib import Path
@@ -7,21 +7,25 @@ from treadle.errors import TreadleError
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "treadle"
+    """Return treadle's folder in the user's cache folder."""
+    user_cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(user_cache) / "treadle"
 
 
 def sync(*paths: Path) -> None:
     """Wait until these files, or these folders' lists of names, are on the disk."""
+    if os.name != "posix":
+        return
     for path in paths:
-        if os.name == "posix":
-            descriptor = os.open(path, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def write_atomically(path: Path, text: str) -> None:
+    """Write the text to a scratch file, and then rename that to `path`, so that no reader sees half of it."""
     scratch = path.with_name(f".{path.name}.writing")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,63 +1,91 @@
-"""What a flag affects beyond the code that reads it, declared once on the option's dataclass field."""
+"""Lets an option's dataclass field declare what else the flag affects: the token cache, a resume or config.yaml."""
 
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, fields, is_dataclass
 from operator import attrgetter
-from typing import Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Effects:
-    """The keywords of `option`. A field that is declared without `option` has none of these effects."""
+    """What a flag affects beyond the code that reads it. A field that is declared without `option` has no effects."""
 
-    # What may name local files, which config.yaml stores as absolute paths: "path" is a string or a list of them,
-    # "sources" may also be a mapping, and "data" may also be rows from Python, which are described and not stored.
+    # This is set if the value may name local files, which config.yaml stores as absolute paths. "path" is a string or
+    # a list of them, "sources" may also be a mapping, and "data" may also be rows, which are described and not stored.
     holds: Literal["path", "sources", "data"] | None = None
-    names: tuple[str, ...] = ()  # values that are never paths, even where a file has that name
-    token_cache: bool = False  # it changes the tokens, so it is part of the token cache's key
-    identity: Callable[[Any], str] | None = None  # a resume may not change it; gives the text that checkpoints store
-    chat_only: bool = False  # `token_cache` and `identity` do not apply to plain text
-    prose: bool = False  # it is text for the model, so config.yaml keeps what only looks like a secret
-    per_start: bool = False  # it belongs to one start of a run, so a resume does not report it as changed
+    # These values are never taken for paths, even where a file has that name.
+    names: tuple[str, ...] = ()
+    # The flag changes the tokens, so it is part of the token cache's key.
+    token_cache: bool = False
+    # This is set if a resume may not change the flag. It turns the value into the text that checkpoints store.
+    identity: Callable[[Any], str] | None = None
+    # The flag has no effect on plain text, so `token_cache` and `identity` do not apply in pretraining.
+    chat_only: bool = False
+    # The value is text for the model, so config.yaml keeps any part of it that looks like a secret.
+    prose: bool = False
+    # The flag belongs to one start of a run, so a resume does not report it as changed.
+    per_start: bool = False
 
 
 def option(default: T, **effects: Any) -> T:
-    """A dataclass field with that default and those `Effects`."""
+    """Return a dataclass field with that default. The keywords are the fields of `Effects`."""
     metadata = {"effects": Effects(**effects)}
     if isinstance(default, list | dict):
         return field(default_factory=default.copy, metadata=metadata)  # type: ignore[return-value]
     return field(default=default, metadata=metadata)
 
 
-def declared_flags(options: Any, prefix: str = "") -> Iterator[tuple[str, Effects]]:
-    """The dotted name and the effects of each field of an options class or object, and of the groups nested in it."""
-    for each in fields(options):
-        if is_dataclass(each.type):
-            yield from declared_flags(each.type, f"{prefix}{each.name}.")
+def declared_flags(
+    options: "DataclassInstance | type[DataclassInstance]", prefix: str = ""
+) -> Iterator[tuple[str, Effects]]:
+    """Yield the dotted name and the effects of each flag of an options class or object, nested groups included."""
+    for declared in fields(options):
+        name = prefix + declared.name
+        if is_dataclass(declared.type):
+            yield from declared_flags(declared.type, prefix=f"{name}.")
         else:
-            yield prefix + each.name, each.metadata.get("effects", Effects())
+            yield name, declared.metadata.get("effects", Effects())
 
 
-def identity_of(options: Any, prefix: str = "", *, chat: bool = True) -> dict[str, str]:
-    """The flags that a resume may not change, with their values as checkpoints store them."""
-    flags = ((name, effects) for name, effects in declared_flags(options) if chat or not effects.chat_only)
-    return {f"--{prefix}{name}": each.identity(attrgetter(name)(options)) for name, each in flags if each.identity}
+def identity_of(options: "DataclassInstance", prefix: str = "", *, chat: bool = True) -> dict[str, str]:
+    """Return the flags that a resume may not change, with their values as checkpoints store them.
+
+    `chat` is false where the data is plain text, on which some flags have no effect.
+    """
+    identity = {}
+    for name, effects in _applicable_flags(options, chat=chat):
+        if effects.identity:
+            value = attrgetter(name)(options)
+            identity[f"--{prefix}{name}"] = effects.identity(value)
+    return identity
 
 
-def token_cache_key_of(options: Any, *, chat: bool) -> dict[str, Any]:
-    """The values of the flags that change the tokens."""
-    flags = ((name, effects) for name, effects in declared_flags(options) if chat or not effects.chat_only)
-    return {name: attrgetter(name)(options) for name, effects in flags if effects.token_cache}
+def token_cache_key_of(options: "DataclassInstance", *, chat: bool) -> dict[str, object]:
+    """Return the values of the flags that change the tokens. `chat` is false where the data is plain text."""
+    values = {}
+    for name, effects in _applicable_flags(options, chat=chat):
+        if effects.token_cache:
+            values[name] = attrgetter(name)(options)
+    return values
+
+
+def _applicable_flags(options: "DataclassInstance", *, chat: bool) -> Iterator[tuple[str, Effects]]:
+    for name, effects in declared_flags(options):
+        if chat or not effects.chat_only:
+            yield name, effects
 
 
 def float_text(number: float) -> str:
-    """For `Effects.identity`, so that 1 and 1.0 are the same."""
+    """Return a number as the text for `Effects.identity`, which is the same for 1 and 1.0."""
     return str(float(number))
 
 
-def json_text(value: Any) -> str:
-    """For `Effects.identity`, so that the order of a mapping's keys does not matter."""
+def json_text(value: object) -> str:
+    """Return a value as the text for `Effects.identity`, which does not depend on the order of a mapping's keys."""
     return json.dumps(value, sort_keys=True, default=str)

@@ -1,9 +1,10 @@
-"""Independent seeds, derived from the run's one seed."""
+"""Derives independent seeds from the run's one seed."""
 
 import hashlib
 
 
 def derive_seed(*parts: int | str) -> int:
-    """A 63-bit seed that is a pure function of `parts`, the same in every process and release."""
+    """Return a 63-bit seed that depends only on `parts`, and is the same in every process and release."""
     text = "\0".join(str(part) for part in parts)
-    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little") >> 1
+    digest = hashlib.blake2b(text.encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little") >> 1

@@ -1,4 +1,4 @@
-"""Taking over the signals that ask a process to stop."""
+"""Handles the signals that ask a process to stop."""
 
 import os
 import signal
@@ -8,21 +8,25 @@ from contextlib import contextmanager
 
 
 def stop_signals() -> list[signal.Signals]:
-    """SIGTERM, SIGINT, and SIGHUP (a closed terminal) unless it is ignored, as under nohup."""
-    hangup = [signal.SIGHUP] if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN else []
-    return [signal.SIGTERM, signal.SIGINT, *hangup]
+    """Return SIGTERM and SIGINT, and also SIGHUP (a closed terminal) unless that is ignored, as under nohup."""
+    signals = [signal.SIGTERM, signal.SIGINT]
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        signals.append(signal.SIGHUP)
+    return signals
 
 
 @contextmanager
 def stop_signals_to(handler: Callable[[int, object], None]) -> Iterator[None]:
-    """The stop signals go to `handler` for a while. Only the main thread can do that; any other does nothing."""
-    numbers = stop_signals() if threading.current_thread() is threading.main_thread() else []
-    before = {number: signal.signal(number, handler) for number in numbers}
+    """Send the stop signals to `handler` within the block. In any thread but the main one, this does nothing."""
+    previous_handlers = {}
+    if threading.current_thread() is threading.main_thread():  # Python lets no other thread set a handler
+        for number in stop_signals():
+            previous_handlers[number] = signal.signal(number, handler)
     try:
         yield
     finally:
-        for number, earlier in before.items():
-            signal.signal(number, earlier)
+        for number, previous in previous_handlers.items():
+            signal.signal(number, previous)
 
 
 @contextmanager
@@ -38,7 +42,7 @@ def reading_stop_signals() -> Iterator[Callable[[], signal.Signals | None]]:
 
     def read() -> signal.Signals | None:
         try:
-            numbers = os.read(reading, 1 << 16)  # one byte for each signal
+            numbers = os.read(reading, 1 << 16)  # Python writes one byte for each signal
         except BlockingIOError:
             return None
         for stop_signal in stop_signals():
@@ -46,10 +50,10 @@ def reading_stop_signals() -> Iterator[Callable[[], signal.Signals | None]]:
                 return stop_signal
         return None
 
-    before = signal.set_wakeup_fd(writing, warn_on_full_buffer=False)
+    previous_descriptor = signal.set_wakeup_fd(writing, warn_on_full_buffer=False)
     try:
         yield read
     finally:
-        signal.set_wakeup_fd(before)
+        signal.set_wakeup_fd(previous_descriptor)
         os.close(reading)
         os.close(writing)

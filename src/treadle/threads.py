@@ -1,4 +1,4 @@
-"""Running a function on a thread that the caller can give up on."""
+"""Runs a function on a thread that the caller can give up on."""
 
 import threading
 from collections.abc import Callable
@@ -9,7 +9,10 @@ T = TypeVar("T")
 
 
 def in_thread(function: Callable[[], T]) -> tuple[Future[T], threading.Thread]:
-    """Start `function` on a daemon thread. Unlike a thread pool's, it does not hold up the exit if it never returns."""
+    """Start `function` on a daemon thread, and return its future result and the thread.
+
+    Unlike a thread of a pool, this one does not keep the process from exiting if the function never returns.
+    """
     future = Future[T]()
     future.set_running_or_notify_cancel()
 

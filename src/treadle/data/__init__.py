@@ -1,1 +1,1 @@
-"""Training data: from files and data sets to batches of token ids with loss masks. `corpus.py` is the entry point."""
+"""Turns files and data sets into batches of token ids with loss masks. `corpus.py` is the entry point."""

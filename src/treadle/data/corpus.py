@@ -1,21 +1,21 @@
-"""Opens a run's training, validation and test data: it is checked and tokenized before any weights load."""
+"""Opens a run's training, validation and test data, which is checked and tokenized before any weights load."""
 
 import hashlib
 import json
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from treadle.data.findings import Findings
 from treadle.data.formats.chat import Renderer
-from treadle.data.loader.feed import Cursor, Feed, Shuffled
-from treadle.data.loader.splits import split, whole, with_left_out
-from treadle.data.loader.stream import Streamed, first_block
+from treadle.data.loader.feed import Cursor, Feed, ShuffledCursor
+from treadle.data.loader.splits import indices_with_gaps, split_documents, split_rows
+from treadle.data.loader.stream import StreamCursor, first_block
 from treadle.data.options import DataOptions
 from treadle.data.readers.sources import Shard, describe, find_shards, named_sources, weighted_sources
 from treadle.data.sample import Example
@@ -23,25 +23,28 @@ from treadle.data.tokenized.cache import cached_table
 from treadle.data.tokenized.preprocessing import Kind, PreprocessConfig
 from treadle.data.tokenized.table import Table
 from treadle.data.tokenized.tokenizer import BatchTokenizer
-from treadle.data.tokenized.views import TableExamples
+from treadle.data.tokenized.views import TableExamples, all_examples
 from treadle.errors import InputError, require
 from treadle.flags import identity_of
 from treadle.seeds import derive_seed
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 logger = logging.getLogger(__name__)
 
-_LENGTH_WITHOUT_CONTEXT = 4096
+_LENGTH_WITHOUT_CONTEXT = 4096  # the default --data.max_length for a model whose config gives no context length
 
 
-@dataclass
+@dataclass(frozen=True)
 class TokenizedSource:
     """One tokenized data source. Of a stream, this holds the first block."""
 
-    role: str  # train, valid or test
+    role: str  # "train", "valid" or "test"
     shards: list[Shard]
     table: Table
     examples: Sequence[Example]
-    weight: float
+    weight: float  # its weight in the mix of training sources
     streamed: bool
 
     @property
@@ -53,16 +56,16 @@ class TokenizedSource:
         return self.table.findings
 
 
-@dataclass
+@dataclass(frozen=True)
 class Corpus:
     """The training, validation and test examples of one run."""
 
     config: PreprocessConfig
     seed: int
     max_length: int
-    sources: list[TokenizedSource] = field(default_factory=list)
-    valid: dict[str, Sequence[Example]] = field(default_factory=dict)
-    test: dict[str, Sequence[Example]] = field(default_factory=dict)
+    sources: list[TokenizedSource]  # the training sources come first
+    valid: dict[str, Sequence[Example]]  # by the name of the set, which is empty for a single set
+    test: dict[str, Sequence[Example]]
 
     @property
     def kind(self) -> Kind:
@@ -78,55 +81,69 @@ class Corpus:
 
     @property
     def longest(self) -> int:
-        """The length of the longest training sample, at most `max_length`."""
-        lengths = [self.max_length if source.streamed else source.table.longest for source in self.train]
-        return min(max(lengths, default=self.max_length), self.max_length)
+        """Return the length of the longest training sample, or `max_length` if that is less or the length unknown."""
+        if not self.train or any(source.streamed for source in self.train):
+            return self.max_length
+        longest = max(source.table.longest for source in self.train)
+        return min(longest, self.max_length)
 
     @property
     def identity(self) -> dict[str, str]:
-        """Everything that decides the training batches, but the seed and the batch size."""
-        options, train = self.config.options, self.train
-        # A stream is known by its first block and its size, since reading it all is what streaming avoids.
-        content = [[s.table.digest, *([shard.size for shard in s.shards] if s.streamed else [])] for s in train]
-        total = sum(source.weight for source in train)
+        """Return all that decides the training batches but the seed and the batch size. A resume may change none."""
+        train = self.train
+        total_weight = sum(source.weight for source in train)
+        is_streamed = any(source.streamed for source in train)
+        is_chat = self.kind != "text"
         identity = {
-            "training data": _digest(content),
+            "training data": _digest([_content_of(source) for source in train]),
             "tokenizer": self.config.encoder.identity,
-            "--data.train weights": ", ".join(f"{source.weight / total:.9g}" for source in train),
+            "--data.train weights": ", ".join(f"{source.weight / total_weight:.9g}" for source in train),
             "--data.max_length": str(self.max_length),
-            "--data.stream": str(any(source.streamed for source in train)).lower(),
-            **identity_of(options, "data.", chat=self.kind != "text"),
+            "--data.stream": str(is_streamed).lower(),
+            **identity_of(self.config.options, prefix="data.", chat=is_chat),
         }
-        if self.kind != "text":
+        if is_chat:
             identity["chat template"] = _digest(self.config.renderer.template.original)
         if self.config.images:
             identity["the image processor (see --data.image_kwargs)"] = _digest(self.config.images.settings)
         return identity
 
-    def feed(self, batch_size: int) -> Feed:
-        """The training batches, from the start."""
-        train, options = self.train, self.config.options
-        require(train, "There is nothing to train on. Pass --data.train.")
-        require(batch_size > 0, f"--batch_size must be at least 1, not {batch_size}.")
-        cursors: list[Cursor] = []
-        for index, source in enumerate(train):
-            seed = derive_seed(self.seed, "order", index) if options.shuffle else None
-            if source.streamed:
-                cursors.append(Streamed(source.shards, self.config, seed, source.findings))
-            else:
-                cursors.append(Shuffled(source.examples, seed))
-        rows = [len(source.examples) if self.kind == "text" else source.findings.rows for source in train]
-        return Feed(cursors, [source.weight for source in train], rows, batch_size, options.ramp_steps)
-
     @property
     def valid_identity(self) -> str:
-        return _digest([list(self.valid), [source.table.digest for source in self.sources if source.role == "valid"]])
+        """Return a digest of the validation sets, which tells whether two evaluations can be compared."""
+        digests = [source.table.digest for source in self.sources if source.role == "valid"]
+        return _digest([list(self.valid), digests])
+
+    def feed(self, batch_size: int) -> Feed:
+        """Return a new data loader, which stands at the first training batch."""
+        train = self.train
+        require(train, "There is nothing to train on. Pass --data.train.")
+        require(batch_size > 0, f"--batch_size must be at least 1, not {batch_size}.")
+        if self.kind == "text":
+            id_counts = [len(source.examples) for source in train]
+        else:
+            id_counts = [source.findings.rows for source in train]
+        return Feed(
+            [self._cursor(index, source) for index, source in enumerate(train)],
+            weights=[source.weight for source in train],
+            id_counts=id_counts,
+            batch_size=batch_size,
+            ramp_steps=self.config.options.ramp_steps,
+        )
+
+    def _cursor(self, index: int, source: TokenizedSource) -> Cursor:
+        seed = None
+        if self.config.options.shuffle:
+            seed = derive_seed(self.seed, "order", index)
+        if source.streamed:
+            return StreamCursor(source.shards, self.config, seed=seed, reported=source.findings)
+        return ShuffledCursor(source.examples, seed=seed)
 
 
 def open_corpus(
     kind: Kind,
     options: DataOptions,
-    tokenizer: Any,
+    tokenizer: "PreTrainedTokenizerBase",
     *,
     context: int | None,
     seed: int,
@@ -134,7 +151,7 @@ def open_corpus(
     keep_places: bool = False,
     columns: Sequence[str] = (),
 ) -> Corpus:
-    """Read the data as windows of "text", or as "chat", "pair" or "prompt" rows, for a model of that context.
+    """Read the data as windows of "text", or as "chat", "pair" or "prompt" rows, for a model of that context length.
 
     `stop_tokens` are the ids that the model's generation config stops at. With `keep_places`, a training row that
     the data marks as unwanted becomes an example with no samples, so that the others keep their places in the order.
@@ -143,82 +160,158 @@ def open_corpus(
     max_length = options.max_length or context or _LENGTH_WITHOUT_CONTEXT
     require(
         context is None or max_length <= context,
-        f"--data.max_length {max_length} is longer than the model's context of {context} tokens.",
+        f"--data.max_length {max_length} is longer than the model's context of {context} tokens. Lower it.",
     )
+
     # Find every file before the first is tokenized, which can take hours.
-    mix = [] if options.train is None else weighted_sources(options.train)
-    train = [(find_shards(source, "train", options), weight) for source, weight in mix]
-    held_out = [
-        (role, name, find_shards(source, role, options))
-        for role, sets in (("valid", options.valid), ("test", options.test))
-        for name, source in named_sources(sets).items()
-    ]
-    require(train or not (options.valid_share or options.test_share), "A share to hold out needs --data.train.")
+    train_shards = []
+    if options.train is not None:
+        for given, weight in weighted_sources(options.train):
+            train_shards.append((find_shards(given, "train", options), weight))
+    evaluation_shards = []
+    for role, sets in (("valid", options.valid), ("test", options.test)):
+        for name, given in named_sources(sets).items():
+            evaluation_shards.append((role, name, find_shards(given, role, options)))
+    require(
+        train_shards or not _has_shares(options),
+        "--data.valid_share and --data.test_share hold out a part of the training data. Pass --data.train.",
+    )
 
-    template = _own_template(options.template)
-    renderer = Renderer(tokenizer, options.template_kwargs, template, stop_tokens)
-    if kind in ("chat", "pair") or template:
-        renderer.check()
-    # A prompt that fills the context leaves no space for a reply.
-    limit = min(max_length, context - 1) if kind == "prompt" and context else max_length
-    config = PreprocessConfig(kind, options, BatchTokenizer(tokenizer), renderer, limit, tuple(columns))
-    corpus = Corpus(config, seed, max_length)
-    for role, name, shards in held_out:
-        corpus.sources.append(source := _read(role, shards, config, streamed=False))
-        getattr(corpus, role)[name] = source.examples
-    for index, (shards, weight) in enumerate(train):
-        streamed = options.stream or any(shard.size is None for shard in shards)
-        require(
-            not (streamed and (options.valid_share or options.test_share)),
-            "A share cannot be held out of a stream. Pass --data.valid or --data.test instead.",
-        )
-        source = _read("train", shards, config, streamed, weight)
-        places = with_left_out(source.table) if keep_places and source.findings.left_out and not streamed else None
-        if places is not None:
-            source.examples = TableExamples(source.table, places)
-        corpus.sources.insert(index, source)
-        if options.valid_share or options.test_share:
-            _hold_out(corpus, source, f"source{index + 1}" if len(train) > 1 else "", places)
-    return corpus
+    renderer = _checked_renderer(kind, options, tokenizer, stop_tokens)
+    limit = max_length
+    if kind == "prompt" and context:
+        limit = min(max_length, context - 1)  # a prompt that fills the context would leave no space for a reply
+    config = PreprocessConfig(
+        kind=kind,
+        options=options,
+        encoder=BatchTokenizer(tokenizer),
+        renderer=renderer,
+        limit=limit,
+        columns=tuple(columns),
+    )
+
+    evaluation_sets: dict[str, dict[str, Sequence[Example]]] = {"valid": {}, "test": {}}
+    evaluation_sources = []
+    for role, name, shards in evaluation_shards:
+        source = _read_source(role, shards, config, streamed=False, weight=1)
+        evaluation_sources.append(source)
+        evaluation_sets[role][name] = source.examples
+    train_sources = []
+    for number, (shards, weight) in enumerate(train_shards, start=1):
+        source, held_out = _read_training_source(shards, config, weight=weight, keep_places=keep_places)
+        train_sources.append(source)
+        name = f"source{number}" if len(train_shards) > 1 else ""
+        for role, examples in held_out.items():
+            evaluation_sets[role][name] = examples
+    return Corpus(
+        config=config,
+        seed=seed,
+        max_length=max_length,
+        sources=train_sources + evaluation_sources,
+        valid=evaluation_sets["valid"],
+        test=evaluation_sets["test"],
+    )
 
 
-def _read(
-    role: str, shards: list[Shard], config: PreprocessConfig, streamed: bool, weight: float = 1
+def _has_shares(options: DataOptions) -> bool:
+    return bool(options.valid_share or options.test_share)
+
+
+def _read_training_source(
+    shards: list[Shard], config: PreprocessConfig, *, weight: float, keep_places: bool
+) -> tuple[TokenizedSource, dict[str, Sequence[Example]]]:
+    """Return a source to train on, and the examples that are held out of it for the roles "valid" and "test"."""
+    options = config.options
+    streamed = options.stream or any(shard.size is None for shard in shards)
+    require(
+        not (streamed and _has_shares(options)),
+        "A share cannot be held out of a stream. Pass --data.valid or --data.test instead.",
+    )
+    source = _read_source("train", shards, config, streamed=streamed, weight=weight)
+    indices = None
+    if keep_places and source.findings.left_out and not streamed:
+        indices = indices_with_gaps(source.table)
+        source = replace(source, examples=TableExamples(source.table, indices))
+    if not _has_shares(options):
+        return source, {}
+    return _hold_out_shares(source, config, indices)
+
+
+def _hold_out_shares(
+    source: TokenizedSource, config: PreprocessConfig, indices: NDArray[np.int64] | None
+) -> tuple[TokenizedSource, dict[str, Sequence[Example]]]:
+    """Return the source without its validation and test shares, and the examples of those shares by their roles."""
+    valid_share = config.options.valid_share
+    test_share = config.options.test_share
+    if config.window:
+        split = split_documents(source.table, config.window, valid_share=valid_share, test_share=test_share)
+    else:
+        split = split_rows(source.table, indices, valid_share=valid_share, test_share=test_share)
+    held_out: dict[str, Sequence[Example]] = {}
+    for role, share, examples in (("valid", valid_share, split.valid), ("test", test_share, split.test)):
+        if share:
+            require(
+                split.train and examples,
+                f"{source.name} is too small for --data.{role}_share {share}. Pass --data.{role} instead.",
+            )
+            held_out[role] = examples
+    return replace(source, examples=split.train), held_out
+
+
+def _read_source(
+    role: str, shards: list[Shard], config: PreprocessConfig, *, streamed: bool, weight: float
 ) -> TokenizedSource:
+    """Tokenize a source or find it in the cache, refuse it if nothing of it can be used, and log what was read."""
     table = first_block(shards, config) if streamed else cached_table(shards, config)
-    examples = whole(table, config.window)
-    source, warnings = TokenizedSource(role, shards, table, examples, weight, streamed), table.findings.warnings()
+    examples = all_examples(table, config.window)
+    source = TokenizedSource(role=role, shards=shards, table=table, examples=examples, weight=weight, streamed=streamed)
+    warnings = list(table.findings.warnings().values())
     if not examples:
-        why = " ".join(warnings.values()) or "It has no rows."
         wanted = "prompt" if config.kind == "prompt" else "scored token"
-        raise InputError(f"--data.{role}: {source.name} has no {wanted}. {why}")
-    shapes = sorted(table.findings.shapes, key=lambda shape: -table.findings.shapes[shape])
+        cause = " ".join(warnings) or "It has no rows."
+        raise InputError(f"--data.{role}: {source.name} has no {wanted}. {cause}")
+
+    shapes = table.findings.shapes
+    commonest_shapes = sorted(shapes, key=lambda shape: shapes[shape], reverse=True)[:3]
     size = "a stream" if streamed else f"{len(examples):,} examples, {len(table.tokens):,} tokens"
-    logger.info("%s: %s, read as %s.", source.name, size, " and ".join(shapes[:3]))
-    for line in warnings.values():
-        logger.warning("%s", line)
+    logger.info("%s: %s, read as %s.", source.name, size, " and ".join(commonest_shapes))
+    for warning in warnings:
+        logger.warning("%s", warning)
     return source
 
 
-def _hold_out(corpus: Corpus, source: TokenizedSource, name: str, places: NDArray[np.int64] | None) -> None:
-    options = corpus.config.options
-    shares = options.valid_share, options.test_share
-    source.examples, valid, test = split(source.table, corpus.config.window, *shares, places)
-    for role, share, examples in (("valid", options.valid_share, valid), ("test", options.test_share, test)):
-        if share:
-            require(source.examples and examples, f"{source.name} is too small for --data.{role}_share {share}.")
-            getattr(corpus, role)[name] = examples
+def _checked_renderer(
+    kind: Kind, options: DataOptions, tokenizer: "PreTrainedTokenizerBase", stop_tokens: Sequence[int]
+) -> Renderer:
+    """Return the renderer of the chat template, which is checked if the data needs it or the user gave one."""
+    template = _read_template(options.template)
+    renderer = Renderer(tokenizer, options.template_kwargs, template, stop_tokens)
+    if kind in ("chat", "pair") or template:
+        renderer.check()
+    return renderer
 
 
-def _own_template(given: str | None) -> str | None:
+def _read_template(given: str | None) -> str | None:
+    """Return the Jinja text of --data.template, which is either that text or the path of a file with it."""
     if given is None or "{{" in given or "{%" in given:
         return given
     try:
         return Path(given).expanduser().read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
         cause = getattr(error, "strerror", "it is not UTF-8")
-        raise InputError(f"--data.template: {given} is no Jinja text, and cannot be read as a file: {cause}.") from None
+        raise InputError(
+            f"--data.template: {given} is not Jinja text, and cannot be read as a file: {cause}. Check the path."
+        ) from None
 
 
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+def _content_of(source: TokenizedSource) -> list[object]:
+    """Return what identifies a source's tokens. A stream is never read whole, so its first block and size must do."""
+    content: list[object] = [source.table.digest]
+    if source.streamed:
+        content.extend(shard.size for shard in source.shards)
+    return content
+
+
+def _digest(value: object) -> str:
+    text = json.dumps(value, sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]

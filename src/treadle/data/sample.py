@@ -1,4 +1,4 @@
-"""`Sample` and `Example`: the token sequences that the data package hands to a task."""
+"""Defines `Sample` and `Example`, which hold the token sequences that the data package hands to a task."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,21 +11,21 @@ from numpy.typing import NDArray
 class Sample:
     """One sequence as the model sees it."""
 
-    tokens: NDArray[np.int64]  # [length]; those of an image are negative
+    tokens: NDArray[np.int64]  # [length]; the ids of an image's tokens are negative
     scored: NDArray[np.bool_]  # [length]; the loss mask. It is false at 0, since nothing predicts the first token
-    routing: NDArray[Any] | None = None  # RL: the experts that the sampler chose for each token but the last
+    routing: NDArray[Any] | None = None  # in RL, the experts that the sampler chose for each token but the last
 
 
 @dataclass(frozen=True, eq=False)
 class Example:
     """One of the `batch_size` things in a step: a window, a chat, a preference pair or an RL prompt.
 
-    A prompt is one sample. A pair is two, chosen first. A window has one for each document in it, so
-    that they do not see each other. A chat is one, or several where the template rewrites earlier
-    turns, so that each reply is scored in the context it is written in.
+    A prompt is one sample. A pair is two, of which the chosen comes first. A window of pretraining text has one sample
+    for each document in it, so that the documents do not see each other. A chat is one sample, or several if the
+    template rewrites earlier turns, so that each reply is scored in the context that it is written in.
     """
 
     id: int  # the row's index in its data set, from 0 (a window's index in pretraining)
     samples: tuple[Sample, ...]
-    prompt: str | list[dict[str, Any]] | None = None  # RL: the prompt as reward functions get it
-    columns: dict[str, Any] = field(default_factory=dict)  # in RL the row's other columns; else those for the loss
+    prompt: str | list[dict[str, Any]] | None = None  # in RL, the prompt as reward functions get it
+    columns: dict[str, Any] = field(default_factory=dict)  # the row's columns for the reward functions or the loss

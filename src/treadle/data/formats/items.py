@@ -15,7 +15,7 @@ from treadle.data.formats.messages import (
     with_reply,
 )
 from treadle.data.formats.template import shared_length
-from treadle.data.images.rows import AddImage, placed, with_marks
+from treadle.data.images.rows import AddImage, place_marks, with_marks
 from treadle.data.options import DataOptions
 from treadle.data.readers.rows import BadRow
 
@@ -100,7 +100,7 @@ class ItemBuilder:
             return item
         if not (marks or self._found_image_parts):
             return item
-        return Chat(placed(item.messages, marks), item.tools)
+        return Chat(place_marks(item.messages, marks), item.tools)
 
     def _whole_item(self, column: str) -> Item:
         """Return the item of a row whose text, token ids or conversation stand in one column."""

@@ -12,12 +12,9 @@ from treadle.data.formats.columns import KNOWN, Columns, RowShape, UnknownShape
 from treadle.data.formats.fields import FIELDS, apply_message_masks, check_wanted
 from treadle.data.formats.items import Chat, Item, ItemBuilder, Text, Tokens, is_token_ids
 from treadle.data.formats.parts import MEDIA, Unrenderable, unreadable
-from treadle.data.images.rows import COLUMNS as IMAGE_COLUMNS
-from treadle.data.images.rows import AddImage, column_marks
+from treadle.data.images.rows import IMAGE_COLUMNS, AddImage, column_marks
 from treadle.data.options import DataOptions
 from treadle.data.readers.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, Row, check_nesting, plain_name
-
-__all__ = ["Chat", "Item", "Record", "RowReader", "Text", "Tokens"]
 
 _Cells = dict[Any, object]  # a row's cells by its own keys, which need not be strings
 

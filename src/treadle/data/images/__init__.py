@@ -1,1 +1,1 @@
-"""Images in data: finding them in rows, reading them, and the tokens that stand for them."""
+"""Finds the images in rows, reads them, and makes the tokens that stand for them."""

@@ -1,7 +1,9 @@
-"""How an image is named. Its key comes from its content, and stands in text as a mark, and in token ids as negatives.
+"""Names an image by a key, which is a hash of its file, and writes that key into text and into token ids.
 
-Each of an image's tokens has an id of its own, made of the key and its number. So whatever compares ids, as the forest
-and the sampler do, shares equal images and never different ones.
+In text, an image stands as a *mark*: its key in hexadecimal between two object replacement characters.
+
+Among token ids, each of an image's tokens has a negative id, which is made of the key and the token's number in the
+image. So code that compares ids to share prefixes, in training or sampling, shares equal images and never others.
 """
 
 import hashlib
@@ -12,53 +14,70 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-MOST_TOKENS = 1 << 16  # of one image
+MAX_TOKENS_PER_IMAGE = 1 << 16
 MARK = re.compile("\ufffc([0-9a-f]{12})\ufffc")
 
 Ints = NDArray[np.int64]
 
 
 def key_of(data: bytes) -> int:
-    return int.from_bytes(hashlib.sha256(data).digest()[:6]) >> 1
+    """Return the key of an image file. It has 47 bits, so that with a token's number it fits a signed 64-bit id."""
+    digest = hashlib.sha256(data).digest()
+    return int.from_bytes(digest[:6]) >> 1
 
 
 def mark_of(key: int) -> str:
+    """Return the text that stands for the image with this key."""
     return f"\ufffc{key:012x}\ufffc"
 
 
 def keys_in(text: str) -> list[int]:
+    """Return the key of each image whose mark is in the text."""
     return [int(digits, 16) for digits in MARK.findall(text)]
 
 
 def as_parts(text: str) -> list[dict[str, Any]]:
-    """Text with marks, as the content parts that templates and reward functions know."""
-    pieces = enumerate(MARK.split(text))
-    return [{"type": "image"} if at % 2 else {"type": "text", "text": piece} for at, piece in pieces if piece]
+    """Return a text with marks as the list of text and image parts that chat templates and reward functions take."""
+    parts: list[dict[str, Any]] = []
+    for index, piece in enumerate(MARK.split(text)):
+        is_key = index % 2 == 1  # `split` gives texts and keys in turn
+        if is_key:
+            parts.append({"type": "image"})
+        elif piece:
+            parts.append({"type": "text", "text": piece})
+    return parts
 
 
 def with_image_ids(tokens: Ints, placeholder: int, images: Sequence[Sequence[int]]) -> Ints:
-    """The tokens with their placeholders replaced. `images` has each one's key and number of tokens, in order."""
-    ids = np.concatenate([-1 - (key * MOST_TOKENS + np.arange(count)) for key, count in images])
-    places = np.flatnonzero(tokens == placeholder)
-    tokens[places] = ids[: len(places)]
+    """Replace each `placeholder` in the tokens by the id of an image's token, in place, and return the tokens.
+
+    `images` has each image's key and number of tokens, in order. The tokens may end before the last images.
+    """
+    ids_by_image = []
+    for key, count in images:
+        ids_by_image.append(-1 - (key * MAX_TOKENS_PER_IMAGE + np.arange(count)))
+    positions = np.flatnonzero(tokens == placeholder)
+    tokens[positions] = np.concatenate(ids_by_image)[: len(positions)]
     return tokens
 
 
 def split_ids(tokens: Ints) -> tuple[Ints, Ints, Ints]:
-    """Where the image tokens are, and for each its image's key and its number in that image."""
-    places = np.flatnonzero(tokens < 0)
-    keys, numbers = np.divmod(-1 - tokens[places], MOST_TOKENS)
-    return places, keys, numbers
+    """Return the positions of the image tokens, the key of each one's image, and each one's number in its image."""
+    positions = np.flatnonzero(tokens < 0)
+    keys, numbers = np.divmod(-1 - tokens[positions], MAX_TOKENS_PER_IMAGE)
+    return positions, keys, numbers
 
 
 def images_in(tokens: Ints) -> list[int]:
-    """The key of each image that begins in these tokens."""
+    """Return the key of each image that begins in these tokens."""
     _, keys, numbers = split_ids(tokens)
     return keys[numbers == 0].tolist()
 
 
 def rest_of_run(tokens: Ints) -> Ints:
-    """For each token, how many more of the same image follow it directly."""
-    places = np.arange(len(tokens))
-    ends = np.flatnonzero(np.append((tokens[:-1] >= 0) | (np.diff(tokens) != -1), True))
-    return ends[np.searchsorted(ends, places)] - places
+    """Return for each token how many tokens of the same image follow it without a break. That is 0 for text."""
+    # Within an image, each id is one less than the id before.
+    is_continued = (tokens[:-1] < 0) & (np.diff(tokens) == -1)
+    run_ends = np.flatnonzero(np.append(~is_continued, True))
+    positions = np.arange(len(tokens))
+    return run_ends[np.searchsorted(run_ends, positions)] - positions

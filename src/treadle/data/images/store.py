@@ -1,31 +1,45 @@
-"""Where each known image is, by its key. No picture stays in memory."""
+"""Remembers where each of a run's images is, by its key, and reads it from there when it is needed."""
 
 import os
 import tempfile
 import weakref
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from PIL import Image
 
 from treadle.data.images.decoding import decode, download, embedded_bytes
 from treadle.data.images.keys import key_of
-from treadle.data.options import DEFAULT_MOST_PIXELS
+from treadle.data.options import DEFAULT_MAX_PIXELS
 from treadle.data.readers.rows import BadRow
 from treadle.errors import InputError, require
+
+FileStamps = dict[str, list[int] | None]  # each file's `stamp_of`, by its path
 
 
 @dataclass(frozen=True)
 class KnownImage:
+    """An image that has been checked. The token cache stores these fields in this order."""
+
     key: int
-    size: tuple[int, int]  # upright
+    size: tuple[int, int]  # its width and height once it is turned upright
     where: str  # the first row that has it
-    path: str | None  # None where it is in no file of its own
+    path: str | None  # None if it has no file of its own
+
+
+@dataclass(frozen=True)
+class _ImageFile:
+    """The bytes of an image, and where they came from."""
+
+    data: bytes
+    name: str  # what an error calls the image
+    path: str | None = None
 
 
 def stamp_of(path: str) -> list[int] | None:
-    """What changes when the file does. None if there is no such file."""
+    """Return a file's size and times, which change whenever its content does, or None if there is no such file."""
     try:
         status = Path(path).stat()
     except (OSError, ValueError):
@@ -34,70 +48,112 @@ def stamp_of(path: str) -> list[int] | None:
 
 
 class ImageStore:
-    """Images that are no files (bytes in a row, downloads) wait in a temporary file, which ends with the process."""
+    """The images of a run, none of which stays in memory.
 
-    def __init__(self, most_pixels: int = DEFAULT_MOST_PIXELS, fetch: bool = False) -> None:
-        self._most_pixels, self._fetch = most_pixels, fetch
+    An image without a file of its own, such as bytes in a row or a download, is kept in the *spool*. That is one
+    temporary file, which ends with the process.
+    """
+
+    def __init__(self, max_pixels: int = DEFAULT_MAX_PIXELS, fetch: bool = False) -> None:
+        """Make an empty store. With `fetch`, an image that is given as a web address is downloaded."""
         self.known: dict[int, KnownImage] = {}
+        self._max_pixels = max_pixels
+        self._fetch = fetch
         self._spool: IO[bytes] | None = None
-        self._spooled: dict[int, tuple[int, int]] = {}  # length and offset
+        self._spooled: dict[int, range] = {}  # the bytes of the spool that each image takes, by its key
 
-    def add(self, given: Any, where: str, folder: Path = Path(), stamps: dict[str, Any] | None = None) -> KnownImage:
-        """Check an image in any form that a row may have. Its file, also a missing one, is entered in `stamps`."""
-        if isinstance(given, dict):  # as `datasets` stores it, or OpenAI's `image_url`
-            given = given.get("bytes") or given.get("path") or given.get("url")
-        data, path, name = embedded_bytes(given), None, "an image"
-        if data is None and not (isinstance(given, str | os.PathLike) and str(given).strip()):
-            raise BadRow(f"an image is {repr(given)[:60]}, and not a path, a data URL or bytes")
-        if data is None and str(given).lower().startswith(("http://", "https://")):
-            if not self._fetch:
-                raise BadRow(f"the image {given[:200]} is on the web", "Save it, or pass --data.fetch_images true.")
-            data, name = download(given), f"the image {given[:200]}"
-        if data is None:
-            path = str(folder.absolute() / Path(str(given).strip().removeprefix("file://")).expanduser())
-            if stamps is not None:
-                stamps[path] = stamp_of(path)
-            data, name = _read(path), f"the image {path}"
-        if (key := key_of(data)) not in self.known:
-            self.known[key] = KnownImage(key, decode(data, name, self._most_pixels).size, where, path)
-        if self.known[key].path is None and key not in self._spooled:
-            self._keep(key, data)
-        return self.known[key]
+    def add(self, given: object, where: str, folder: Path = Path(), stamps: FileStamps | None = None) -> KnownImage:
+        """Check an image in any form that a row may give, and remember it. A relative path starts at `folder`.
 
-    def _keep(self, key: int, data: bytes) -> None:
-        if self._spool is None:
-            self._spool = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-            weakref.finalize(self, self._spool.close)
-        self._spooled[key] = len(data), self._spool.tell()
-        self._spool.write(data)
+        The image's file is entered in `stamps` even if it is missing, so that the token cache notices when it appears.
+        """
+        file = self._load(given, folder, stamps)
+        key = key_of(file.data)
+        if key not in self.known:
+            size = decode(file.data, file.name, self._max_pixels).size
+            self.known[key] = KnownImage(key=key, size=size, where=where, path=file.path)
+        image = self.known[key]
+        if image.path is None and key not in self._spooled:
+            self._write_to_spool(key, file.data)
+        return image
+
+    def add_checked(self, images: Iterable[KnownImage]) -> None:
+        """Remember images that were checked when the token cache was built, without reading them again."""
+        for image in images:
+            self.known.setdefault(image.key, image)
 
     def size_of(self, key: int) -> tuple[int, int]:
-        require(key in self.known, "A sample has an image that is not in the data. Pass the data that it came from.")
-        return self.known[key].size
+        """Return an image's width and height."""
+        return self._find(key).size
 
     def picture(self, key: int) -> Image.Image:
-        self.size_of(key)
-        image = self.known[key]
+        """Read and decode an image, and refuse it if its file has changed since it was added."""
+        image = self._find(key)
         try:
             if image.path is None:
-                assert self._spool
-                return decode(os.pread(self._spool.fileno(), *self._spooled[key]), "an image", self._most_pixels)
-            if key_of(data := _read(image.path)) != key:
+                return decode(self._read_from_spool(key), "an image", self._max_pixels)
+            data = _read_file(image.path)
+            if key_of(data) != key:
                 raise BadRow(f"the image {image.path} has changed since the run started")
-            return decode(data, f"the image {image.path}", self._most_pixels)
+            return decode(data, f"the image {image.path}", self._max_pixels)
         except BadRow as error:
             raise InputError(f"{image.where}: {error}. Put it back as it was, then run the same command.") from None
 
     def clear(self) -> None:
-        self.known, self._spooled = {}, {}
+        """Forget all images, and empty the spool."""
+        self.known = {}
+        self._spooled = {}
         if self._spool:
-            self._spool.truncate(self._spool.seek(0))
+            self._spool.seek(0)
+            self._spool.truncate(0)
+
+    def _find(self, key: int) -> KnownImage:
+        require(key in self.known, "A sample has an image that is not in the data. Pass the data that it came from.")
+        return self.known[key]
+
+    def _load(self, given: object, folder: Path, stamps: FileStamps | None) -> _ImageFile:
+        """Return the file of an image that stands in the row, on the web or on the disk."""
+        if isinstance(given, dict):  # `datasets` stores an image so, and OpenAI's `image_url` is such a mapping too
+            given = given.get("bytes") or given.get("path") or given.get("url")
+        data = embedded_bytes(given)
+        if data is not None:
+            return _ImageFile(data, name="an image")
+        if not isinstance(given, str | os.PathLike) or not str(given).strip():
+            raise BadRow(f"an image is {repr(given)[:60]}, and not a path, a data URL or bytes")
+
+        location = str(given)
+        if location.lower().startswith(("http://", "https://")):
+            name = f"the image {location[:200]}"
+            if not self._fetch:
+                raise BadRow(f"{name} is on the web", "Save it, or pass --data.fetch_images true.")
+            return _ImageFile(download(location), name=name)
+
+        relative_path = Path(location.strip().removeprefix("file://")).expanduser()
+        path = str(folder.absolute() / relative_path)
+        if stamps is not None:
+            stamps[path] = stamp_of(path)
+        return _ImageFile(_read_file(path), name=f"the image {path}", path=path)
+
+    def _write_to_spool(self, key: int, data: bytes) -> None:
+        if self._spool is None:
+            self._spool = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+            weakref.finalize(self, self._spool.close)
+        start = self._spool.tell()
+        self._spooled[key] = range(start, start + len(data))
+        self._spool.write(data)
+
+    def _read_from_spool(self, key: int) -> bytes:
+        assert self._spool is not None
+        extent = self._spooled[key]
+        return os.pread(self._spool.fileno(), len(extent), extent.start)  # this moves no position, so threads may share
 
 
-def _read(path: str) -> bytes:
+def _read_file(path: str) -> bytes:
+    file = Path(path)
     try:
-        if Path(path).exists() and not Path(path).is_file():
+        if file.exists() and not file.is_file():
             raise BadRow(f"the image {path} is not a file")
-        return Path(path).read_bytes()
+        return file.read_bytes()
     except (OSError, ValueError) as error:
-        raise BadRow(f"the image {path[:300]} cannot be read: {getattr(error, 'strerror', error)}") from None
+        cause = getattr(error, "strerror", error)
+        raise BadRow(f"the image {path[:300]} cannot be read: {cause}") from None

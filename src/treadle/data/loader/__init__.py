@@ -1,1 +1,1 @@
-"""The order of the examples: epochs, mixing, splits, streaming and prefetching."""
+"""Decides the order of the examples: epochs, mixing, splits, streaming and prefetching."""

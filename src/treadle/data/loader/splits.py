@@ -1,45 +1,80 @@
 """Holds out validation and test shares of a source. The split ignores the seed, so runs can be compared."""
 
+from dataclasses import dataclass
+
 import numpy as np
 from numpy.typing import NDArray
 
 from treadle.data.loader.order import permuted
 from treadle.data.tokenized.preprocessing import PLAIN_TEXT
 from treadle.data.tokenized.table import Table
-from treadle.data.tokenized.views import Examples, TableExamples, Windows
+from treadle.data.tokenized.views import GAP, LazyExamples, TableExamples, Windows
 
 
-def whole(table: Table, window: int | None) -> Examples:
-    """All of a table: as windows of that length, or else as rows."""
-    return Windows.of(table, window) if window else TableExamples(table)
+@dataclass(frozen=True)
+class Split:
+    """The examples of one source, divided into three parts."""
+
+    train: LazyExamples
+    valid: LazyExamples
+    test: LazyExamples
 
 
-def with_left_out(table: Table) -> NDArray[np.int64]:
-    """The number of each of the table's examples, in the order of their rows, with -1 for each left-out row."""
-    return np.insert(np.arange(len(table.ids)), np.searchsorted(table.ids, table.findings.left_out), -1)
+def indices_with_gaps(table: Table) -> NDArray[np.int64]:
+    """Return the indices of the table's examples in the order of their rows, with a `GAP` for each left-out row."""
+    indices = np.arange(len(table.row_ids))
+    gap_positions = np.searchsorted(table.row_ids, table.findings.left_out)
+    return np.insert(indices, gap_positions, GAP)
 
 
-def split(
-    table: Table, window: int | None, valid_share: float, test_share: float, places: NDArray[np.int64] | None = None
-) -> list[Examples]:
-    """The training, validation and test examples. `places` is from `with_left_out`."""
-    count = len(table.samples) - 1 if window else len(table.ids if places is None else places)
-    too_few = any(0 < share * count < 1 for share in (valid_share, test_share))
-    if window and (too_few or list(table.findings.shapes) == [PLAIN_TEXT]):
-        parts = _ranges(len(table.tokens), valid_share, test_share)
-        bounds = [np.clip(table.samples, part.start, part.stop) for part in parts]
-        return [Windows.between(table, clipped[:-1], clipped[1:], window) for clipped in bounds]
+def split_rows(table: Table, indices: NDArray[np.int64] | None, *, valid_share: float, test_share: float) -> Split:
+    """Hold out random rows. `indices` may come from `indices_with_gaps`, and only the training part keeps the gaps."""
+    if indices is None:
+        indices = np.arange(len(table.row_ids))
+    parts = _random_parts(len(indices), valid_share=valid_share, test_share=test_share)
+    train, valid, test = (indices[part] for part in parts)
+    return Split(
+        train=TableExamples(table, train),
+        valid=TableExamples(table, valid[valid != GAP]),
+        test=TableExamples(table, test[test != GAP]),
+    )
+
+
+def split_documents(table: Table, window: int, *, valid_share: float, test_share: float) -> Split:
+    """Hold out random documents of pretraining text. Of plain text files, or too few documents, hold out the end."""
+    bounds = table.sample_bounds
+    document_count = len(bounds) - 1
+    has_too_few = any(0 < share * document_count < 1 for share in (valid_share, test_share))
+    is_plain_text = list(table.findings.shapes) == [PLAIN_TEXT]
+    parts = []
+    if has_too_few or is_plain_text:
+        for tokens in _consecutive_parts(len(table.tokens), valid_share=valid_share, test_share=test_share):
+            clipped = np.clip(bounds, tokens.start, tokens.stop)
+            parts.append(Windows.between(table, starts=clipped[:-1], ends=clipped[1:], length=window))
+    else:
+        for documents in _random_parts(document_count, valid_share=valid_share, test_share=test_share):
+            parts.append(Windows.between(table, starts=bounds[documents], ends=bounds[documents + 1], length=window))
+    train, valid, test = parts
+    return Split(train=train, valid=valid, test=test)
+
+
+def _random_parts(count: int, *, valid_share: float, test_share: float) -> list[NDArray[np.int64]]:
+    """Deal `range(count)` at random into a training, a validation and a test part, each in ascending order."""
     order = permuted(np.arange(count), count, seed=0)
-    chosen = [np.sort(order[part]) for part in _ranges(count, valid_share, test_share)]
-    if window:
-        return [Windows.between(table, table.samples[rows], table.samples[rows + 1], window) for rows in chosen]
-    if places is not None:
-        train, *held_out = (places[rows] for rows in chosen)
-        chosen = [train, *(rows[rows >= 0] for rows in held_out)]
-    return [TableExamples(table, rows) for rows in chosen]
+    parts = _consecutive_parts(count, valid_share=valid_share, test_share=test_share)
+    return [np.sort(order[part]) for part in parts]
 
 
-def _ranges(count: int, valid_share: float, test_share: float) -> list[slice]:
-    valid, test = (max(1, round(share * count)) if share else 0 for share in (valid_share, test_share))
-    train = max(count - valid - test, 0)
-    return [slice(0, train), slice(train, train + valid), slice(train + valid, count)]
+def _consecutive_parts(count: int, *, valid_share: float, test_share: float) -> list[slice]:
+    """Cut `range(count)` into a training, a validation and a test part, in this order."""
+    valid_size = _size_of_share(valid_share, count)
+    test_size = _size_of_share(test_share, count)
+    train_end = max(count - valid_size - test_size, 0)
+    valid_end = train_end + valid_size
+    return [slice(0, train_end), slice(train_end, valid_end), slice(valid_end, count)]
+
+
+def _size_of_share(share: float, count: int) -> int:
+    if not share:
+        return 0
+    return max(1, round(share * count))

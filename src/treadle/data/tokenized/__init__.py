@@ -1,1 +1,1 @@
-"""From texts and conversations to token ids, and the token cache."""
+"""Turns texts and conversations into token ids, and keeps those in the token cache."""

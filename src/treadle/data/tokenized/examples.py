@@ -1,100 +1,188 @@
-"""Tokenizes rendered examples: token ids and loss masks, with BOS and EOS, within the length limit."""
+"""Tokenizes rendered examples into samples, which get their BOS and EOS and are held to the length limit."""
 
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import chain, pairwise
+from dataclasses import dataclass
 
 import numpy as np
 
+from treadle.data.formats.items import Tokens
 from treadle.data.formats.passages import MaskedText
-from treadle.data.formats.shapes import Tokens
-from treadle.data.tokenized.preprocessing import Preprocessor, RenderedExample
-from treadle.data.tokenized.tokenizer import Encoded
+from treadle.data.tokenized.preprocessing import PreprocessConfig, Preprocessor
+from treadle.data.tokenized.rendered_example import RenderedExample
+from treadle.data.tokenized.tokenizer import MaskedIds
 
-Tokenized = tuple[RenderedExample, list[Encoded]]  # an example and its samples
 _BATCH_CHARACTERS = 1 << 20
 _BATCH_EXAMPLES = 2048
 
 
-def batched(rendered: Iterable[RenderedExample], characters: int, count: int) -> Iterator[list[RenderedExample]]:
-    """Group examples into lists, each ending once it has that many characters or examples."""
-    batch, size = [], 0
-    for example in rendered:
+@dataclass(slots=True)
+class TokenizedExample:
+    """A rendered example with its samples, of which it has at least one."""
+
+    rendered: RenderedExample
+    samples: list[MaskedIds]
+
+
+@dataclass(frozen=True)
+class _PendingBatch:
+    """Examples whose texts a thread is tokenizing."""
+
+    examples: list[RenderedExample]
+    encoded: Future[list[list[MaskedIds]]]  # the samples of each of their texts
+
+
+def batched(
+    examples: Iterable[RenderedExample], *, max_size: int, max_examples: int
+) -> Iterator[list[RenderedExample]]:
+    """Group the examples into lists. A list ends as soon as it reaches `max_size` characters or `max_examples`."""
+    batch = []
+    size = 0
+    for example in examples:
         batch.append(example)
         size += example.size()
-        if size >= characters or len(batch) >= count:
+        if size >= max_size or len(batch) >= max_examples:
             yield batch
-            batch, size = [], 0
+            batch = []
+            size = 0
     if batch:
         yield batch
 
 
-def tokenize(rendered: Iterable[RenderedExample], preprocessor: Preprocessor) -> Iterator[Tokenized]:
-    """Tokenize one batch, outside the interpreter's lock, while the next is read and the one before is stored."""
-    encode, batches = preprocessor.config.encoder.encode, batched(rendered, _BATCH_CHARACTERS, _BATCH_EXAMPLES)
-    # Two threads, so that the cores start on a batch while the ids of the one before are copied out.
-    with ThreadPoolExecutor(2) as pool:
-        started = ((batch, pool.submit(encode, _texts(batch))) for batch in batches)
-        for (batch, future), _ in pairwise(chain(started, [([], Future())])):
-            encoded = iter(future.result())
-            for example in batch:
-                if samples := _samples(example, encoded, preprocessor):
-                    yield example, samples
+def tokenize(examples: Iterable[RenderedExample], preprocessor: Preprocessor) -> Iterator[TokenizedExample]:
+    """Yield the examples with their samples, and leave out those that are dropped.
+
+    The tokenizer releases the interpreter's lock, so it works on one batch while this thread stores the batch before
+    and renders the batch after.
+    """
+    encoder = preprocessor.config.encoder
+    # With two threads, the cores start on a batch while the ids of the batch before are still being copied out.
+    with ThreadPoolExecutor(max_workers=2) as pool:
+        previous = None
+        for batch in batched(examples, max_size=_BATCH_CHARACTERS, max_examples=_BATCH_EXAMPLES):
+            current = _PendingBatch(batch, encoded=pool.submit(encoder.encode, _texts_of(batch)))
+            if previous is not None:
+                yield from _finish_batch(previous, preprocessor)
+            previous = current
+        if previous is not None:
+            yield from _finish_batch(previous, preprocessor)
 
 
-def _texts(batch: list[RenderedExample]) -> list[MaskedText]:
-    return [part for example in batch for part in example.parts if isinstance(part, MaskedText)]
+def _texts_of(batch: list[RenderedExample]) -> list[MaskedText]:
+    texts = []
+    for example in batch:
+        for part in example.parts:
+            if isinstance(part, MaskedText):
+                texts.append(part)
+    return texts
 
 
-def _samples(example: RenderedExample, encoded: Iterator[list[Encoded]], preprocessor: Preprocessor) -> list[Encoded]:
-    """The example's samples, or none if it is dropped. Its texts' tokens are taken from `encoded`."""
-    bos, eos, kind = preprocessor.config.encoder.bos, preprocessor.config.encoder.eos, preprocessor.kind
-    samples, split = [], example.split
+def _finish_batch(batch: _PendingBatch, preprocessor: Preprocessor) -> Iterator[TokenizedExample]:
+    """Wait for the tokenizer, and yield the batch's examples that are not dropped."""
+    encoded = iter(batch.encoded.result())
+    for example in batch.examples:
+        samples = _take_samples(example, encoded, preprocessor)
+        for sample in samples:
+            if preprocessor.kind == "prompt":
+                sample.mask[:] = False
+            else:
+                sample.mask[:1] = False  # nothing predicts the first token
+        if preprocessor.kind != "text":
+            samples = _within_limit(samples, example, preprocessor)
+        elif _is_single_token_document(example, samples[0]):
+            preprocessor.findings.note("were dropped because they have no token to score", example.where)
+            continue
+        if samples:
+            yield TokenizedExample(example, samples)
+
+
+def _take_samples(
+    example: RenderedExample, encoded: Iterator[list[MaskedIds]], preprocessor: Preprocessor
+) -> list[MaskedIds]:
+    """Return the example's samples. Each of its texts takes the next item of `encoded`."""
+    findings = preprocessor.findings
+    samples = []
+    is_split = example.is_split
     for part in example.parts:
         if isinstance(part, Tokens):
-            samples.append((np.array(part.ids, np.uint32), np.array(part.scored, np.bool_)))
+            samples.append(MaskedIds(np.array(part.ids, np.uint32), np.array(part.scored, np.bool_)))
             continue
-        own = next(encoded)
-        split |= len(own) > 1
-        preprocessor.findings.corrected |= split or not part.verbatim
-        for ids, mask in own[-1:] if kind == "pair" else own:
-            if len(bos) and not (part.templated or example.overlap or np.array_equal(ids[: len(bos)], bos)):
-                ids, mask = np.concatenate([bos, ids]), np.concatenate([np.zeros(len(bos), np.bool_), mask])
-            if kind == "text" and example.last and eos is not None and not (len(ids) and ids[-1] == eos):
-                ids = np.append(ids, np.uint32(eos))
-            samples.append((ids, mask))
-    if split:
-        what = "have earlier replies that are not scored" if kind == "pair" else "became several samples"
-        preprocessor.findings.note(f"{what}, because a turn's tokens change once another follows", example.where)
-    for _, mask in samples:
-        mask[: len(mask) if kind == "prompt" else 1] = False
-    if kind != "text":
-        return _within_limit(samples, example, preprocessor)
-    if len(samples[0][0]) < 2 and example.last and not example.overlap:
-        preprocessor.findings.note("were dropped because they have no token to score", example.where)
-        return []
+        text_samples = next(encoded)
+        if len(text_samples) > 1:
+            is_split = True
+        if is_split or not part.verbatim:
+            findings.corrected = True
+        if preprocessor.kind == "pair":
+            text_samples = text_samples[-1:]  # each side of a pair is one sample
+        for sample in text_samples:
+            samples.append(_with_bos_and_eos(sample, part, example, preprocessor.config))
+    if is_split:
+        outcome = "have earlier replies that are not scored" if preprocessor.kind == "pair" else "became several samples"
+        findings.note(f"{outcome}, because a turn's tokens change once another follows", example.where)
     return samples
 
 
-def _within_limit(samples: list[Encoded], example: RenderedExample, preprocessor: Preprocessor) -> list[Encoded]:
-    """Apply --data.overlong, and drop what has no token left in the loss."""
-    limit, kind, findings, where = preprocessor.config.limit, preprocessor.kind, preprocessor.findings, example.where
-    longest = max(len(ids) for ids, _ in samples)
-    if longest > limit and preprocessor.options.overlong != "cut":
-        preprocessor.drop_overlong(where, f"{longest:,}")
+def _with_bos_and_eos(
+    sample: MaskedIds, text: MaskedText, example: RenderedExample, config: PreprocessConfig
+) -> MaskedIds:
+    """Return the sample with the BOS that a text without a template gets, and the EOS that ends a document."""
+    bos = config.encoder.bos
+    needs_bos = len(bos) > 0 and not text.templated and not example.overlap
+    if needs_bos and not np.array_equal(sample.ids[: len(bos)], bos):
+        ids = np.concatenate([bos, sample.ids])
+        mask = np.concatenate([np.zeros(len(bos), np.bool_), sample.mask])
+        sample = MaskedIds(ids, mask)
+    eos = config.encoder.eos
+    if config.kind == "text" and example.is_last_chunk and eos is not None:
+        has_eos = len(sample.ids) > 0 and sample.ids[-1] == eos
+        if not has_eos:
+            ids = np.append(sample.ids, np.uint32(eos))
+            sample = MaskedIds(ids, sample.mask)  # pretraining stores no mask, so it need not grow
+    return sample
+
+
+def _is_single_token_document(example: RenderedExample, sample: MaskedIds) -> bool:
+    is_whole_document = example.is_last_chunk and not example.overlap
+    return is_whole_document and len(sample.ids) < 2
+
+
+def _within_limit(samples: list[MaskedIds], example: RenderedExample, preprocessor: Preprocessor) -> list[MaskedIds]:
+    """Apply --data.overlong, and drop the samples that have no token to score. A dropped example has none left."""
+    limit = preprocessor.config.limit
+    findings = preprocessor.findings
+    where = example.where
+    longest = max(len(sample.ids) for sample in samples)
+    is_overlong = longest > limit
+    if is_overlong:
+        if preprocessor.options.overlong != "cut":
+            preprocessor.drop_overlong(where, length=f"{longest:,}")
+            return []
+        if example.has_images:
+            findings.note(f"were dropped as longer than {limit:,} tokens, since a row with images is never cut", where)
+            return []
+        samples = [_cut(sample, preprocessor.config) for sample in samples]
+
+    if preprocessor.kind == "prompt":
+        kept = [sample for sample in samples if len(sample.ids)]
+    else:
+        kept = [sample for sample in samples if sample.mask.any()]
+    is_pair = preprocessor.kind == "pair"
+    samples_needed = 2 if is_pair else 1
+    if len(kept) < samples_needed:
+        outcome = "were dropped because they have no token to score"
+        if is_overlong:
+            outcome += f" in their first {limit:,} (see --data.max_length)"
+        findings.note(outcome, where)
         return []
-    if longest > limit and example.has_images:
-        findings.note(f"were dropped as longer than {limit:,} tokens, since a row with images is never cut", where)
-        return []
-    # A prompt keeps its end, which is what the model continues.
-    keep = slice(-limit, None) if kind == "prompt" else slice(limit)
-    kept = [(ids[keep], mask[keep]) for ids, mask in samples if len(ids) and (kind == "prompt" or mask[keep].any())]
-    if len(kept) < (2 if kind == "pair" else 1):
-        why = f" in their first {limit:,} (see --data.max_length)" if longest > limit else ""
-        findings.note(f"were dropped because they have no token to score{why}", where)
-        return []
-    if longest > limit:
+
+    if is_overlong:
         findings.note(f"were cut to {limit:,} tokens", where)
-    if kind == "pair" and np.array_equal(kept[0][0], kept[1][0]):
+    if is_pair and np.array_equal(kept[0].ids, kept[1].ids):
         findings.note("have the same tokens on both sides of the pair, and teach nothing", where)
     return kept
+
+
+def _cut(sample: MaskedIds, config: PreprocessConfig) -> MaskedIds:
+    """Cut a sample to the limit. A prompt keeps its end, which the model continues, and any other sample its start."""
+    kept = slice(-config.limit, None) if config.kind == "prompt" else slice(config.limit)
+    return MaskedIds(sample.ids[kept], sample.mask[kept])

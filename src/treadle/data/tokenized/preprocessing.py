@@ -1,32 +1,37 @@
 """Checks each row and renders it as text, ready for the tokenizer."""
 
-import pickle
 import re
 from collections.abc import Iterator
-from dataclasses import astuple, dataclass, field, replace
+from dataclasses import astuple, dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from treadle.data.findings import Findings
 from treadle.data.formats.chat import Renderer
 from treadle.data.formats.columns import UnknownShape
 from treadle.data.formats.endings import special_text
 from treadle.data.formats.fields import LeftOut
+from treadle.data.formats.items import Chat, Item, Text, Tokens
 from treadle.data.formats.messages import Message, Unrenderable
 from treadle.data.formats.passages import MaskedText, prompt_passage, reply_passages
-from treadle.data.formats.shapes import Chat, Item, Record, RowReader, Text, Tokens
+from treadle.data.formats.shapes import Record, RowReader
 from treadle.data.formats.template import shared_length
 from treadle.data.images.keys import keys_in, mark_of
 from treadle.data.images.reader import ImageReader, images_of
 from treadle.data.options import DataOptions
 from treadle.data.readers.rows import BadRow, PlainText, Row, check_text
-from treadle.data.tokenized.tokenizer import CHUNK, BatchTokenizer
+from treadle.data.tokenized.chunks import CHUNK_CHARACTERS, cut_into_chunks
+from treadle.data.tokenized.rendered_example import ExampleImages, Extras, RenderedExample
+from treadle.data.tokenized.tokenizer import BatchTokenizer
 from treadle.errors import InputError
 
-PLAIN_TEXT = "plain text"
+PLAIN_TEXT = "plain text"  # the shape of a text file that is one document
 Kind = Literal["text", "chat", "pair", "prompt"]  # what a task reads: documents, chats, preference pairs or RL prompts
-_CHARACTERS_A_TOKEN = 100  # more than any vocabulary averages, so text beyond it is over-long without tokenizing
+
+# No vocabulary averages this many characters a token, so a longer row is known to be over-long without tokenizing it.
+_MAX_CHARACTERS_PER_TOKEN = 100
+_MIN_LIMIT_FOR_ESTIMATE = 1024  # tokens; over fewer, an average says too little
 
 
 @dataclass(frozen=True)
@@ -37,64 +42,42 @@ class PreprocessConfig:
     options: DataOptions
     encoder: BatchTokenizer
     renderer: Renderer
-    limit: int  # tokens in a sample
-    columns: tuple[str, ...] = ()  # the numbers that a row's example keeps for the loss
+    limit: int  # the most tokens in a sample
+    columns: tuple[str, ...] = ()  # the columns of numbers that a row's example keeps for the loss
 
     @property
     def window(self) -> int | None:
-        """The length of a pretraining window; None for the kinds whose examples are rows."""
+        """Return the length of a pretraining window, or None for the kinds whose examples are rows."""
         return self.limit if self.kind == "text" else None
 
     @property
-    def chat_rules(self) -> list[Any]:
-        """What decides the tokens of a chat, beside the flags and the tokenizer's rules. It is for the cache's key."""
-        renderer = self.renderer
-        tokens = [renderer.stop_tokens, renderer.tokenizer.special_tokens_map]
-        return [
-            self.limit,
-            renderer.template.texts,
-            *tokens,
-            *self.columns,
-            *(self.images.rules if self.images else ()),
-        ]
-
-    @property
     def images(self) -> ImageReader | None:
-        return None if self.kind == "text" else images_of(self.encoder.tokenizer)
+        """Return the reader of the rows' images, or None if the model or the task takes no images."""
+        if self.kind == "text":
+            return None
+        return images_of(self.encoder.tokenizer)
 
     @cached_property
-    def special(self) -> re.Pattern[str]:
+    def special_token_pattern(self) -> re.Pattern[str]:
+        """Return a pattern that finds the text of any special token, such as `<|im_end|>`."""
         return special_text(self.encoder.tokenizer)
 
 
-@dataclass
-class RenderedExample:
-    """An example before tokenizing; in pretraining, a document or a chunk of one."""
-
-    id: int
-    where: str
-    parts: list[MaskedText | Tokens] = field(default_factory=list)
-    extra: Any = None  # RL's prompt, the row's columns for rewards or the loss, and any images
-    overlap: int = 0  # the ids at its start that end the chunk before
-    last: bool = True
-    split: bool = False  # whether the replies of one conversation needed more than one text
-    has_images: bool = False
-
-    def size(self) -> int:
-        """Roughly its bytes. This decides where a stream's blocks end, so stored runs depend on the exact figure."""
-        texts = sum(len(part.text if isinstance(part, MaskedText) else part.ids) for part in self.parts)
-        return texts + (len(pickle.dumps(tuple(self.extra))) if self.extra else 0)
-
-
 class Preprocessor:
-    """Renders the rows of one source, and counts those that it leaves out."""
+    """Renders the rows of one source, and counts in `findings` those that it leaves out or has doubts about."""
 
     def __init__(self, config: PreprocessConfig, findings: Findings) -> None:
-        self.config, self.findings, self.options, self.kind = config, findings, config.options, config.kind
-        self._reader = RowReader(config.kind, config.options, findings, config.columns)
+        self.config = config
+        self.findings = findings
+        self.options = config.options
+        self.kind = config.kind
+        self._reader = RowReader(config.kind, config.options, findings, numbers=config.columns)
 
-    def render(self, row: Row, index: int, folder: Path) -> Iterator[RenderedExample]:
-        """`folder` is where the paths of the row's images start."""
+    def render(self, row: Row, row_id: int, folder: Path) -> Iterator[RenderedExample]:
+        """Yield the row's example, or its chunks if it is a document, or nothing if it is left out.
+
+        The paths of the row's images are relative to `folder`.
+        """
         self.findings.rows += 1
         if row.detected_encoding:
             what = f"are not UTF-8, and were read as {row.detected_encoding} (if that is wrong, pass --data.encoding)"
@@ -102,49 +85,23 @@ class Preprocessor:
         record = None
         try:
             if isinstance(row.value, PlainText):
-                if self.kind != "text":
-                    raise InputError(
-                        f"{row.where} is plain text, which has no rows. Use `treadle pretrain`, or JSON Lines or CSV."
-                    )
-                self.findings.shapes[PLAIN_TEXT] = self.findings.shapes.get(PLAIN_TEXT, 0) + 1
-                yield from self._document(row.value.blocks, index, row.where)
-                return
-            record = self._reader.read(row, partial(self._add_image, row.where, folder) if self.config.images else None)
-            if self.kind == "text" and isinstance(item := record.items[0], Text):
-                check_text(item.text)
-                self._report(record.notes, row.where)
-                blocks = (item.text[start : start + CHUNK] for start in range(0, len(item.text), CHUNK))
-                yield from self._document(blocks, index, row.where)
-            elif example := self._example(record, RenderedExample(index, row.where)):
-                yield example
+                yield from self._render_text_file(row.value, row_id, row.where)
+            else:
+                record = self._read_record(row, folder)
+                yield from self._render_record(record, row_id, row.where)
         except BadRow as error:
-            self.refuse(error, row.where)
+            self._skip_or_refuse(error, row.where)
         except LeftOut as error:
             self.findings.note(f"were left out because they {error}", row.where)
-            self.findings.left_out += [] if record else [index]
             self.findings.corrected = True
+            if record is None:  # a column marks the row as unwanted, which an earlier release did not honour
+                self.findings.left_out.append(row_id)
         except Unrenderable as error:
-            self.findings.corrected = True
             self.findings.note(f"were dropped because they {error}", row.where)
+            self.findings.corrected = True
 
-    def _add_image(self, where: str, folder: Path, given: Any) -> int:
-        assert self.config.images
-        image = self.config.images.store.add(given, where, folder, self.findings.image_files)
-        self.findings.images[mark_of(image.key)] = list(astuple(image))
-        return image.key
-
-    def refuse(self, error: BadRow, where: str) -> None:
-        """Stop at a bad row, or count it if the user asked to go on."""
-        if self.options.skip_bad_rows:
-            hint = f". {error.remedy.rstrip('.')}" if isinstance(error, UnknownShape) else ""
-            self.findings.note("were skipped as bad", f"{where}: {error}{hint}")
-            return
-        remedy = error.remedy
-        if isinstance(error, UnknownShape) and self.findings.shapes:
-            remedy = "The rows before it differ. Fix the row, or pass --data.skip_bad_rows true."
-        raise InputError(f"{where}: {error}. {remedy}") from None
-
-    def drop_overlong(self, where: str, length: str) -> None:
+    def drop_overlong(self, where: str, *, length: str) -> None:
+        """Count a row that is too long, or stop at it under `--data.overlong refuse`. `length` is for the message."""
         limit = self.config.limit
         if self.options.overlong == "refuse":
             raise InputError(
@@ -154,152 +111,276 @@ class Preprocessor:
         what = f"were dropped as longer than {limit:,} tokens (see --data.max_length and --data.overlong)"
         self.findings.note(what, where)
 
-    def _document(self, blocks: Iterator[str], index: int, where: str) -> Iterator[RenderedExample]:
-        special = False
-        for text, overlap, last in self.config.encoder.chunks(blocks):
-            if last and not overlap and not text.strip():
+    def _skip_or_refuse(self, error: BadRow, where: str) -> None:
+        """Stop at a bad row, or only count it under --data.skip_bad_rows."""
+        if self.options.skip_bad_rows:
+            description = f"{where}: {error}"
+            if isinstance(error, UnknownShape):
+                description += f". {error.remedy.rstrip('.')}"
+            self.findings.note("were skipped as bad", description)
+            return
+        remedy = error.remedy
+        if isinstance(error, UnknownShape) and self.findings.shapes:
+            remedy = "The rows before it differ. Fix the row, or pass --data.skip_bad_rows true."
+        raise InputError(f"{where}: {error}. {remedy}") from None
+
+    def _read_record(self, row: Row, folder: Path) -> Record:
+        images = self.config.images
+        if images is None:
+            return self._reader.read(row)
+        return self._reader.read(row, add_image=partial(self._add_image, images, row.where, folder))
+
+    def _add_image(self, images: ImageReader, where: str, folder: Path, given: object) -> int:
+        """Check an image of a row, record it for the token cache, and return its key."""
+        image = images.store.add(given, where, folder=folder, stamps=self.findings.image_files)
+        self.findings.images[mark_of(image.key)] = list(astuple(image))
+        return image.key
+
+    def _render_text_file(self, file: PlainText, row_id: int, where: str) -> Iterator[RenderedExample]:
+        if self.kind != "text":
+            raise InputError(f"{where} is plain text, which has no rows. Use `treadle pretrain`, or JSON Lines or CSV.")
+        self.findings.shapes[PLAIN_TEXT] = self.findings.shapes.get(PLAIN_TEXT, 0) + 1
+        yield from self._render_document(file.blocks, row_id, where)
+
+    def _render_record(self, record: Record, row_id: int, where: str) -> Iterator[RenderedExample]:
+        first = record.items[0]
+        if self.kind == "text" and isinstance(first, Text):
+            text = first.text
+            check_text(text)
+            self._count_notes(record.notes, where)
+            blocks = (text[start : start + CHUNK_CHARACTERS] for start in range(0, len(text), CHUNK_CHARACTERS))
+            yield from self._render_document(blocks, row_id, where)
+            return
+        contents = _contents_of(record.items)
+        if self.options.overlong != "cut" and self._is_far_too_long(contents, item_count=len(record.items)):
+            self.drop_overlong(where, length="far too many")
+            return
+        yield self._render_example(record, contents, row_id, where)
+
+    def _render_document(self, blocks: Iterator[str], row_id: int, where: str) -> Iterator[RenderedExample]:
+        """Yield the chunks of the pretraining document that consists of these blocks."""
+        has_special_token = False
+        for chunk in cut_into_chunks(blocks, self.config.encoder.ids):
+            is_whole_document = chunk.is_last and not chunk.overlap
+            if is_whole_document and not chunk.text.strip():
                 self.findings.note("were dropped as empty", where)
                 return
-            special = special or self._note_special(text, where)
-            yield RenderedExample(index, where, [MaskedText(text)], overlap=overlap, last=last)
+            if not has_special_token:  # a document is counted only once
+                has_special_token = self._note_special_token(chunk.text, where)
+            parts: list[MaskedText | Tokens] = [MaskedText(chunk.text)]
+            yield RenderedExample(row_id, where, parts, overlap=chunk.overlap, is_last_chunk=chunk.is_last)
 
-    def _note_special(self, text: str, where: str) -> bool:
-        if found := self.config.special.search(text):
-            self.findings.note("hold the text of a special token, which becomes that token", f"{where} ({found[0]})")
-        return bool(found)
+    def _is_far_too_long(self, contents: list[str], *, item_count: int) -> bool:
+        max_tokens = item_count * max(self.config.limit, _MIN_LIMIT_FOR_ESTIMATE)
+        return sum(map(len, contents)) > _MAX_CHARACTERS_PER_TOKEN * max_tokens
 
-    def _report(self, notes: list[str], where: str) -> None:
-        for note in dict.fromkeys(notes):
-            self.findings.note(note, where)
-
-    def _example(self, record: Record, example: RenderedExample) -> RenderedExample | None:
-        items, notes = record.items, record.notes
-        cuts, size = self.options.overlong == "cut", sum(len(text) for item in items for text in _contents(item))
-        if not cuts and size > _CHARACTERS_A_TOKEN * len(items) * max(self.config.limit, 1024):
-            self.drop_overlong(example.where, "far too many")
-            return None
-        renderer = self.config.renderer.for_row(record.fields, notes)
-        first_scored, prompt = _shared_turns(items), self._prompt_for_rewards(items[0])
-        for item in items:
+    def _render_example(self, record: Record, contents: list[str], row_id: int, where: str) -> RenderedExample:
+        """Return the example of a row that is not a document. `contents` are the texts of its items and messages."""
+        renderer = self.config.renderer.for_row(record.fields, record.notes)
+        first_scored = _shared_turn_count(record.items)
+        prompt = self._prompt_for_rewards(record.items[0]) if self.kind == "prompt" else None
+        parts: list[MaskedText | Tokens] = []
+        is_split = False
+        has_templated_chat = False
+        for item in record.items:
             if isinstance(item, Tokens):
-                self._check_ids(item.ids)
-                example.parts.append(item)
+                self._check_token_ids(item.ids)
+                parts.append(item)
                 continue
-            if rendered := self._already_rendered(renderer, item):
-                passages = [replace(rendered, verbatim=False)]
-                if isinstance(item, Chat):
-                    notes.append("already have the chat template in their text, so it is not applied again")
-            elif isinstance(item, Text):
-                passages = [self._plain(item)]
-            elif self.kind == "prompt":
-                passages = [prompt_passage(renderer, item.messages, item.tools, notes)]
+            templated = self._already_templated(renderer, item)
+            if templated is None:
+                passages = self._render_item(renderer, item, first_scored=first_scored, notes=record.notes)
             else:
-                replies = self._scored_replies(item.messages, first_scored, notes)
-                passages = reply_passages(renderer, item.messages, item.tools, replies, notes)
-            example.split |= len(passages) > 1
+                passages = [templated]
+                if self.kind == "prompt":
+                    prompt = templated.text
+                if isinstance(item, Chat):
+                    has_templated_chat = True
+                    record.notes.append("already have the chat template in their text, so it is not applied again")
+            if len(passages) > 1:
+                is_split = True
             if self.kind == "pair":  # each side is one sample, and a reward model reads its last token
-                passages = [replace(passages[-1], text=passages[-1].text[: passages[-1].spans[-1][1]])]
+                passages = [_up_to_end_of_loss(passages[-1])]
             for passage in passages:
                 check_text(passage.text)
-            example.parts += passages
-            if rendered and self.kind == "prompt":
-                prompt = rendered.text
-        if self.kind == "prompt" or record.columns:
-            example.extra = [prompt if self.kind == "prompt" else None, record.columns]
-        if self.config.images and any(keys_in(text) for item in items for text in _contents(item)):
-            _expand_images(example, self.config.images)
-        self._report(notes, example.where)
-        self.findings.corrected |= bool(notes or record.fields or "reward_model" in record.columns) or any(
-            message.keys() - {"role", "content"}
-            for item in items
-            if isinstance(item, Chat)
-            for message in item.messages
-        )
-        if not any(self._already_rendered(renderer, item) for item in items if isinstance(item, Chat)):
-            texts = (text for item in items for text in (*_contents(item), *_beside_contents(item)))
-            self._note_special("\n".join(texts), example.where)
-        return example
+            parts.extend(passages)
 
-    def _prompt_for_rewards(self, item: Item) -> str | list[Message]:
-        if isinstance(item, Chat):
-            return [{key: value for key, value in message.items() if key != "weight"} for message in item.messages]
+        images = None
+        if self.config.images and any(keys_in(text) for text in contents):
+            images = _expand_image_marks(parts, self.config.images)
+        extras = None
+        if self.kind == "prompt" or record.columns or images:
+            extras = Extras(prompt=prompt, columns=record.columns, images=images)
+
+        self._count_notes(record.notes, where)
+        if _may_be_corrected(record):
+            self.findings.corrected = True
+        if not has_templated_chat:  # such a text holds special tokens on purpose
+            self._note_special_token(_all_text_of(record.items), where)
+        return RenderedExample(row_id, where, parts, extras=extras, is_split=is_split)
+
+    def _render_item(
+        self, renderer: Renderer, item: Text | Chat, *, first_scored: int, notes: list[str]
+    ) -> list[MaskedText]:
+        """Return the texts of an item's samples. Of a conversation, the loss begins at the message `first_scored`."""
         if isinstance(item, Text):
-            return item.text
-        return self.config.encoder.tokenizer.decode(item.ids) if self.kind == "prompt" else ""
+            return [self._without_template(item)]
+        if self.kind == "prompt":
+            return [prompt_passage(renderer, item.messages, item.tools, notes)]
+        replies = self._scored_replies(item.messages, first_scored, notes)
+        return reply_passages(renderer, item.messages, item.tools, replies, notes)
 
-    def _check_ids(self, ids: list[int]) -> None:
-        size = self.config.encoder.size
-        for token in ids:
-            if type(token) is not int or not 0 <= token < size:
-                raise BadRow(f"the token id {repr(token)[:40]} is outside the tokenizer's range, 0 to {size - 1}")
-
-    def _plain(self, item: Text) -> MaskedText:
-        """Text with no template. It gets an EOS, unless it ends with a stop token."""
+    def _without_template(self, item: Text) -> MaskedText:
+        """Return a text that gets no chat template. Unless it is a prompt or ends with a stop token, it gets an EOS."""
         if not item.text.strip():
             raise BadRow("the prompt is empty" if self.kind == "prompt" else "the text is empty")
         if self.kind == "prompt":
             return MaskedText(item.text)
-        text = self.config.renderer.endings.ended(item.text, self.config.encoder.tokenizer.eos_token or "")
-        return MaskedText(text, [(item.start, len(text))])
+        eos = self.config.encoder.tokenizer.eos_token or ""
+        text = self.config.renderer.endings.ended(item.text, eos)
+        return MaskedText(text, spans=[(item.start, len(text))])
 
-    def _already_rendered(self, renderer: Renderer, item: Text | Chat) -> MaskedText | None:
-        """A prompt and reply as they are, with one end token, if they have been through the template already."""
+    def _already_templated(self, renderer: Renderer, item: Text | Chat) -> MaskedText | None:
+        """Return the item's text with a BOS and one end token if it has been through the chat template, or else None."""
         if isinstance(item, Chat):
             prompt, reply = item.strings or ("", "")
         else:  # a pair's implied prompt takes in any words with which both replies begin
-            prompt, reply = item.text[: item.start], item.text[item.start :]
-        if not prompt or not (start := renderer.rendered.reply_start(prompt, reply)):
+            prompt = item.text[: item.start]
+            reply = item.text[item.start :]
+        if not prompt:
+            return None
+        reply_start = renderer.rendered.reply_start(prompt, reply)
+        if not reply_start:
             return None
         text = renderer.rendered.with_bos(prompt + reply)
         if self.kind == "prompt":
-            return MaskedText(text, templated=True)
-        start, text = start + len(text) - len(prompt + reply), renderer.endings.ended(text, renderer.endings.token)
-        return MaskedText(text, [(start, len(text))], templated=True)
+            return MaskedText(text, templated=True, verbatim=False)
+        added_bos_length = len(text) - len(prompt) - len(reply)
+        text = renderer.endings.ended(text, renderer.endings.token)
+        return MaskedText(text, spans=[(added_bos_length + reply_start, len(text))], templated=True, verbatim=False)
 
     def _scored_replies(self, messages: list[Message], first: int, notes: list[str]) -> list[int]:
-        """The indices of the messages that are in the loss, from the index `first` on."""
-        replies = [index for index, message in enumerate(messages) if index >= first and message["role"] == "assistant"]
+        """Return the indices of the messages that the loss covers, from the index `first` on."""
+        replies = [index for index in range(first, len(messages)) if messages[index]["role"] == "assistant"]
         if not replies:
             raise Unrenderable("have no assistant reply to score")
         replies = [index for index in replies if messages[index].get("weight", 1)]
         if not replies:
             raise LeftOut("have no assistant reply to score, as each has a weight of 0")
-        replies = replies[-1:] if self.options.last_reply_only else replies
-        blank = [i for i in replies if not (messages[i]["content"].strip() or messages[i].get("tool_calls"))]
-        if blank and self.kind == "chat" and blank == replies:
+        if self.options.last_reply_only:
+            replies = replies[-1:]
+        empty_replies = [index for index in replies if _is_empty_reply(messages[index])]
+        if self.kind == "chat" and empty_replies == replies:
             raise Unrenderable("have only empty replies")
-        if blank:
+        if empty_replies:
             notes.append("have an empty reply")
         return replies
 
+    def _prompt_for_rewards(self, item: Item) -> str | list[Message]:
+        """Return an RL prompt as the reward functions get it."""
+        if isinstance(item, Chat):
+            return [_without_weight(message) for message in item.messages]
+        if isinstance(item, Text):
+            return item.text
+        return self.config.encoder.tokenizer.decode(item.ids)
 
-def _expand_images(example: RenderedExample, images: ImageReader) -> None:
-    """Put the processor's text in place of the marks, and keep with the example which images those were."""
-    passages = [part for part in example.parts if isinstance(part, MaskedText)]
-    *others, longest = sorted((images.counts(passage.text) for passage in passages), key=len)
-    if any(counts != longest[: len(counts)] for counts in others):
-        raise BadRow("the row's conversations differ in their images")
+    def _check_token_ids(self, ids: list[int]) -> None:
+        size = self.config.encoder.vocabulary_size
+        for token in ids:
+            if type(token) is not int or not 0 <= token < size:
+                raise BadRow(f"the token id {repr(token)[:40]} is outside the tokenizer's range, 0 to {size - 1}")
+
+    def _note_special_token(self, text: str, where: str) -> bool:
+        """Count the row if the text holds that of a special token, and return whether it does."""
+        found = self.config.special_token_pattern.search(text)
+        if found is None:
+            return False
+        self.findings.note("hold the text of a special token, which becomes that token", f"{where} ({found[0]})")
+        return True
+
+    def _count_notes(self, notes: list[str], where: str) -> None:
+        """Count the row once for each distinct note."""
+        for note in dict.fromkeys(notes):
+            self.findings.note(note, where)
+
+
+def _expand_image_marks(parts: list[MaskedText | Tokens], reader: ImageReader) -> ExampleImages | None:
+    """Replace each image's mark in the texts by the processor's text for it, and return which images those were."""
+    passages = [part for part in parts if isinstance(part, MaskedText)]
+    images_by_passage = [reader.token_counts(passage.text) for passage in passages]
+    # One list serves all of an example's samples, so each sample's images must be the first ones of that list.
+    all_images = max(images_by_passage, key=len)
+    for images in images_by_passage:
+        if images != all_images[: len(images)]:
+            raise BadRow("the row's conversations differ in their images")
     for passage in passages:
-        ends = {at: len(images.expand(passage.text[:at])) for span in passage.spans for at in span}
-        passage.text, passage.spans = images.expand(passage.text), [(ends[a], ends[b]) for a, b in passage.spans]
-    if longest:
-        example.extra, example.has_images = [*(example.extra or [None, {}]), [images.token, longest]], True
+        spans = []
+        for start, end in passage.spans:
+            expanded_start = len(reader.expand_marks(passage.text[:start]))
+            expanded_end = len(reader.expand_marks(passage.text[:end]))
+            spans.append((expanded_start, expanded_end))
+        passage.spans = spans
+        passage.text = reader.expand_marks(passage.text)
+    if not all_images:
+        return None
+    return ExampleImages(placeholder=reader.token, counts=all_images)
 
 
-def _shared_turns(items: list[Item]) -> int:
-    """In a pair, the turns that both sides share are its prompt. The last of a side never is."""
+def _shared_turn_count(items: list[Item]) -> int:
+    """Return how many messages form the prompt of a pair: those that both sides share, but never a side's last."""
     chats = [item.messages for item in items if isinstance(item, Chat)]
-    return min(shared_length(*chats), *(len(chat) - 1 for chat in chats)) if len(chats) == 2 else 0
+    if len(chats) != 2:
+        return 0
+    chosen, rejected = chats
+    return min(shared_length(chosen, rejected), len(chosen) - 1, len(rejected) - 1)
 
 
-def _contents(item: Item) -> list[str]:
-    if isinstance(item, Chat):
-        return [message["content"] for message in item.messages]
-    return [item.text] if isinstance(item, Text) else []
+def _up_to_end_of_loss(passage: MaskedText) -> MaskedText:
+    _, loss_end = passage.spans[-1]
+    return replace(passage, text=passage.text[:loss_end])
 
 
-def _beside_contents(item: Item) -> list[str]:
-    if not isinstance(item, Chat):
-        return []
-    others = (message.get(key) for message in item.messages for key in ("reasoning_content", "tool_calls"))
-    return [str(value) for value in (item.tools, *others) if value]
+def _may_be_corrected(record: Record) -> bool:
+    """Return whether a row has anything that an earlier release may have read differently. See `Findings.corrected`."""
+    if record.notes or record.fields or "reward_model" in record.columns:
+        return True
+    for item in record.items:
+        if isinstance(item, Chat) and any(message.keys() - {"role", "content"} for message in item.messages):
+            return True
+    return False
+
+
+def _is_empty_reply(message: Message) -> bool:
+    return not message["content"].strip() and not message.get("tool_calls")
+
+
+def _without_weight(message: Message) -> Message:
+    return {key: value for key, value in message.items() if key != "weight"}
+
+
+def _contents_of(items: list[Item]) -> list[str]:
+    """Return the text of each plain item, and the content of each message of the others."""
+    contents = []
+    for item in items:
+        if isinstance(item, Text):
+            contents.append(item.text)
+        elif isinstance(item, Chat):
+            for message in item.messages:
+                contents.append(message["content"])
+    return contents
+
+
+def _all_text_of(items: list[Item]) -> str:
+    """Return all of a row's text that can reach the model, which includes its tools, reasoning and tool calls."""
+    texts = []
+    for item in items:
+        texts.extend(_contents_of([item]))
+        if not isinstance(item, Chat):
+            continue
+        if item.tools:
+            texts.append(str(item.tools))
+        for message in item.messages:
+            for key in ("reasoning_content", "tool_calls"):
+                if message.get(key):
+                    texts.append(str(message[key]))
+    return "\n".join(texts)

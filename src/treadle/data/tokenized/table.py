@@ -1,10 +1,11 @@
-"""A source's tokens as a few flat arrays, laid out the same in memory and in the cache's mapped files."""
+"""Stores a source's tokens as a few flat arrays, which are laid out alike in memory and in the token cache's files."""
 
 import hashlib
 import json
+import mmap
 import re
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import IO, Any
 
@@ -12,89 +13,165 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.data.findings import Findings
-from treadle.data.tokenized.examples import Tokenized
+from treadle.data.tokenized.examples import TokenizedExample
+from treadle.data.tokenized.preprocessing import Kind
+from treadle.data.tokenized.rendered_example import Extras
+from treadle.data.tokenized.tokenizer import MaskedIds
 
+# These name the files of a cache entry. `Table.from_buffers` shows which array each one holds.
 COLUMNS = ("tokens", "scored", "samples", "examples", "ids", "extra", "extras")
-_ADDRESS = re.compile(r" at 0x\w+")  # in an object's `str`, and different in every process
+ColumnBytes = bytes | mmap.mmap
+
+_INT64 = struct.Struct("<q")
+_MEMORY_ADDRESS = re.compile(r" at 0x\w+")  # an object's `str` may hold one, which differs from process to process
 
 
-@dataclass
+@dataclass(frozen=True)
+class TableSummary:
+    """What is known of a table once it is written."""
+
+    digest: str  # of the content, which checkpoints store to notice that the data has changed
+    longest: int  # the length of the longest sample
+
+
+@dataclass(frozen=True)
 class Table:
-    """The examples (in pretraining, the documents) of one source. Each array of bounds starts with 0."""
+    """The examples of one source, laid end to end. In pretraining it has only samples, each of which is a document.
 
-    tokens: NDArray[Any]
-    scored: NDArray[np.bool_]  # empty in pretraining
-    samples: NDArray[np.int64]  # bounds in `tokens`
-    examples: NDArray[np.int64]  # bounds in `samples`
-    ids: NDArray[np.int64]  # each example's row
-    extra: NDArray[np.uint8]  # RL: each prompt and its columns as JSON, or nothing where `objects` has them
-    extras: NDArray[np.int64]  # bounds in `extra`
+    An array of bounds starts with 0, so that item `i` reaches from `bounds[i]` to `bounds[i + 1]`.
+    """
+
+    tokens: NDArray[np.unsignedinteger]
+    scored: NDArray[np.bool_]  # the loss mask of `tokens`, which is empty in pretraining
+    sample_bounds: NDArray[np.int64]  # in `tokens`
+    example_bounds: NDArray[np.int64]  # in the samples
+    row_ids: NDArray[np.int64]  # the index of each example's row in the source
+    extras_json: NDArray[np.uint8]  # each example's `Extras`, unless it has none or JSON would change them
+    extras_bounds: NDArray[np.int64]  # in `extras_json`
     digest: str
     longest: int
     findings: Findings
-    objects: dict[int, Any] = field(default_factory=dict)  # by row; such as dates, which JSON would change
+    python_extras: dict[int, Extras] = field(default_factory=dict)  # by row id, where JSON cannot hold them (dates)
 
     @classmethod
-    def over(
-        cls, buffer: Callable[[str], Any], vocabulary: int, digest: str, longest: int, findings: Findings
+    def from_buffers(
+        cls, buffers: Mapping[str, ColumnBytes], summary: TableSummary, *, findings: Findings, vocabulary_size: int
     ) -> "Table":
-        """A table on the bytes that `write_table` wrote for each column."""
-        types = {"tokens": _token_type(vocabulary), "scored": "?", "extra": "u1"}
-        arrays: Any = [np.frombuffer(buffer(name), types.get(name, "<i8")) for name in COLUMNS]
-        return cls(**dict(zip(COLUMNS, arrays, strict=True)), digest=digest, longest=longest, findings=findings)
+        """Return a table over the bytes that `write_table` wrote for each column, without copying them."""
+        return cls(
+            tokens=np.frombuffer(buffers["tokens"], _token_dtype(vocabulary_size)),
+            scored=np.frombuffer(buffers["scored"], np.bool_),
+            sample_bounds=np.frombuffer(buffers["samples"], "<i8"),
+            example_bounds=np.frombuffer(buffers["examples"], "<i8"),
+            row_ids=np.frombuffer(buffers["ids"], "<i8"),
+            extras_json=np.frombuffer(buffers["extra"], np.uint8),
+            extras_bounds=np.frombuffer(buffers["extras"], "<i8"),
+            digest=summary.digest,
+            longest=summary.longest,
+            findings=findings,
+        )
 
 
-def _token_type(vocabulary: int) -> str:
-    return "<u2" if vocabulary <= 1 << 16 else "<u4"
+def write_table(
+    examples: Iterable[TokenizedExample], files: Mapping[str, IO[bytes]], *, kind: Kind, vocabulary_size: int
+) -> TableSummary:
+    """Write the examples into the files, of which there is one for each of `COLUMNS`."""
+    writer = _TableWriter(files, vocabulary_size)
+    for example in examples:
+        if kind == "text":
+            writer.add_chunk(example)
+        else:
+            writer.add_row(example)
+    return writer.finish()
+
+
+class _TableWriter:
+    """Appends to the columns of a table, and computes its digest.
+
+    Checkpoints keep the digest, so it covers the ids, masks and bounds in a fixed form, however they are stored.
+    """
+
+    def __init__(self, files: Mapping[str, IO[bytes]], vocabulary_size: int) -> None:
+        self._files = files
+        self._token_dtype = _token_dtype(vocabulary_size)
+        self._digest = hashlib.sha256()
+        self._token_count = 0
+        self._sample_count = 0
+        self._sample_start = 0  # where the unfinished sample begins in the tokens
+        self._extras_size = 0
+        self._longest = 0
+        for column in ("samples", "examples", "extras"):
+            files[column].write(_INT64.pack(0))
+
+    def add_chunk(self, example: TokenizedExample) -> None:
+        """Append a chunk of a pretraining document. The document's last chunk ends its sample."""
+        for sample in example.samples:
+            repeated = example.rendered.overlap
+            if repeated and not self._token_count:
+                repeated -= 1  # a stream's block begins within this document, and needs the token before its first
+            self._write_tokens(sample.ids[repeated:])
+            if example.rendered.is_last_chunk:
+                self._end_sample()
+
+    def add_row(self, example: TokenizedExample) -> None:
+        """Append an example of any kind but pretraining text."""
+        for sample in example.samples:
+            self._write_masked_sample(sample)
+        example_end = _INT64.pack(self._sample_count)
+        self._files["examples"].write(example_end)
+        self._digest.update(example_end)
+        self._files["ids"].write(_INT64.pack(example.rendered.id))
+        if example.rendered.extras:
+            self._write_extras(example.rendered.extras)
+        self._files["extras"].write(_INT64.pack(self._extras_size))
+
+    def finish(self) -> TableSummary:
+        """End the last sample, which is unfinished if a stream's block ends within a document."""
+        if self._token_count > self._sample_start:
+            self._end_sample()
+        return TableSummary(digest=self._digest.hexdigest()[:16], longest=self._longest)
+
+    def _write_masked_sample(self, sample: MaskedIds) -> None:
+        self._write_tokens(sample.ids)
+        mask = sample.mask.tobytes()
+        self._files["scored"].write(mask)
+        self._digest.update(mask)
+        self._end_sample()
+
+    def _write_tokens(self, ids: NDArray[np.uint32]) -> None:
+        self._files["tokens"].write(ids.astype(self._token_dtype).tobytes())
+        self._digest.update(ids.astype("<u4", copy=False).tobytes())
+        self._token_count += len(ids)
+
+    def _end_sample(self) -> None:
+        sample_end = _INT64.pack(self._token_count)
+        self._files["samples"].write(sample_end)
+        self._digest.update(sample_end)
+        self._longest = max(self._longest, self._token_count - self._sample_start)
+        self._sample_start = self._token_count
+        self._sample_count += 1
+
+    def _write_extras(self, extras: Extras) -> None:
+        """Store the extras if JSON can hold them. The digest covers them in any case."""
+        stored = extras.to_stored()
+        as_json = json.dumps(stored, skipkeys=True, default=_repeatable_text).encode()
+        if is_json(stored):
+            self._extras_size += self._files["extra"].write(as_json)
+        self._digest.update(hashlib.sha256(as_json).digest())
 
 
 def is_json(value: Any) -> bool:
-    """Whether JSON gives the value back with the same types."""
+    """Return whether the value comes back from JSON with the same types."""
     if type(value) is dict:
         return all(type(key) is str and is_json(item) for key, item in value.items())
-    return all(map(is_json, value)) if type(value) is list else type(value) in (str, int, float, bool, type(None))
+    if type(value) is list:
+        return all(map(is_json, value))
+    return type(value) in (str, int, float, bool, type(None))
 
 
-def write_table(rows: Iterable[Tokenized], files: dict[str, IO[bytes]], kind: str, vocabulary: int) -> tuple[str, int]:
-    """Write the columns. Returns a digest of the content and the longest sample's length.
+def _repeatable_text(value: object) -> str:
+    return _MEMORY_ADDRESS.sub("", str(value))
 
-    Checkpoints keep the digest, so it covers ids, masks and bounds in a fixed form, whatever is stored.
-    """
-    digest, token_type = hashlib.sha256(), _token_type(vocabulary)
-    tokens = sample_start = samples = extra = longest = 0
 
-    def put(column: str, number: int) -> None:
-        files[column].write(struct.pack("<q", number))
-
-    def end_sample() -> None:
-        nonlocal sample_start, samples, longest
-        put("samples", tokens)
-        digest.update(struct.pack("<q", tokens))
-        longest, sample_start, samples = max(longest, tokens - sample_start), tokens, samples + 1
-
-    for column in ("samples", "examples", "extras"):
-        put(column, 0)
-    for example, encoded in rows:
-        for ids, mask in encoded:
-            # A stream's block may begin in the middle of a document, and then needs the token before.
-            ids = ids[example.overlap if tokens else max(example.overlap - 1, 0) :]
-            files["tokens"].write(ids.astype(token_type).tobytes())
-            digest.update(ids.astype("<u4", copy=False).tobytes())
-            tokens += len(ids)
-            if kind != "text":
-                files["scored"].write(mask.tobytes())
-                digest.update(mask.tobytes())
-            if example.last:
-                end_sample()
-        if kind != "text":
-            put("examples", samples)
-            put("ids", example.id)
-            digest.update(struct.pack("<q", samples))
-            if example.extra:
-                text = json.dumps(example.extra, skipkeys=True, default=lambda value: _ADDRESS.sub("", str(value)))
-                extra += files["extra"].write(text.encode() if is_json(example.extra) else b"")
-                digest.update(hashlib.sha256(text.encode()).digest())
-            put("extras", extra)
-    if tokens > sample_start:
-        end_sample()
-    return digest.hexdigest()[:16], longest
+def _token_dtype(vocabulary_size: int) -> str:
+    return "<u2" if vocabulary_size <= 1 << 16 else "<u4"

@@ -1,12 +1,11 @@
-"""Tokenizes texts in bulk on every core, and splits long documents where no token is cut."""
+"""Tokenizes many texts at once on every core, and turns their spans of characters into loss masks."""
 
 import hashlib
 import json
-import re
-from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, islice
-from typing import Any
+from itertools import chain
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,113 +13,123 @@ from numpy.typing import NDArray
 from treadle.data.formats.chat import bos_ids, reply_ids
 from treadle.data.formats.passages import MaskedText
 
-Ids = NDArray[np.uint32]
-Encoded = tuple[Ids, NDArray[np.bool_]]  # token ids and their loss mask
+if TYPE_CHECKING:
+    from tokenizers import Encoding, Tokenizer
+    from transformers import PreTrainedTokenizerBase
 
-CHUNK = 1 << 14  # characters; a tokenizer needs a hundred times a text's size, and gives one text one core
-_CONTEXT = 128
-_SEAM = 3  # how many tokens before a reply can change once the reply follows them
-_CUTS = (re.compile(r"(?<=\w)(?= \w)"), re.compile(r"(?<=\S)(?=\s)|(?<=\n)(?=\S)|(?<=\w)(?=[^\w\s])"), re.compile(""))
+_TOKENS_THAT_MAY_MERGE = 3  # so many tokens before a reply can change once the reply follows them
+_CHARACTERS_BEFORE_REPLY = 128  # so much text before a reply is tokenized alone, to see whether those tokens changed
+
+
+@dataclass(slots=True)
+class MaskedIds:
+    """The token ids of one sample, and its loss mask."""
+
+    ids: NDArray[np.uint32]
+    mask: NDArray[np.bool_]
 
 
 class BatchTokenizer:
-    """Wraps a transformers tokenizer, and calls its Rust core directly where it has one."""
+    """Wraps a tokenizer of transformers, and calls its Rust backend directly if it has one."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
         self.tokenizer = tokenizer
-        self.bos = np.array(bos_ids(tokenizer), np.uint32)
+        self.bos = np.array(bos_ids(tokenizer), np.uint32)  # the ids that the tokenizer puts before a text, if any
         self.eos: int | None = tokenizer.eos_token_id
         vocabulary = tokenizer.get_vocab()
-        self.size = max(vocabulary.values()) + 1
-        ends = [self.bos.tolist(), self.eos]
-        self.identity = hashlib.sha256(json.dumps([sorted(vocabulary.items()), ends]).encode()).hexdigest()[:16]
+        self.vocabulary_size: int = max(vocabulary.values()) + 1
+        # Checkpoints store this digest, so it covers nothing that a library's version could change.
+        description = json.dumps([sorted(vocabulary.items()), [self.bos.tolist(), self.eos]])
+        self.identity = hashlib.sha256(description.encode()).hexdigest()[:16]
 
     @cached_property
-    def _core(self) -> Any:
-        core = getattr(self.tokenizer, "backend_tokenizer", None)
-        if core is None:
+    def cache_key(self) -> str:
+        """Return a digest of all that decides the ids. Unlike `identity`, it may change with a library's version."""
+        backend = getattr(self.tokenizer, "backend_tokenizer", None)
+        rules = backend.to_str() if backend else repr((type(self.tokenizer), self.tokenizer.init_kwargs))
+        splits_special_tokens = getattr(self.tokenizer, "split_special_tokens", False)
+        return hashlib.sha256(f"{self.identity}{splits_special_tokens}{rules}".encode()).hexdigest()
+
+    @cached_property
+    def _backend(self) -> "Tokenizer | None":
+        """Return a copy of the Rust backend that does not truncate, pad, or trim the spaces from its offsets."""
+        original = getattr(self.tokenizer, "backend_tokenizer", None)
+        if original is None:
             return None
-        # A copy, since a saved tokenizer may truncate, pad, or trim the spaces from its offsets.
-        copy = type(core).from_str(json.dumps({**json.loads(core.to_str()), "post_processor": None}))
-        copy.no_truncation()
-        copy.no_padding()
-        copy.encode_special_tokens = bool(getattr(self.tokenizer, "split_special_tokens", False))
-        return copy
-
-    @cached_property
-    def rules(self) -> str:
-        """A digest of everything that decides the ids. Unlike `identity`, it may change with a library's version."""
-        core = getattr(self.tokenizer, "backend_tokenizer", None)
-        rules = core.to_str() if core else repr((type(self.tokenizer), self.tokenizer.init_kwargs))
-        split = getattr(self.tokenizer, "split_special_tokens", False)
-        return hashlib.sha256(f"{self.identity}{split}{rules}".encode()).hexdigest()
+        settings = json.loads(original.to_str())
+        settings["post_processor"] = None
+        backend = type(original).from_str(json.dumps(settings))
+        backend.no_truncation()
+        backend.no_padding()
+        backend.encode_special_tokens = bool(getattr(self.tokenizer, "split_special_tokens", False))
+        return backend
 
     def ids(self, text: str) -> list[int]:
-        if self._core is None:
+        """Return the ids of a text, with no special token added."""
+        if self._backend is None:
             return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
-        return self._core.encode(text, add_special_tokens=False).ids
+        return self._backend.encode(text, add_special_tokens=False).ids
 
-    def encode(self, passages: list[MaskedText]) -> list[list[Encoded]]:
-        """Each text's sample: its token ids and loss mask. The tokens before a span are those of that text alone.
+    def encode(self, passages: list[MaskedText]) -> list[list[MaskedIds]]:
+        """Return the samples of each text, which are usually just one.
 
-        Where they would change once the span follows, as when two line ends merge, a text may need several samples.
+        A reply is trained after the tokens that its prompt has alone, as in generation. If those change once the reply
+        follows, as when two line ends merge into one token, then a text with several replies may need several samples.
         """
-        if self._core is None:
+        if self._backend is None:
             return [self._encode_by_span(passage) for passage in passages]
-        located = any(passage.spans for passage in passages)
-        encode = self._core.encode_batch if located else self._core.encode_batch_fast
-        encodings = encode([passage.text for passage in passages], add_special_tokens=False)
+        texts = [passage.text for passage in passages]
+        needs_offsets = any(passage.spans for passage in passages)
+        if needs_offsets:
+            encodings = self._backend.encode_batch(texts, add_special_tokens=False)
+        else:
+            encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
         return [self._with_mask(encoding, passage) for encoding, passage in zip(encodings, passages, strict=True)]
 
-    def _with_mask(self, encoding: Any, passage: MaskedText) -> list[Encoded]:
-        ids, mask = encoding.ids, np.zeros(len(encoding), np.bool_)
+    def _with_mask(self, encoding: "Encoding", passage: MaskedText) -> list[MaskedIds]:
+        """Return the text's samples, with the loss on the tokens that begin within its spans."""
+        ids = encoding.ids
+        mask = np.zeros(len(ids), np.bool_)
         if passage.spans:
-            starts = np.fromiter(chain.from_iterable(encoding.offsets), np.int64)[::2]
+            offsets = np.fromiter(chain.from_iterable(encoding.offsets), np.int64)  # each token's start, then its end
+            token_starts = offsets[::2]
             for start, end in passage.spans:
-                first, last = np.searchsorted(starts, (start, end))
-                if (
-                    self.ids(passage.text[max(start - _CONTEXT, 0) : start])[-_SEAM:]
-                    != ids[max(first - _SEAM, 0) : first]
-                ):
+                first_token, end_token = np.searchsorted(token_starts, (start, end))
+                prompt_end = passage.text[max(start - _CHARACTERS_BEFORE_REPLY, 0) : start]
+                ids_alone = self.ids(prompt_end)[-_TOKENS_THAT_MAY_MERGE:]
+                ids_before_reply = ids[max(first_token - _TOKENS_THAT_MAY_MERGE, 0) : first_token]
+                if ids_alone != ids_before_reply:
                     return self._encode_by_span(passage)
-                mask[first:last] = True
-        return [(np.array(ids, np.uint32), mask)]
+                mask[first_token:end_token] = True
+        return [MaskedIds(np.array(ids, np.uint32), mask)]
 
-    def _encode_by_span(self, passage: MaskedText) -> list[Encoded]:
-        """Slower, as it tokenizes the text up to each span, but it needs no offsets."""
-        whole, passage.verbatim = self.ids(passage.text), False
-        samples = [] if passage.spans else [(whole, np.zeros(len(whole), np.bool_))]
+    def _encode_by_span(self, passage: MaskedText) -> list[MaskedIds]:
+        """Return the text's samples by tokenizing the text up to each span, which is slower but needs no offsets."""
+        passage.verbatim = False
+        whole = self.ids(passage.text)
+        if not passage.spans:
+            return [_unscored(whole)]
+        samples: list[MaskedIds] = []
         for start, end in reversed(passage.spans):
             prompt, reply = reply_ids(self.ids, passage.text[:start], passage.text[start:end])
-            ids = prompt + reply
-            mask = next((mask for longer, mask in samples if longer[: len(ids)] == ids), None)
-            if mask is None:
-                kept = whole if not samples and whole[: len(ids)] == ids else ids
-                samples.insert(0, (kept, mask := np.zeros(len(kept), np.bool_)))
-            mask[len(prompt) : len(ids)] = True
-        return [(np.array(ids, np.uint32), mask) for ids, mask in samples]
+            exchange = prompt + reply
+            sample = _sample_starting_with(exchange, samples)
+            if sample is None:
+                if not samples and whole[: len(exchange)] == exchange:
+                    sample = _unscored(whole)  # this keeps what the template writes after the last reply
+                else:
+                    sample = _unscored(exchange)
+                samples.insert(0, sample)
+            sample.mask[len(prompt) : len(exchange)] = True
+        return samples
 
-    def chunks(self, blocks: Iterable[str]) -> Iterator[tuple[str, int, bool]]:
-        """A long text in chunks whose ids, joined, are those of the whole.
 
-        Yields a chunk, how many of its first ids belong to the chunk before, and whether it is the last. The
-        overlap is there because many tokenizers treat the start of a text specially.
-        """
-        held, overlap = "", 0
-        for block in blocks:
-            held += block
-            while len(held) > 2 * CHUNK:
-                cut, shared = self._cut(held)
-                yield held[:cut], overlap, False
-                held, overlap = held[cut - _CONTEXT :], shared
-        yield held, overlap, True
+def _unscored(ids: list[int]) -> MaskedIds:
+    return MaskedIds(np.array(ids, np.uint32), np.zeros(len(ids), np.bool_))
 
-    def _cut(self, text: str) -> tuple[int, int]:
-        """A place that no token spans, and the number of ids in the context before it."""
-        for pattern in _CUTS:
-            for match in islice(pattern.finditer(text, CHUNK, 2 * CHUNK - _CONTEXT), 64):
-                cut = match.start()
-                before = self.ids(text[cut - _CONTEXT : cut])
-                if self.ids(text[cut - _CONTEXT : cut + _CONTEXT])[: len(before)] == before:
-                    return cut, len(before)
-        return cut, len(before)
+
+def _sample_starting_with(ids: list[int], samples: list[MaskedIds]) -> MaskedIds | None:
+    for sample in samples:
+        if sample.ids[: len(ids)].tolist() == ids:
+            return sample
+    return None

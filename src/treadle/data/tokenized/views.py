@@ -1,94 +1,137 @@
-"""A table's examples as lazy sequences: its rows, or its text cut into windows."""
+"""Presents a table as a lazy sequence of examples: either its rows, or its text cut into windows."""
 
 import json
+from abc import abstractmethod
 from collections.abc import Sequence
 from copy import deepcopy
-from typing import Any, overload
+from typing import overload
 
 import numpy as np
 from numpy.typing import NDArray
 
 from treadle.data.images.keys import with_image_ids
 from treadle.data.sample import Example, Sample
+from treadle.data.tokenized.rendered_example import Extras
 from treadle.data.tokenized.table import Table
 
+GAP = -1  # in place of an example's index, this keeps the place of a row that was left out
 
-class Examples(Sequence[Example]):
+
+class LazyExamples(Sequence[Example]):
     """A sequence that makes each example when it is asked for."""
 
-    def example(self, index: int) -> Example:
-        raise NotImplementedError
+    @abstractmethod
+    def _example(self, index: int) -> Example:
+        """Make the example at an index that is within range and not negative."""
 
     @overload
     def __getitem__(self, index: int) -> Example: ...
     @overload
     def __getitem__(self, index: slice) -> list[Example]: ...
     def __getitem__(self, index: int | slice) -> Example | list[Example]:
-        chosen = range(len(self))[index]
-        return self.example(chosen) if isinstance(chosen, int) else [self.example(each) for each in chosen]
+        selected = range(len(self))[index]  # a range checks the bounds and resolves negative indices
+        if isinstance(selected, int):
+            return self._example(selected)
+        return [self._example(position) for position in selected]
 
 
-class TableExamples(Examples):
-    """Some of a table's examples, or all. A -1 among those `chosen` is an example with no samples."""
+class TableExamples(LazyExamples):
+    """The examples of a table at these indices, or all of them. A `GAP` gives an example with no samples."""
 
-    def __init__(self, table: Table, chosen: NDArray[np.int64] | None = None) -> None:
-        self.table, self.chosen = table, chosen
+    def __init__(self, table: Table, indices: NDArray[np.int64] | None = None) -> None:
+        self._table = table
+        self._indices = indices
 
     def __len__(self) -> int:
-        return len(self.table.ids if self.chosen is None else self.chosen)
+        if self._indices is None:
+            return len(self._table.row_ids)
+        return len(self._indices)
 
-    def example(self, index: int) -> Example:
-        table = self.table
-        index = index if self.chosen is None else int(self.chosen[index])
-        if index < 0:
-            return Example(-1, ())
-        parts = (slice(*table.samples[at : at + 2]) for at in range(*table.examples[index : index + 2]))
-        samples = tuple(Sample(table.tokens[part].astype(np.int64), table.scored[part].copy()) for part in parts)
-        row, extra = int(table.ids[index]), table.extra[slice(*table.extras[index : index + 2])]
-        stored = json.loads(extra.tobytes()) if len(extra) else deepcopy(table.objects.get(row, (None, {})))
-        prompt, columns, *images = stored
-        for sample in samples if images else ():
-            with_image_ids(sample.tokens, *images[0])
-        return Example(row, samples, prompt, columns)
+    def _example(self, index: int) -> Example:
+        if self._indices is not None:
+            index = int(self._indices[index])
+        if index == GAP:
+            return Example(id=GAP, samples=())
+        first_sample, end_sample = self._table.example_bounds[index : index + 2]
+        samples = tuple(self._sample(number) for number in range(first_sample, end_sample))
+        row_id = int(self._table.row_ids[index])
+        extras = self._extras(index, row_id)
+        if extras is None:
+            return Example(id=row_id, samples=samples)
+        if extras.images:
+            for sample in samples:
+                with_image_ids(sample.tokens, extras.images.placeholder, extras.images.counts)
+        return Example(id=row_id, samples=samples, prompt=extras.prompt, columns=extras.columns)
+
+    def _sample(self, number: int) -> Sample:
+        table = self._table
+        start, end = table.sample_bounds[number : number + 2]
+        return Sample(tokens=table.tokens[start:end].astype(np.int64), scored=table.scored[start:end].copy())
+
+    def _extras(self, index: int, row_id: int) -> Extras | None:
+        """Return a new copy of the example's extras, since a reward function may change what it is given."""
+        table = self._table
+        start, end = table.extras_bounds[index : index + 2]
+        if end > start:
+            return Extras.from_stored(json.loads(table.extras_json[start:end].tobytes()))
+        return deepcopy(table.python_extras.get(row_id))
 
 
-class Windows(Examples):
-    """Documents laid end to end, and cut into windows that share one token with the next.
+class Windows(LazyExamples):
+    """Pretraining documents that are laid end to end, and cut into windows which share one token with the next.
 
     So each token but a document's first is scored once, and a window computes `length` positions.
     """
 
-    def __init__(self, tokens: NDArray[Any], starts: NDArray[np.int64], bounds: NDArray[np.int64], length: int) -> None:
-        self.tokens, self.length = tokens, length
-        self.starts, self.bounds = starts, bounds  # each document's place in `tokens`, and once laid end to end
+    def __init__(
+        self, tokens: NDArray[np.unsignedinteger], *, starts: NDArray[np.int64], bounds: NDArray[np.int64], length: int
+    ) -> None:
+        self._tokens = tokens
+        self._starts = starts  # where each document begins in `tokens`, which may hold other documents between them
+        self._bounds = bounds  # of the documents once they are laid end to end
+        self._length = length
 
     @classmethod
-    def of(cls, table: Table, length: int) -> "Windows":
-        return cls(table.tokens, table.samples[:-1], table.samples, length)
-
-    @classmethod
-    def between(cls, table: Table, starts: NDArray[np.int64], ends: NDArray[np.int64], length: int) -> "Windows":
-        kept = ends - starts > 1
-        return cls(table.tokens, starts[kept], np.concatenate([[0], np.cumsum((ends - starts)[kept])]), length)
+    def between(cls, table: Table, *, starts: NDArray[np.int64], ends: NDArray[np.int64], length: int) -> "Windows":
+        """Return windows over these ranges of the table's tokens, without those that have no token to score."""
+        sizes = ends - starts
+        kept = sizes > 1
+        bounds = np.concatenate([[0], np.cumsum(sizes[kept])])
+        return cls(table.tokens, starts=starts[kept], bounds=bounds, length=length)
 
     @property
-    def documents(self) -> int:
-        return len(self.starts)
+    def document_count(self) -> int:
+        return len(self._starts)
 
-    def document(self, index: int) -> NDArray[Any]:
-        start = self.starts[index]
-        return self.tokens[start : start + self.bounds[index + 1] - self.bounds[index]]
+    def document(self, index: int) -> NDArray[np.unsignedinteger]:
+        """Return the token ids of a whole document."""
+        start = self._starts[index]
+        size = self._bounds[index + 1] - self._bounds[index]
+        return self._tokens[start : start + size]
 
     def __len__(self) -> int:
-        return -(-max(int(self.bounds[-1]) - 1, 0) // self.length)
+        positions = max(int(self._bounds[-1]) - 1, 0)  # the very last token predicts nothing
+        return (positions + self._length - 1) // self._length
 
-    def example(self, index: int) -> Example:
-        at, end = index * self.length, min((index + 1) * self.length + 1, int(self.bounds[-1]))
-        document, samples = int(np.searchsorted(self.bounds, at, "right")) - 1, []
-        while at < end:
-            size = min(end, int(self.bounds[document + 1])) - at
+    def _example(self, index: int) -> Example:
+        position = index * self._length
+        window_end = min(position + self._length + 1, int(self._bounds[-1]))
+        document = int(np.searchsorted(self._bounds, position, side="right")) - 1
+        samples = []
+        while position < window_end:
+            sample_end = min(window_end, int(self._bounds[document + 1]))
+            size = sample_end - position
             if size > 1:
-                start = self.starts[document] + at - self.bounds[document]
-                samples.append(Sample(self.tokens[start : start + size].astype(np.int64), np.arange(size) > 0))
-            at, document = at + size, document + 1
-        return Example(index, tuple(samples))
+                start = self._starts[document] + position - self._bounds[document]
+                tokens = self._tokens[start : start + size].astype(np.int64)
+                samples.append(Sample(tokens=tokens, scored=np.arange(size) > 0))
+            position = sample_end
+            document += 1
+        return Example(id=index, samples=tuple(samples))
+
+
+def all_examples(table: Table, window: int | None) -> LazyExamples:
+    """Return the whole table as pretraining windows of that length, or as rows if `window` is None."""
+    if window:
+        return Windows(table.tokens, starts=table.sample_bounds[:-1], bounds=table.sample_bounds, length=window)
+    return TableExamples(table)

@@ -1,0 +1,74 @@
+"""Defines `RenderedExample`, which is a row between the chat template and the tokenizer."""
+
+import pickle
+from dataclasses import dataclass
+from typing import Any
+
+from treadle.data.formats.items import Tokens
+from treadle.data.formats.messages import Message
+from treadle.data.formats.passages import MaskedText
+
+
+@dataclass(frozen=True)
+class ExampleImages:
+    """The images of an example, from which the ids of their tokens are made when the example is read."""
+
+    placeholder: int  # the id that the tokenizer gives every token of an image
+    counts: list[list[int]]  # each image's key and number of tokens, in order
+
+
+@dataclass(frozen=True)
+class Extras:
+    """What an example holds beside its tokens."""
+
+    prompt: str | list[Message] | None  # in RL, the prompt as reward functions get it
+    columns: dict[str, Any]  # the row's columns for the reward functions or the loss
+    images: ExampleImages | None = None
+
+    def to_stored(self) -> list[Any]:
+        """Return the form that the token cache stores, and that the digest in a checkpoint covers."""
+        stored: list[Any] = [self.prompt, self.columns]
+        if self.images:
+            stored.append([self.images.placeholder, self.images.counts])
+        return stored
+
+    @classmethod
+    def from_stored(cls, stored: list[Any]) -> "Extras":
+        """Reverse `to_stored`."""
+        images = None
+        if len(stored) > 2:
+            placeholder, counts = stored[2]
+            images = ExampleImages(placeholder=placeholder, counts=counts)
+        return cls(prompt=stored[0], columns=stored[1], images=images)
+
+
+@dataclass
+class RenderedExample:
+    """An example that is ready for the tokenizer. In pretraining, it is a document or one chunk of a long document."""
+
+    id: int  # the row's index in its source
+    where: str  # such as "train.jsonl, line 37"
+    parts: list[MaskedText | Tokens]  # each part becomes at least one sample
+    extras: Extras | None = None
+    is_split: bool = False  # whether the replies of one conversation needed more than one text
+    overlap: int = 0  # how many of a chunk's first ids repeat the end of the chunk before
+    is_last_chunk: bool = True
+
+    @property
+    def has_images(self) -> bool:
+        return self.extras is not None and self.extras.images is not None
+
+    def size(self) -> int:
+        """Return roughly its size in bytes.
+
+        This decides where the blocks of a stream end, so the resume of a stored run depends on the exact figure.
+        """
+        size = 0
+        for part in self.parts:
+            if isinstance(part, MaskedText):
+                size += len(part.text)
+            else:
+                size += len(part.ids)
+        if self.extras:
+            size += len(pickle.dumps(tuple(self.extras.to_stored())))
+        return size
