@@ -166,7 +166,7 @@ def _shortened(text: str) -> str:
 def _survey(parts: list[Any], kind: str) -> _Survey:
     survey = _Survey()
     for examples in parts:
-        count = examples.documents if kind == "text" else len(examples)
+        count = examples.document_count if kind == "text" else len(examples)
         survey.partial |= count > _SURVEYED
         for index in range(min(count, _SURVEYED)):
             if kind == "text":

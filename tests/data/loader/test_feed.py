@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from treadle.data.loader import stream
 from treadle.data.loader.order import permuted
-from treadle.data.tokenized import tokenizer as bulk
+from treadle.data.tokenized import chunks
 from treadle.errors import InputError
 
 import tiny
@@ -31,7 +31,7 @@ def content(batch):
 @pytest.fixture
 def small_blocks(monkeypatch):
     monkeypatch.setattr(stream, "BLOCK_EXAMPLES", 3)
-    monkeypatch.setattr(bulk, "CHUNK", 200)
+    monkeypatch.setattr(chunks, "CHUNK_CHARACTERS", 200)
 
 
 @given(size=st.integers(1, 3000), seed=st.integers(0, 2**62))

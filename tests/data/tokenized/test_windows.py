@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
-from treadle.data.tokenized import tokenizer as bulk
+from treadle.data.tokenized import chunks
 
 
 def predictions(examples):
@@ -55,7 +55,7 @@ def test_the_share_of_documents_holds_out_whole_ones(read):
 @pytest.mark.parametrize("style", ["byte level", "sentencepiece"])
 @pytest.mark.parametrize("separators", [[" ", " ", "\n\n", ", ", "  "], ["\n", "。\n\n"]])
 def test_a_long_text_tokenized_in_pieces_has_the_ids_of_the_whole(read, tmp_path, monkeypatch, style, separators):
-    monkeypatch.setattr(bulk, "CHUNK", 300)
+    monkeypatch.setattr(chunks, "CHUNK_CHARACTERS", 300)
     rng = random.Random(0)
     text = "".join(rng.choice(["the", "then", "héllo", "1234", "it's"]) + rng.choice(separators) for _ in range(1500))
     core = Tokenizer(models.BPE())

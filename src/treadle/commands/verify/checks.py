@@ -1,7 +1,7 @@
 """The checks. Each measures one figure on a trial run, and holds it to a bound."""
 
 import statistics
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -19,7 +19,7 @@ from treadle.model.loading.lora import has_lora, merge_lora
 from treadle.model.loading.source import find_model
 from treadle.report import jsonl
 from treadle.report.metrics_file import EVENTS
-from treadle.rollout.rollout import Rollout
+from treadle.rollout.rows import from_row
 
 FLOAT32_BOUND = 1e-4
 _ROUNDING_FACTOR = 4  # treadle's rounding errors and the stock model's are two draws of about the same size
@@ -86,9 +86,9 @@ def _plain_gradients(trial: Trial, step: Observation, name: str, dtype: torch.dt
 
 def sampler(trial: Trial, run: ObservedRun) -> Finding:
     """The log-probs of the tokens that the updated weights sampled, against the stock model's and the trainer's."""
-    names, updates = {field.name for field in fields(Rollout)}, trial.observed_step - 1
+    updates = trial.observed_step - 1
     rows = [row for row in same_run.rollouts(run.folder) if row["step"] == trial.observed_step]
-    fresh = [Rollout(**{name: row[name] for name in names & set(row)}) for row in rows if row["version"] == updates]
+    fresh = [from_row(row) for row in rows if row["version"] == updates]
     if not (fresh and run.step.weights):
         return Finding("skip", "no episode began at the observed step, or its update was skipped")
     samples = [rollout.example().samples[0] for rollout in fresh]

@@ -10,7 +10,7 @@ from treadle.data.findings import Findings
 from treadle.data.formats.cells import as_number, is_empty, nested, plain_value
 from treadle.data.formats.columns import KNOWN, Columns, RowShape, UnknownShape
 from treadle.data.formats.fields import FIELDS, apply_message_masks, check_wanted
-from treadle.data.formats.items import Chat, Item, ItemBuilder, Text, Tokens, is_token_ids
+from treadle.data.formats.items import Chat, Item, ItemBuilder, is_token_ids
 from treadle.data.formats.parts import MEDIA, Unrenderable, unreadable
 from treadle.data.images.rows import IMAGE_COLUMNS, AddImage, column_marks
 from treadle.data.options import DataOptions

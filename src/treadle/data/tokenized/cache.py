@@ -123,7 +123,9 @@ def _load_or_build(folder: Path, shards: list[Shard], config: PreprocessConfig) 
             _build(folder, shards, config)
             table = _load(folder, shards, config)
     if table is None:
-        raise InputError(f"An image of {describe(shards)} changed while it was read. Start again once all are complete.")
+        raise InputError(
+            f"An image of {describe(shards)} changed while it was read. Start again once all are complete."
+        )
     return table
 
 
@@ -159,7 +161,9 @@ def _build(folder: Path, shards: list[Shard], config: PreprocessConfig) -> None:
         summary = _write_columns(partial, shards, preprocessor)
         for shard in shards:
             if isinstance(shard, DataFile):  # the key is that of the old content, so new tokens must not get it
-                require(not shard.changed(), f"{shard.name} changed while it was read. Start again once it is complete.")
+                require(
+                    not shard.changed(), f"{shard.name} changed while it was read. Start again once it is complete."
+                )
         partial.rename(folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)

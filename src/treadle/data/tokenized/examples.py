@@ -117,7 +117,9 @@ def _take_samples(
         for sample in text_samples:
             samples.append(_with_bos_and_eos(sample, part, example, preprocessor.config))
     if is_split:
-        outcome = "have earlier replies that are not scored" if preprocessor.kind == "pair" else "became several samples"
+        outcome = (
+            "have earlier replies that are not scored" if preprocessor.kind == "pair" else "became several samples"
+        )
         findings.note(f"{outcome}, because a turn's tokens change once another follows", example.where)
     return samples
 

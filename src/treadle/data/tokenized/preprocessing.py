@@ -241,7 +241,7 @@ class Preprocessor:
         return MaskedText(text, spans=[(item.start, len(text))])
 
     def _already_templated(self, renderer: Renderer, item: Text | Chat) -> MaskedText | None:
-        """Return the item's text with a BOS and one end token if it has been through the chat template, or else None."""
+        """Return the item's text with a BOS and one end token if it has been through the template, or else None."""
         if isinstance(item, Chat):
             prompt, reply = item.strings or ("", "")
         else:  # a pair's implied prompt takes in any words with which both replies begin
