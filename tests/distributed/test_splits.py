@@ -108,7 +108,7 @@ def _replicas():
 
     def watch(module, inputs, output):
         if output.requires_grad:
-            output.register_hook(lambda _: sent.append(len(ours._replicas._waits)))
+            output.register_hook(lambda _: sent.append(len(ours._replicas._pending_sums)))
 
     ours.models["policy"].model.get_input_embeddings().register_forward_hook(watch)
     for some in (batches[:1], batches, batches[1:]):  # the second has no sample for one replica

@@ -7,5 +7,8 @@ from types import ModuleType
 
 
 def pickler() -> ModuleType:
-    """cloudpickle, which also takes closures and a script's own functions. Without it, pickle takes what has a name."""
+    """Return cloudpickle if it is installed, and otherwise pickle.
+
+    cloudpickle also takes closures and a script's own functions, while pickle takes only what it can import by name.
+    """
     return import_module("cloudpickle") if find_spec("cloudpickle") else pickle

@@ -1,6 +1,7 @@
 """Decisions that all ranks must share. Every rank makes the same calls here, in the same order."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
@@ -11,62 +12,80 @@ from treadle.errors import Stopped, TreadleError
 T = TypeVar("T")
 
 
-class Ranks:
-    """All ranks, over a gloo group, so that no decision waits for a device. With no group, this process alone."""
+@dataclass(frozen=True)
+class _Attempt:
+    """What a function returned on one rank, or the exception that all ranks must raise in its place."""
 
-    def __init__(self, group: Any = None) -> None:
+    result: Any = None
+    error: BaseException | None = None
+
+
+class Ranks:
+    """All ranks of a run. Their `group` uses gloo, so that no decision waits for a GPU. None is this process alone."""
+
+    def __init__(self, group: dist.ProcessGroup | None = None) -> None:
         self.group = group
-        self.rank, self.size = (0, 1) if group is None else (dist.get_rank(group), dist.get_world_size(group))
+        self.rank = 0 if group is None else dist.get_rank(group)
+        self.size = 1 if group is None else dist.get_world_size(group)
         self.first = self.rank == 0
         self._shared_error: BaseException | None = None
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, in order."""
+        """Return every rank's value, in the order of the ranks."""
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value, self.group)
         return values
 
     def any(self, flag: bool) -> bool:
-        vote = torch.tensor(int(flag))
+        """Return whether the flag is true on any rank."""
+        votes = torch.tensor(int(flag))
         if self.size > 1:
-            dist.all_reduce(vote, group=self.group)
-        return bool(vote)
+            dist.all_reduce(votes, group=self.group)
+        return bool(votes)
 
     def each(self, work: Callable[[], T]) -> list[T]:
-        """Every rank's result of `work`, which must not talk to other ranks. All raise any one's stop or error."""
+        """Run `work` on every rank, and return all the results. It must not communicate with other ranks.
+
+        If it raises `TreadleError` or `Stopped` on any rank, every rank raises that exception.
+        """
         if self.size == 1:
             return [work()]
-        return self._results(self.gather(_outcome(work)))
+        attempts = self.gather(_attempt(work))
+        return self._results_or_raise(attempts)
 
     def decide(self, work: Callable[[], T]) -> T:
-        """The first rank does the work, and all get its result."""
+        """Run `work` on the first rank only, and return its result on every rank. Errors are shared as in `each`."""
         if self.size == 1:
             return work()
-        outcomes: list[Any] = [_outcome(work) if self.first else None]
-        dist.broadcast_object_list(outcomes, 0, self.group)
-        return self._results(outcomes)[0]
+        attempts = [_attempt(work) if self.first else _Attempt()]
+        dist.broadcast_object_list(attempts, src=0, group=self.group)
+        return self._results_or_raise(attempts)[0]
 
-    def _results(self, outcomes: list[tuple[Any, BaseException | None]]) -> list[Any]:
-        self._shared_error = next((error for _, error in outcomes if error is not None), None)
-        if self._shared_error is not None:
-            raise self._shared_error
-        return [result for result, _ in outcomes]
+    def _results_or_raise(self, attempts: Sequence[_Attempt]) -> list[Any]:
+        self._shared_error = None
+        for attempt in attempts:
+            if attempt.error is not None:
+                self._shared_error = attempt.error
+                raise attempt.error
+        return [attempt.result for attempt in attempts]
 
     def share_of(self, items: Sequence[T]) -> list[T]:
-        """This rank's contiguous share of the items."""
-        return list(items[len(items) * self.rank // self.size : len(items) * (self.rank + 1) // self.size])
+        """Return this rank's contiguous share of the items."""
+        start = len(items) * self.rank // self.size
+        stop = len(items) * (self.rank + 1) // self.size
+        return list(items[start:stop])
 
     def all_raised(self, error: BaseException) -> bool:
-        """Whether every rank has this error, so that they can still act together."""
+        """Return whether every rank has raised this error, so that they can still act together."""
         return self.size == 1 or error is self._shared_error
 
 
-def _outcome(work: Callable[[], T]) -> tuple[T | None, BaseException | None]:
+def _attempt(work: Callable[[], object]) -> _Attempt:
     try:
-        return work(), None
+        return _Attempt(result=work())
     except (TreadleError, Stopped) as error:
-        return None, error
+        return _Attempt(error=error)
 
 
 ALONE = Ranks()

@@ -1,4 +1,4 @@
-"""Making a GPU repeat its bits, which an exact resume needs."""
+"""Making a GPU's results repeat bit for bit, which an exact resume needs."""
 
 import os
 from collections.abc import Iterator
@@ -9,14 +9,14 @@ import torch.utils.deterministic
 
 from treadle.errors import TreadleError
 
-_NO_KERNEL = " does not have a deterministic implementation"  # in torch's error, after the operation's name
+_NO_KERNEL = " does not have a deterministic implementation"  # torch's error has this after the operation's name
 
 
 @contextmanager
 def deterministic(wanted: bool | None, device: torch.device) -> Iterator[None]:
-    """Allow only deterministic kernels inside the block. By default that holds everywhere but on a CPU.
+    """Allow only deterministic kernels inside the block. If `wanted` is None, do so except on a CPU.
 
-    This also stops Inductor from choosing by the clock between kernels that round differently.
+    This also stops Inductor from timing kernels that round differently in order to choose between them.
     """
     if wanted is None:
         wanted = device.type != "cpu"
@@ -26,9 +26,9 @@ def deterministic(wanted: bool | None, device: torch.device) -> Iterator[None]:
 
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS reads it when it first runs
     was_on = torch.are_deterministic_algorithms_enabled()
-    only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
-    filled = torch.utils.deterministic.fill_uninitialized_memory  # type: ignore[attr-defined]
-    timed = torch.backends.cudnn.benchmark
+    was_warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    was_filling = torch.utils.deterministic.fill_uninitialized_memory  # type: ignore[attr-defined]
+    was_benchmarking = torch.backends.cudnn.benchmark
     # MPS has no deterministic kernel for an embedding's gradient, so there torch warns and goes on.
     torch.use_deterministic_algorithms(True, warn_only=device.type == "mps")
     _fill_new_tensors(False)
@@ -36,19 +36,19 @@ def deterministic(wanted: bool | None, device: torch.device) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        operation, found, _ = str(error).partition(_NO_KERNEL)
-        if not found:
+        if _NO_KERNEL not in str(error):
             raise
+        operation = str(error).partition(_NO_KERNEL)[0]
         raise TreadleError(
             f"The model uses {operation}, for which torch has no deterministic kernel on this device. Pass "
             "--deterministic false to train it. A resumed run then differs by rounding from one that was left alone."
         ) from None
     finally:
-        torch.use_deterministic_algorithms(was_on, warn_only=only_warned)
-        _fill_new_tensors(filled)
-        torch.backends.cudnn.benchmark = timed
+        torch.use_deterministic_algorithms(was_on, warn_only=was_warn_only)
+        _fill_new_tensors(was_filling)
+        torch.backends.cudnn.benchmark = was_benchmarking
 
 
 def _fill_new_tensors(on: bool) -> None:
-    """In its deterministic mode, torch would otherwise write every new tensor once more before it is used."""
+    """Set whether torch's deterministic mode fills each new tensor, which costs one more write of it."""
     torch.utils.deterministic.fill_uninitialized_memory = on  # type: ignore[attr-defined]

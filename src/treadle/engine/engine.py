@@ -1,4 +1,7 @@
-"""One update: split, forward and backward, clip, then update or skip. It knows nothing of tokens."""
+"""The engine makes one update: it splits a batch, runs forward and backward, clips, and then updates or skips.
+
+It knows nothing of tokens.
+"""
 
 import json
 import math
@@ -25,11 +28,10 @@ from treadle.engine.optim.loss_scale import LossScale
 from treadle.engine.optim.optimizer import Optimizer
 from treadle.engine.options import Device, OptimOptions, Precision
 from treadle.engine.output import Output, Totals
-from treadle.engine.patterns import freeze, names_matching
+from treadle.engine.patterns import freeze, lr_scales, names_matching
 from treadle.engine.randomness import RandomState
 from treadle.engine.schedule import Schedule, accumulate
 from treadle.errors import TreadleError, first_line, require
-from treadle.internals.torch import tree_map_only
 from treadle.timers import Timers
 
 DEFAULT_LR = 1e-3
@@ -37,16 +39,28 @@ DEFAULT_LR = 1e-3
 
 @dataclass(frozen=True)
 class Update:
-    """What `Engine.step` did."""
+    """What one call of `Engine.step` did."""
 
     lr: float
     grad_norms: dict[str, float]  # of each trained model, before clipping
-    skipped: bool  # a loss or a gradient was not finite, so nothing moved and the schedule holds
+    skipped: bool  # a loss or a gradient was not finite, so neither the weights nor the learning rate moved
 
     def metrics(self) -> dict[str, float]:
-        """The first model's norm is the `grad_norm`; any other's goes under its name."""
-        names = ["grad_norm", *(f"{name}/grad_norm" for name in list(self.grad_norms)[1:])]
-        return {"grad_norm": 0.0, **dict(zip(names, self.grad_norms.values(), strict=False)), "lr": self.lr}
+        """Return the metrics to log. The first model's norm is `grad_norm`, and any other's is `NAME/grad_norm`."""
+        metrics = {"grad_norm": 0.0}
+        for number, (name, norm) in enumerate(self.grad_norms.items()):
+            key = "grad_norm" if number == 0 else f"{name}/grad_norm"
+            metrics[key] = norm
+        metrics["lr"] = self.lr
+        return metrics
+
+
+@dataclass(frozen=True)
+class ParameterSpec:
+    """What every rank knows about a parameter, whether it holds the whole of it, a shard or nothing."""
+
+    shape: torch.Size
+    trained: bool
 
 
 class Engine:
@@ -73,47 +87,45 @@ class Engine:
         timers: Timers | None = None,
         lr_factors: Mapping[str, float] | None = None,
     ) -> None:
-        optim = optim or OptimOptions(schedule="constant")
-        require(
-            optim.schedule == "constant" or optim.decay_steps,
-            f"A {optim.schedule} schedule needs --optim.decay_steps where the run's length is not known beforehand. "
-            "Set it, or use --optim.schedule constant.",
-        )
-        self.optim = replace(optim, lr=DEFAULT_LR) if optim.lr is None else optim
+        self.optim = _with_defaults(optim)
         self.models = dict(models) if isinstance(models, Mapping) else {"model": models}
         self.device = choose_device(device)
         self.dtype = choose_dtype(precision, self.device)
         self.updates = 0
         self.timers = timers or Timers()
-        # Set by a trainer. Called when memory runs out; returns whether the split has become finer.
+        # A trainer sets this. It is called when memory runs out, and returns whether it made the micro-batches smaller.
         self.shrink: Callable[[], bool] | None = None
-        self._given, self._forward_step, self._split, self._schedule = models, forward_step, split, schedule
-        self._finite = True
-        self._snapshots: list[ModuleSnapshot] | None = None  # from before this update's first pass
+        self._models_as_given = models
+        self._forward_step = forward_step
+        self._split = split
+        self._schedule = schedule
+        self._loss_scale = LossScale(enabled=self.dtype == torch.float16)
+        self._losses_are_finite = True  # in all passes since the last update
+        self._snapshots: list[ModuleSnapshot] | None = None  # taken before this update's first pass
 
-        freeze(self.models.values(), optim.freeze)
-        no_decay = names_matching(self.models, optim.no_decay, "--optim.no_decay")
-        scales: dict[str, dict[str, float]] = {name: {} for name in self.models}
-        for pattern, scale in reversed(optim.lr_scale.items()):
-            for name, keys in names_matching(self.models, pattern, "--optim.lr_scale").items():
-                scales[name] |= dict.fromkeys(keys, scale)
-        # Each weight's shape and whether it trains, taken while this rank still has them all.
-        self.catalogue = {
-            name: {key: (weight.shape, weight.requires_grad) for key, weight in model.named_parameters()}
-            for name, model in self.models.items()
-        }
-        self._place()
-        self.optimizers = {
-            name: Optimizer(model, self.optim, scales[name], no_decay[name], self.dtype, self.device)
-            for name, model in self.models.items()
-            if any(trained for _, trained in self.catalogue[name].values())
-        }
-        for name, optimizer in self.optimizers.items():
-            optimizer.lr_scale = (lr_factors or {}).get(name, 1.0)
-        self._loss_scale = LossScale(self.dtype == torch.float16)
+        # Look at the parameters before the models are placed, since a rank may hold only some of them afterwards.
+        freeze(self.models.values(), self.optim.freeze)
+        no_decay = names_matching(self.models, self.optim.no_decay, flag="--optim.no_decay")
+        scales = lr_scales(self.models, self.optim.lr_scale)
+        self.parameter_specs = {name: _parameter_specs(model) for name, model in self.models.items()}
+        self._place_models()
+
+        lr_factors = lr_factors or {}
+        self.optimizers: dict[str, Optimizer] = {}
+        for name, model in self.models.items():
+            if any(spec.trained for spec in self.parameter_specs[name].values()):
+                self.optimizers[name] = Optimizer(
+                    model,
+                    self.optim,
+                    lr_factor=lr_factors.get(name, 1.0),
+                    lr_scales=scales[name],
+                    no_decay=no_decay[name],
+                    dtype=self.dtype,
+                    device=self.device,
+                )
         self.train()
 
-    def _place(self) -> None:
+    def _place_models(self) -> None:
         for model in self.models.values():
             model.to(self.device)
 
@@ -123,102 +135,116 @@ class Engine:
             model.train(name in self.optimizers)
 
     def eval(self) -> None:
+        """Put all models in evaluation mode."""
         for model in self.models.values():
             model.eval()
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """Evaluation mode inside the block. Afterwards every module is in the mode it was in."""
-        modes = [(module, module.training) for model in self.models.values() for module in model.modules()]
+        """Put all models in evaluation mode inside the block, and then give each module back the mode that it had."""
+        was_training: list[tuple[nn.Module, bool]] = []
+        for model in self.models.values():
+            was_training += [(module, module.training) for module in model.modules()]
         self.eval()
         try:
             yield
         finally:
-            for module, training in modes:
+            for module, training in was_training:
                 module.training = training
 
     def autocast(self) -> AbstractContextManager[Any]:
-        half = self.dtype != torch.float32
-        return torch.autocast(self.device.type, self.dtype if half else None, enabled=half)
+        """Return the autocast context in which forward passes run. In float32 it turns autocast off."""
+        if self.dtype == torch.float32:
+            return torch.autocast(self.device.type, enabled=False)
+        return torch.autocast(self.device.type, dtype=self.dtype)
 
     def run(self, batch: Any, *, forward_only: bool = False) -> Totals:
-        """Run the schedule over a batch, adding to the gradients unless `forward_only`."""
+        """Run all micro-batches of a batch, and add to the gradients unless `forward_only` is set."""
         if not forward_only and self._snapshots is None:
             self._snapshots = [ModuleSnapshot(self.models[name]) for name in self.optimizers]
-        start = RandomState(self.device) if self.shrink else None
-        while True:
-            try:
-                if not forward_only and self.device.type == "cuda":
-                    for optimizer in self.optimizers.values():
-                        optimizer.reserve()
-                with torch.set_grad_enabled(not forward_only):
-                    outputs = self._schedule(
-                        self._split(batch), self._forward, None if forward_only else self._backward
-                    )
-                break
-            except RuntimeError as error:
-                if not (self.shrink and out_of_memory(error)):
-                    raise
-                if not self.shrink():
-                    raise _no_room("even with the smallest micro-batches", error) from None
-            assert start is not None
-            start.restore()
-            if not forward_only:
-                self._undo()
+        outputs = self._run_until_it_fits(batch, forward_only=forward_only)
         if self.device.type == "cuda":
-            with self.timers("device"):  # the passes only queued their work, and their results on the way back
+            with self.timers("device"):  # The passes have only queued their work, and the copies of their results.
                 torch.cuda.synchronize(self.device)
         totals = self._total(outputs)
-        self._finite &= forward_only or math.isfinite(totals.loss + (totals.aux_loss or 0))
+        if not forward_only and not math.isfinite(totals.loss + (totals.aux_loss or 0)):
+            self._losses_are_finite = False
         return totals
+
+    def _run_until_it_fits(self, batch: Any, *, forward_only: bool) -> list[Output]:
+        """Run the batch's passes. Whenever memory runs out, undo them and try again with smaller micro-batches."""
+        if self.shrink is None:
+            return self._run_passes(batch, forward_only=forward_only)
+        random_state = RandomState(self.device)
+        while True:
+            try:
+                return self._run_passes(batch, forward_only=forward_only)
+            except RuntimeError as error:
+                if not out_of_memory(error):
+                    raise
+                if not self.shrink():
+                    raise _out_of_memory_error("even with the smallest micro-batches", error) from None
+            random_state.restore()
+            if not forward_only:
+                self._undo_passes()
+
+    def _run_passes(self, batch: Any, *, forward_only: bool) -> list[Output]:
+        if not forward_only and self.device.type == "cuda":
+            for optimizer in self.optimizers.values():
+                optimizer.reserve_state_memory()
+        backward = None if forward_only else self._backward
+        with torch.set_grad_enabled(not forward_only):
+            micro_batches = self._split(batch)
+            return self._schedule(micro_batches, self._forward, backward)
 
     def _total(self, outputs: Sequence[Output]) -> Totals:
         return Totals.of(outputs)
 
     def _forward(self, micro_batch: Any) -> Output:
         with self.timers("forward"), self.autocast():
-            return Output.of(self._forward_step(self._given, micro_batch))
+            return Output.of(self._forward_step(self._models_as_given, micro_batch))
 
     def _backward(self, output: Output) -> None:
         losses = [loss for loss in (output.loss, output.aux_loss) if loss is not None and loss.requires_grad]
         if losses:
             with self.timers("backward"):
                 torch.autograd.backward([loss * self._loss_scale.factor for loss in losses])
-        # A spent graph is small, but it lies all over the heap, and the next micro-batch could not reuse the gaps.
-        vars(output).update(tree_map_only(Tensor, Tensor.detach, vars(output)))
+        # A used graph is small, but it lies all over the heap, and the next micro-batch could not reuse the gaps.
+        output.detach_()
 
     def step(self) -> Update:
         """Clip the gradients and update the weights, or skip if anything is not finite. Then clear the gradients."""
         lr = learning_rate(self.optim, self.updates)
         with self.timers("update"):
-            for parameter in (each for optimizer in self.optimizers.values() for each in optimizer.parameters.values()):
-                if parameter.grad is not None and parameter.grad.is_sparse:
-                    parameter.grad = parameter.grad.to_dense()
+            for optimizer in self.optimizers.values():
+                optimizer.make_gradients_dense()
             self._finish_gradients()
             for optimizer in self.optimizers.values():
                 optimizer.multiply_gradients(1 / self._loss_scale.factor)
-            norms = {name: self._grad_norm(name) for name in self.optimizers}
-            skipped = not (self._finite and all(map(math.isfinite, norms.values())))
+            grad_norms = {name: self._grad_norm(name) for name in self.optimizers}
+            gradients_are_finite = all(math.isfinite(norm) for norm in grad_norms.values())
+            skipped = not (self._losses_are_finite and gradients_are_finite)
             if not skipped:
-                self._update(lr, norms)
+                self._update_weights(lr, grad_norms)
             self._loss_scale.update(skipped=skipped)
             self.zero_grad()
-        return Update(lr, norms, skipped)
+        return Update(lr=lr, grad_norms=grad_norms, skipped=skipped)
 
-    def _update(self, lr: float, norms: Mapping[str, float]) -> None:
+    def _update_weights(self, lr: float, grad_norms: Mapping[str, float]) -> None:
         try:
             for name, optimizer in self.optimizers.items():
-                optimizer.step(lr, norms[name])
+                optimizer.step(lr, grad_norms[name])
         except RuntimeError as error:
-            if out_of_memory(error):  # no retry: some weights may have moved
-                raise _no_room("in the optimizer's update", error) from None
+            if out_of_memory(error):  # The update cannot be tried again, because some weights may have moved.
+                raise _out_of_memory_error("in the optimizer's update", error) from None
             raise
         self.updates += 1
         self._snapshots = None
 
     def _finish_gradients(self) -> None:
+        """Give gradients of zero to a trained model that got none, as when a batch had nothing to learn from."""
         for optimizer in self.optimizers.values():
-            if not optimizer.grads():  # nothing to learn from is a gradient of zero
+            if not optimizer.grads():
                 for parameter in optimizer.parameters.values():
                     parameter.grad = torch.zeros_like(parameter, dtype=parameter.grad_dtype)
 
@@ -227,19 +253,26 @@ class Engine:
 
     def zero_grad(self) -> None:
         """Forget the passes since the last update: their gradients, and what they did to running statistics."""
-        self._undo()
-        self._finite, self._snapshots = True, None
+        self._undo_passes()
+        self._losses_are_finite = True
+        self._snapshots = None
 
-    def _undo(self) -> None:
+    def release_reserved_memory(self) -> None:
+        """Free the GPU memory that `run` has held back for the optimizers' first update, until the next `run`."""
+        for optimizer in self.optimizers.values():
+            optimizer.release_reserved_memory()
+
+    def _undo_passes(self) -> None:
         for model in self.models.values():
             model.zero_grad()
         for snapshot in self._snapshots or ():
             snapshot.restore()
 
     def state_dict(self) -> dict[str, Any]:
-        """All that training changes: trained weights, buffers and optimizer state. Frozen weights are left out."""
+        """Return all that training changes: trained weights, buffers and optimizer state, but no frozen weights."""
+        weights = {name: self._trained_weights(name) | saved_buffers(self.models[name]) for name in self.optimizers}
         return {
-            "weights": {name: self._trained(name) | saved_buffers(self.models[name]) for name in self.optimizers},
+            "weights": weights,
             "extra": {name: extra_state(self.models[name]) for name in self.optimizers},
             "optimizers": {name: optimizer.state_dict() for name, optimizer in self.optimizers.items()},
             "updates": self.updates,
@@ -248,27 +281,28 @@ class Engine:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for name, optimizer in self.optimizers.items():
-            for key, weight in self._trained(name).items():
-                weight.copy_(state["weights"][name][key])
-            load_buffers(self.models[name], state["weights"][name], self.device)
+            saved_weights = state["weights"][name]
+            for key, weight in self._trained_weights(name).items():
+                weight.copy_(saved_weights[key])
+            load_buffers(self.models[name], saved_weights, self.device)
             load_extra_state(self.models[name], state["extra"][name])
             optimizer.load_state_dict(state["optimizers"][name])
         self.updates = state["updates"]
         self._loss_scale.load_state_dict(state["loss_scale"])
 
     def room_for(self, outline: Mapping[str, Any]) -> dict[str, Any]:
-        """Tensors to load a checkpoint into: the saved state's `outline`, cut down to this rank's part."""
+        """Return the tensors into which this rank reads its part of a checkpoint, in the form of a `state_dict`.
+
+        `outline` is the saved state with a meta tensor in the place of each tensor.
+        """
         weights = {}
-        for name in self.optimizers:
+        optimizers = {}
+        for name, optimizer in self.optimizers.items():
             saved = outline["weights"][name]
-            weights[name] = self._trained(name) | {
-                key: saved[key] for key in buffer_names(self.models[name]) & set(saved)
-            }
-        return {
-            **outline,
-            "weights": weights,
-            "optimizers": {name: each.room_for(outline["optimizers"][name]) for name, each in self.optimizers.items()},
-        }
+            buffers = {key: saved[key] for key in buffer_names(self.models[name]) if key in saved}
+            weights[name] = self._trained_weights(name) | buffers
+            optimizers[name] = optimizer.empty_state(outline["optimizers"][name])
+        return {**outline, "weights": weights, "optimizers": optimizers}
 
     def whole_weights(self, name: str, *, trained_only: bool = False) -> Iterator[tuple[str, Tensor]]:
         """Yield one model's weights by name, unsharded. All ranks must iterate together."""
@@ -277,21 +311,22 @@ class Engine:
                 yield key, weight.detach()
 
     def parameter_count(self, name: str, *, trained_only: bool = False) -> int:
-        return sum(shape.numel() for shape, trained in self.catalogue[name].values() if trained or not trained_only)
+        """Return the number of parameters in the whole of one model, however it is spread over ranks."""
+        specs = self.parameter_specs[name].values()
+        return sum(spec.shape.numel() for spec in specs if spec.trained or not trained_only)
 
-    def _trained(self, name: str) -> dict[str, Tensor]:
+    def _trained_weights(self, name: str) -> dict[str, Tensor]:
         return {key: weight.detach() for key, weight in self.optimizers[name].parameters.items()}
 
     def to_json(self) -> str:
-        """The engine's state for a person to read. `print(engine)` shows the same."""
-        models = {
-            name: {
+        """Return a summary of the engine's state for a person to read. `print(engine)` shows the same."""
+        models = {}
+        for name, model in self.models.items():
+            models[name] = {
                 "parameters": self.parameter_count(name),
                 "trained": self.parameter_count(name, trained_only=True),
                 "mode": "train" if model.training else "eval",
             }
-            for name, model in self.models.items()
-        }
         summary = {
             "models": models,
             "device": str(self.device),
@@ -306,7 +341,25 @@ class Engine:
     __str__ = to_json
 
 
-def _no_room(where: str, error: Exception) -> TreadleError:
+def _with_defaults(optim: OptimOptions | None) -> OptimOptions:
+    """Return the options with a learning rate filled in, and refuse a schedule whose length is unknown."""
+    if optim is None:
+        optim = OptimOptions(schedule="constant")
+    require(
+        optim.schedule == "constant" or optim.decay_steps,
+        f"A {optim.schedule} schedule needs --optim.decay_steps where the run's length is not known beforehand. "
+        "Set it, or use --optim.schedule constant.",
+    )
+    if optim.lr is None:
+        return replace(optim, lr=DEFAULT_LR)
+    return optim
+
+
+def _parameter_specs(model: nn.Module) -> dict[str, ParameterSpec]:
+    return {key: ParameterSpec(weight.shape, trained=weight.requires_grad) for key, weight in model.named_parameters()}
+
+
+def _out_of_memory_error(when: str, error: Exception) -> TreadleError:
     return TreadleError(
-        f"Out of memory {where}. Train fewer parameters, or use a device with more memory. {first_line(error)}"
+        f"Out of memory {when}. Train fewer parameters, or use a device with more memory. {first_line(error)}"
     )

@@ -1,8 +1,5 @@
-"""Choosing the device and the precision for this machine."""
+"""This machine's device: choosing it and its precision, copying to it, and recognising its errors."""
 
-import ctypes
-import os
-import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -13,25 +10,31 @@ from torch import Tensor
 
 from treadle.engine.options import Device, Precision
 from treadle.errors import require
-from treadle.internals.torch import configure_allocator, cpu_has_amx
+from treadle.internals.torch import cpu_has_amx
 
 
 def choose_device(name: Device) -> torch.device:
-    available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    """Return the device that `--device` names. For "auto", that is the first available of CUDA, MPS and the CPU."""
+    is_available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    available = [kind for kind in is_available if is_available[kind]]
     if name == "auto":
-        return torch.device(next(kind for kind, there in available.items() if there))
-    require(available.get(name), f"--device {name}: this machine or this build of torch has none. Use --device auto.")
+        return torch.device(available[0])
+    require(
+        name in available,
+        f"--device {name} is not available on this machine or in this build of torch. Use --device auto.",
+    )
     return torch.device(name)
 
 
 def choose_dtype(precision: Precision, device: torch.device) -> torch.dtype:
-    """The type of the matmuls. Trained weights are float32 in every case."""
+    """Return the dtype in which matmuls run under `--precision`. It does not change the dtype of trained weights."""
     if precision != "auto":
         return getattr(torch, precision)
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
-    has_amx = device.type == "cpu" and cpu_has_amx()
-    return torch.bfloat16 if has_amx else torch.float32
+    if device.type == "cpu" and cpu_has_amx():
+        return torch.bfloat16
+    return torch.float32
 
 
 def autocast_kind(tensor: Tensor) -> str:
@@ -40,22 +43,11 @@ def autocast_kind(tensor: Tensor) -> str:
 
 
 def upload(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
-    """Copy to the device without waiting for it: from pinned memory, the copy queues behind the work under way."""
+    """Copy to the device without waiting for it. A copy from pinned memory queues behind the work under way."""
     tensor = torch.from_numpy(values) if isinstance(values, np.ndarray) else values
     if device.type == "cuda" and tensor.is_cpu:
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
-
-
-def use_expandable_segments(device: torch.device) -> None:
-    """Let CUDA's allocator grow its blocks in place, since micro-batches of every size would fragment fixed ones.
-
-    A user's own settings for the allocator are left alone. Windows cannot do it, and that includes WSL.
-    """
-    configured = {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys()
-    on_linux = platform.system() == "Linux" and "microsoft" not in platform.release().lower()
-    if device.type == "cuda" and on_linux and not configured:
-        configure_allocator("expandable_segments:True")
 
 
 @contextmanager
@@ -72,45 +64,26 @@ def full_precision() -> Iterator[None]:
             matmul.allow_tf32 = True
 
 
-def limit_cpu_matmul_cache() -> None:
-    """Call it before the first 16-bit matmul. oneDNN keeps about a megabyte for each of its last 1,024 shapes.
-
-    Each micro-batch has new shapes, so a run would grow by a gigabyte that it never uses again.
-    """
-    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # its own cache, and torch's above it
-        os.environ.setdefault(name, "96")
-
-
-def keep_freed_memory(*, frugal: bool = False) -> None:
-    """Stop glibc from returning freed activations to the system, or each micro-batch faults every page in again.
-
-    With `frugal`, only the small ones. That is slower, and large temporaries leave no gaps in the heap.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(trim_threshold, 2**31 - 1)
-        mallopt(mmap_threshold, (1 if frugal else 32) * 2**20)  # at most 32; setting either stops both from adapting
-
-
-def return_freed_memory() -> None:
-    """Hand the system the holes in glibc's heap, which large temporaries leave between the tensors that stay."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
-
-
 def out_of_memory(error: BaseException) -> bool:
-    """Whether a device ran out of memory. Only CUDA has an exception type for it."""
-    signs = ("MPS backend out of memory", "DefaultCPUAllocator: can't allocate memory")
-    return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
+    """Return whether the error says that a device ran out of memory. Only CUDA has an exception type for that."""
+    messages = ("MPS backend out of memory", "DefaultCPUAllocator: can't allocate memory")
+    return isinstance(error, torch.OutOfMemoryError) or any(message in str(error) for message in messages)
 
 
 def out_of_shared_memory(error: BaseException) -> bool:
-    """Whether a Triton kernel needs more shared memory than the GPU has. Inductor passes on only the message."""
-    return "out of resource" in str(error)
+    """Return whether the error says that a Triton kernel needs more shared memory than the GPU has."""
+    return "out of resource" in str(error)  # Inductor passes on only the message of Triton's exception.
 
 
 def total_memory(device: torch.device) -> int:
+    """Return the device's memory, in bytes."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
-    return torch.mps.recommended_max_memory() if device.type == "mps" else psutil.virtual_memory().total
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory()
+    return psutil.virtual_memory().total
+
+
+# TEMPORARY
+from treadle.engine.allocators import keep_freed_memory, limit_cpu_matmul_cache  # noqa
+from treadle.engine.allocators import return_freed_memory, use_expandable_segments  # noqa

@@ -8,8 +8,13 @@ from torch import Tensor
 
 
 def inject(loss: Tensor | None, tensors: Sequence[Tensor], grads: Sequence[Any]) -> Tensor:
-    """The same loss, whose backward pass also starts at each tensor, with the gradient given for it."""
-    return _Inject.apply(grads[0].new_zeros(()) if loss is None else loss, grads, *tensors)
+    """Return a copy of the loss whose backward pass also sends each of `grads` into the matching one of `tensors`.
+
+    A loss of None counts as zero.
+    """
+    if loss is None:
+        loss = grads[0].new_zeros(())
+    return _Inject.apply(loss, grads, *tensors)
 
 
 class _Inject(torch.autograd.Function):
@@ -20,5 +25,7 @@ class _Inject(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        # They come from an earlier backward pass, so any loss scale is in them already.
-        return upstream, None, *vars(ctx).pop("grads")
+        grads = ctx.grads
+        del ctx.grads  # The graph may outlive this pass, and must not keep them in memory.
+        # They are not multiplied by `upstream`: they come from an earlier backward pass, so any loss scale is in them.
+        return upstream, None, *grads

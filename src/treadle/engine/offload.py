@@ -1,49 +1,70 @@
-"""Keeping on the device only the models that the current phase uses."""
+"""CPU offload between the phases of an RL step: only the models that the current phase uses stay on the device."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from treadle.engine.engine import Engine
 
 
 class Offload:
+    """Moves an engine's models and optimizer state between its device and the host. Unless `enabled`, nothing moves."""
+
     def __init__(self, engine: Engine, *, enabled: bool) -> None:
-        self._engine, self._enabled = engine, enabled
+        self._engine = engine
+        self._enabled = enabled
 
     def use(self, *names: str) -> None:
-        """For generation: these models on the device; the others and all optimizer state on the host."""
-        self._place({id(tensor) for name in names for tensor in _tensors(self._engine.models[name])})
+        """Prepare for generation: put these models on the device, and other models and optimizer state on the host."""
+        self._keep_on_device(self._model_tensors(names))
 
     def borrow(self, name: str) -> None:
-        """For reading one model: it comes to the device, other frozen ones leave, and what trains stays where it is."""
-        staying = [tensor for tensor in self._training() if tensor.device.type == self._engine.device.type]
-        self._place({id(tensor) for tensor in (*staying, *_tensors(self._engine.models[name]))})
+        """Prepare to score with one model: put it on the device, and the other frozen models on the host.
+
+        The trained models and their optimizer state stay where they are.
+        """
+        device_type = self._engine.device.type
+        staying = [tensor for tensor in self._training_tensors() if tensor.device.type == device_type]
+        self._keep_on_device(staying + self._model_tensors([name]))
 
     def train(self) -> None:
-        """The trained models and their optimizer state on the device; the frozen ones on the host."""
-        self._place({id(tensor) for tensor in self._training()})
+        """Prepare for training: put the trained models and their optimizer state on the device, and no frozen model."""
+        self._keep_on_device(self._training_tensors())
 
-    def _training(self) -> list[Tensor]:
-        trained = [tensor for name in self._engine.optimizers for tensor in _tensors(self._engine.models[name])]
-        return [*trained, *self._moments()]
+    def _keep_on_device(self, wanted: Iterable[Tensor]) -> None:
+        """Put these tensors on the device, and all others on the host.
 
-    def _place(self, wanted: set[int]) -> None:
-        if self._enabled:
-            everything = [*(t for model in self._engine.models.values() for t in _tensors(model)), *self._moments()]
-            # By tensor, because models share their frozen weights; and outwards first, to make room.
-            for tensor in sorted(everything, key=lambda tensor: id(tensor) in wanted):
-                _move(tensor, self._engine.device if id(tensor) in wanted else torch.device("cpu"))
+        Tensors are moved, and not whole models, because models can share their frozen weights.
+        """
+        if not self._enabled:
+            return
+        wanted_ids = {id(tensor) for tensor in wanted}
+        tensors = self._model_tensors(self._engine.models) + self._optimizer_tensors()
+        for tensor in tensors:  # Those that leave go first, to make room.
+            if id(tensor) not in wanted_ids:
+                _move(tensor, torch.device("cpu"))
+        for tensor in tensors:
+            if id(tensor) in wanted_ids:
+                _move(tensor, self._engine.device)
 
-    def _moments(self) -> Iterator[Tensor]:
+    def _training_tensors(self) -> list[Tensor]:
+        trained_names = self._engine.optimizers.keys()
+        return self._model_tensors(trained_names) + self._optimizer_tensors()
+
+    def _model_tensors(self, names: Iterable[str]) -> list[Tensor]:
+        tensors: list[Tensor] = []
+        for name in names:
+            tensors += self._engine.models[name].parameters()
+            tensors += self._engine.models[name].buffers()
+        return tensors
+
+    def _optimizer_tensors(self) -> list[Tensor]:
+        tensors: list[Tensor] = []
         for optimizer in self._engine.optimizers.values():
             for state in optimizer.state_dict().values():
-                yield from state.values()
-
-
-def _tensors(model: nn.Module) -> list[Tensor]:
-    return [*model.parameters(), *model.buffers()]
+                tensors += state.values()
+        return tensors
 
 
 def _move(tensor: Tensor, device: torch.device) -> None:

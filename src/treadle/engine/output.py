@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from treadle.errors import InputError
+from treadle.internals.torch import tree_map_only
 
 
 @dataclass
@@ -15,13 +16,13 @@ class Output:
 
     loss: Tensor | None = None
     metrics: Mapping[str, Any] = field(default_factory=dict)
-    aux_loss: Tensor | None = None  # trained on with the loss, and reported apart
+    aux_loss: Tensor | None = None  # It is added to the loss for training, but reported on its own.
     outputs: Any = None
     labels: Any = None
 
     @classmethod
     def of(cls, returned: Any) -> "Output":
-        """A forward step may also return a loss alone, or a loss and a dict of metrics."""
+        """Convert what a forward step returned: an `Output`, a loss alone, or a loss and a dict of metrics."""
         match returned:
             case Output():
                 output = returned
@@ -37,6 +38,11 @@ class Output:
         if output.loss is not None and output.loss.numel() != 1:
             raise InputError(f"The forward step's loss has shape {tuple(output.loss.shape)}. Reduce it to one number.")
         return output
+
+    def detach_(self) -> None:
+        """Detach every tensor in this output from its autograd graph, in place."""
+        detached_fields = tree_map_only(Tensor, Tensor.detach, vars(self))
+        vars(self).update(detached_fields)
 
 
 @dataclass
@@ -54,16 +60,23 @@ class Totals:
         """Add up micro-batches' outputs, or ranks' totals."""
         total = cls()
         for part in parts:
-            total.loss += _number(part.loss) or 0.0
+            if part.loss is not None:
+                total.loss += _number(part.loss)
             if part.aux_loss is not None:
                 total.aux_loss = (total.aux_loss or 0) + _number(part.aux_loss)
             for name, value in part.metrics.items():
                 total.metrics[name] = total.metrics.get(name, 0) + _number(value)
-            for kept, given in ((total.outputs, part.outputs), (total.labels, part.labels)):
-                if given is not None:
-                    kept += given if isinstance(part, Totals) else [given]
+            if isinstance(part, Totals):
+                total.outputs += part.outputs
+                total.labels += part.labels
+                continue
+            if part.outputs is not None:
+                total.outputs.append(part.outputs)
+            if part.labels is not None:
+                total.labels.append(part.labels)
         return total
 
 
 def _number(value: Any) -> Any:
+    """Return the Python number in a tensor or a NumPy scalar, and any other value as it is."""
     return value.item() if hasattr(value, "item") else value

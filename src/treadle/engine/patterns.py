@@ -1,4 +1,4 @@
-"""Choosing parameters by name."""
+"""Choosing parameters by patterns of their names, for `--optim.freeze`, `--optim.no_decay` and `--optim.lr_scale`."""
 
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
@@ -8,27 +8,52 @@ from torch import nn
 from treadle.errors import InputError
 
 
-def matching(modules: Iterable[nn.Module], patterns: str | Iterable[str], flag: str) -> set[nn.Parameter]:
-    """The parameters that match. A pattern is a glob over whole parts of a name: `layers.1` is not `layers.10`."""
-    named = [pair for module in modules for pair in module.named_parameters(remove_duplicate=False)]
+def matching(modules: Iterable[nn.Module], patterns: str | Iterable[str], *, flag: str) -> set[nn.Parameter]:
+    """Return the parameters that match any pattern, and refuse a pattern that matches none.
+
+    A pattern is a glob over whole parts of a dotted name, so `layers.1` does not match `layers.10`.
+    """
+    if isinstance(patterns, str):
+        patterns = [patterns]
+    named_parameters: list[tuple[str, nn.Parameter]] = []
+    for module in modules:
+        named_parameters += module.named_parameters(remove_duplicate=False)
+
     chosen = set()
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
-        found = {parameter for name, parameter in named if fnmatchcase(f".{name}.", f"*.{pattern.strip('.')}.*")}
+    for pattern in patterns:
+        glob = f"*.{pattern.strip('.')}.*"
+        found = {parameter for name, parameter in named_parameters if fnmatchcase(f".{name}.", glob)}
         if not found:
-            examples = ", ".join(name for name, _ in named[:: max(len(named) // 3, 1)])
+            stride = max(len(named_parameters) // 3, 1)
+            examples = ", ".join(name for name, _ in named_parameters[::stride])
             raise InputError(
-                f"{flag}: no parameter matches {pattern!r}. Use * for part of a name. Some are: {examples}."
+                f"{flag}: no parameter matches {pattern!r}. Use * for part of a name. "
+                f"The parameters have names such as {examples}."
             )
         chosen |= found
     return chosen
 
 
-def names_matching(models: Mapping[str, nn.Module], patterns: str | Iterable[str], flag: str) -> dict[str, set[str]]:
-    """Each model's matching names. Names outlast sharding, which replaces the parameters themselves."""
-    chosen = matching(models.values(), patterns, flag)
-    return {name: {key for key, p in model.named_parameters() if p in chosen} for name, model in models.items()}
+def names_matching(models: Mapping[str, nn.Module], patterns: str | Iterable[str], *, flag: str) -> dict[str, set[str]]:
+    """Return the names of each model's matching parameters. Sharding keeps the names, and replaces the parameters."""
+    chosen = matching(models.values(), patterns, flag=flag)
+    names = {}
+    for model_name, model in models.items():
+        names[model_name] = {name for name, parameter in model.named_parameters() if parameter in chosen}
+    return names
+
+
+def lr_scales(models: Mapping[str, nn.Module], scale_by_pattern: Mapping[str, float]) -> dict[str, dict[str, float]]:
+    """Return each model's learning-rate factors, by parameter name. The first pattern that matches a name decides."""
+    scales: dict[str, dict[str, float]] = {model_name: {} for model_name in models}
+    for pattern, scale in scale_by_pattern.items():
+        for model_name, names in names_matching(models, pattern, flag="--optim.lr_scale").items():
+            for name in names:
+                scales[model_name].setdefault(name, scale)
+    return scales
 
 
 def freeze(modules: Iterable[nn.Module], patterns: str | Iterable[str]) -> None:
-    for parameter in matching(modules, patterns, "--optim.freeze"):
+    """Stop the parameters that match any of the patterns from training."""
+    for parameter in matching(modules, patterns, flag="--optim.freeze"):
         parameter.requires_grad_(False)

@@ -10,7 +10,7 @@ import torch
 
 
 def seed_everything(seed: int, device: torch.device) -> None:
-    """Seed the host's generators, and that one device's."""
+    """Seed the generators of Python, NumPy and torch's CPU, and that of this device but of no other."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.default_generator.manual_seed(seed)
@@ -19,13 +19,15 @@ def seed_everything(seed: int, device: torch.device) -> None:
 
 
 class Generators:
+    """The global random generators of the host and of one device, as an object whose state can be saved."""
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
     def state_dict(self) -> dict[str, Any]:
-        version, words, gauss = random.getstate()
+        version, twister_state, next_gauss = random.getstate()
         state = {
-            "python": (version, np.array(words), gauss),
+            "python": (version, np.array(twister_state), next_gauss),
             "numpy": np.random.get_state(),
             "cpu": torch.get_rng_state(),
         }
@@ -34,16 +36,17 @@ class Generators:
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        version, words, gauss = state["python"]
-        random.setstate((version, tuple(words.tolist()), gauss))
+        version, twister_state, next_gauss = state["python"]
+        random.setstate((version, tuple(twister_state.tolist()), next_gauss))
         np.random.set_state(state["numpy"])
         torch.set_rng_state(state["cpu"])
-        if self.device.type != "cpu" and self.device.type in state:  # absent after a move to other hardware
+        # A run that has moved to another kind of device has no saved state for it.
+        if self.device.type != "cpu" and self.device.type in state:
             torch.get_device_module(self.device).set_rng_state(state[self.device.type], self.device)
 
 
 class RandomState:
-    """A snapshot of the generators."""
+    """A snapshot of the global random generators, taken when this object is made."""
 
     def __init__(self, device: torch.device) -> None:
         self._generators = Generators(device)
@@ -54,18 +57,18 @@ class RandomState:
 
     @contextmanager
     def replayed(self) -> Iterator[None]:
-        """Draw the same numbers again, without disturbing the main stream."""
-        now = RandomState(self._generators.device)
+        """Inside the block, draw again the numbers that followed the snapshot. Then put the generators back."""
+        current = RandomState(self._generators.device)
         self.restore()
         try:
             yield
         finally:
-            now.restore()
+            current.restore()
 
 
 @contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Inside the block, random numbers come from `seed`. The main stream is left where it was."""
+    """Inside the block, draw random numbers from `seed`. Then put the generators back as they were."""
     with RandomState(device).replayed():
         seed_everything(seed, device)
         yield

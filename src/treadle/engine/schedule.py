@@ -7,6 +7,8 @@ from treadle.engine.output import Output
 
 
 class Schedule(Protocol):
+    """A function that decides in which order the passes over a batch's micro-batches run."""
+
     def __call__(
         self, micro_batches: Sequence[Any], forward: Callable[[Any], Output], backward: Callable[[Output], None] | None
     ) -> list[Output]:
@@ -16,10 +18,11 @@ class Schedule(Protocol):
 def accumulate(
     micro_batches: Sequence[Any], forward: Callable[[Any], Output], backward: Callable[[Output], None] | None
 ) -> list[Output]:
-    """Forward then backward for each in turn, so that one micro-batch's activations exist at a time."""
+    """Run each micro-batch forward and backward before the next, so that only one has activations at a time."""
     outputs = []
     for micro_batch in micro_batches:
-        outputs.append(forward(micro_batch))
+        output = forward(micro_batch)
         if backward is not None:
-            backward(outputs[-1])
+            backward(output)
+        outputs.append(output)
     return outputs

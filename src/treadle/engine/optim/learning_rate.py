@@ -1,4 +1,4 @@
-"""The learning rate, as a pure function of the updates done."""
+"""The learning rate, as a pure function of the number of updates done."""
 
 import math
 
@@ -6,20 +6,35 @@ from treadle.engine.options import OptimOptions
 
 
 def learning_rate(options: OptimOptions, updates: int) -> float:
+    """Return the learning rate of the next update, after `updates` have been made."""
     assert options.lr is not None
     if updates < options.warmup_steps:
         return options.lr * (updates + 1) / options.warmup_steps
     if options.schedule == "constant":
         return options.lr
+    progress = _decay_progress(options, updates)
+    floor = _floor(options)
+    if options.schedule == "exponential":
+        return options.lr * floor**progress
+    height = 1 - progress
+    if options.schedule == "cosine":
+        height = (1 + math.cos(math.pi * progress)) / 2
+    return options.lr * (floor + (1 - floor) * height)
+
+
+def _decay_progress(options: OptimOptions, updates: int) -> float:
+    """Return how far the decay has come, from 0 before it begins to 1 when it has ended."""
     assert options.decay_steps is not None
+    if updates >= options.decay_steps:
+        return 1.0
     start: float = options.warmup_steps
     if options.schedule == "wsd":
         start = max(start, options.decay_steps * (1 - options.wsd_share))
-    progress = 1.0 if updates >= options.decay_steps else max(updates - start, 0) / (options.decay_steps - start)
-    floor = options.floor
-    if floor is None:
-        floor = 0.1 if options.schedule in ("cosine", "exponential") else 0.0
-    if options.schedule == "exponential":
-        return options.lr * floor**progress
-    height = (1 + math.cos(math.pi * progress)) / 2 if options.schedule == "cosine" else 1 - progress
-    return options.lr * (floor + (1 - floor) * height)
+    return max(updates - start, 0) / (options.decay_steps - start)
+
+
+def _floor(options: OptimOptions) -> float:
+    """Return the final learning rate, as a share of the peak."""
+    if options.floor is not None:
+        return options.floor
+    return 0.1 if options.schedule in ("cosine", "exponential") else 0.0

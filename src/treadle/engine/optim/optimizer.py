@@ -2,10 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from treadle.distributed.mesh import local
 from treadle.engine.optim.adamw8bit import AdamW8bit, new_state
@@ -13,124 +15,210 @@ from treadle.engine.optim.muon import Muon
 from treadle.engine.options import OptimOptions
 from treadle.internals.torch import multiply_each, norms_of
 
-_HEADS = {"lm_head", "embed_out", "score", "classifier", "head"}
+_OUTPUT_HEAD_NAMES = {"lm_head", "embed_out", "score", "classifier", "head"}
+_MUON_MOMENTUM = 0.95
+
+
+@dataclass(frozen=True)
+class _GroupSettings:
+    """What all parameters of one parameter group have in common."""
+
+    lr_scale: float
+    weight_decay: float
+    device_mesh: DeviceMesh | None  # A fused update takes tensors of one mesh only.
 
 
 class Optimizer:
+    """Updates one model's trained parameters, with one torch optimizer, or with Muon and AdamW side by side.
+
+    `lr_factor` multiplies the whole model's learning rate, and `lr_scales` that of single parameters, by name.
+    `no_decay` names the parameters without weight decay. `dtype` is the run's precision.
+    """
+
     def __init__(
         self,
         model: nn.Module,
         options: OptimOptions,
-        scales: Mapping[str, float],
+        *,
+        lr_factor: float,
+        lr_scales: Mapping[str, float],
         no_decay: set[str],
         dtype: torch.dtype,
         device: torch.device,
     ) -> None:
-        self.options, self._device = options, device
-        self.lr_scale = 1.0
-        self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        hidden = _hidden_matrices(model) if options.name == "muon" else set()
-        members = defaultdict(list)
-        for name, parameter in self.parameters.items():
-            decay = 0.0 if parameter.ndim < 2 or name in no_decay else options.weight_decay
-            mesh = getattr(parameter, "device_mesh", None)  # a fused update takes tensors of one mesh
-            members[parameter in hidden, scales.get(name, 1.0), decay, mesh].append(parameter)
-        groups: dict[bool, list[dict[str, Any]]] = defaultdict(list)
-        for (muon, scale, decay, _), parameters in members.items():
-            groups[muon].append({"params": parameters, "scale": scale, "weight_decay": decay})
-        self.parts = [self._build(part, muon, dtype) for muon, part in groups.items()]
-        self._reserved: list[Tensor] = []
+        self.options = options
+        self.parameters = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+        self._names = {parameter: name for name, parameter in self.parameters.items()}
+        self._lr_factor = lr_factor
+        self._reserved_memory: list[Tensor] = []
 
-    def _build(self, groups: list[dict[str, Any]], muon: bool, dtype: torch.dtype) -> torch.optim.Optimizer:
+        muon_weights = _hidden_matrices(model) if options.name == "muon" else set()
+        for_muon = {name: weight for name, weight in self.parameters.items() if weight in muon_weights}
+        others = {name: weight for name, weight in self.parameters.items() if weight not in muon_weights}
+        self._torch_optimizers: list[torch.optim.Optimizer] = []
+        if others:
+            groups = self._parameter_groups(others, lr_scales, no_decay)
+            self._torch_optimizers.append(self._build_elementwise(groups))
+        if for_muon:
+            groups = self._parameter_groups(for_muon, lr_scales, no_decay)
+            self._torch_optimizers.append(self._build_muon(groups, dtype, device))
+
+    def _parameter_groups(
+        self, parameters: Mapping[str, nn.Parameter], lr_scales: Mapping[str, float], no_decay: set[str]
+    ) -> list[dict[str, Any]]:
+        members = defaultdict(list)
+        for name, parameter in parameters.items():
+            decays = parameter.ndim >= 2 and name not in no_decay
+            settings = _GroupSettings(
+                lr_scale=lr_scales.get(name, 1.0),
+                weight_decay=self.options.weight_decay if decays else 0.0,
+                device_mesh=getattr(parameter, "device_mesh", None),
+            )
+            members[settings].append(parameter)
+        return [
+            {"params": group, "lr_scale": settings.lr_scale, "weight_decay": settings.weight_decay}
+            for settings, group in members.items()
+        ]
+
+    def _build_muon(self, groups: list[dict[str, Any]], dtype: torch.dtype, device: torch.device) -> Muon:
+        momentum = _MUON_MOMENTUM if self.options.momentum is None else self.options.momentum
+        iteration_dtype = torch.bfloat16 if dtype == torch.bfloat16 else torch.float32
+        return Muon(groups, momentum=momentum, dtype=iteration_dtype, device=device)
+
+    def _build_elementwise(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+        """Return SGD or a form of AdamW, as the options ask. Beside Muon, it is AdamW."""
         options = self.options
-        if muon:
-            momentum = 0.95 if options.momentum is None else options.momentum
-            return Muon(groups, momentum, dtype if dtype == torch.bfloat16 else torch.float32, self._device)
         if options.name == "sgd":
             return torch.optim.SGD(groups, momentum=options.momentum or 0.0)
         if options.name == "adamw8bit":
             for parameter in self.parameters.values():
-                if parameter.dtype == torch.bfloat16 and local(parameter) is parameter:  # FSDP sets a shard's itself
-                    parameter.grad_dtype = torch.float32  # or adding up the micro-batches would round
-            return AdamW8bit(groups, options.betas, options.eps, {p: name for name, p in self.parameters.items()})
+                is_sharded = local(parameter) is not parameter  # FSDP sets the dtype of a shard's gradient itself.
+                if parameter.dtype == torch.bfloat16 and not is_sharded:
+                    parameter.grad_dtype = torch.float32  # Otherwise, adding up the micro-batches would round.
+            return AdamW8bit(groups, betas=options.betas, eps=options.eps, names=self._names)
         fused = all(parameter.is_floating_point() for parameter in self.parameters.values())
         return torch.optim.AdamW(groups, betas=options.betas, eps=options.eps, fused=fused)
 
-    def reserve(self) -> None:
-        """Until the first update, hold the memory that its moments will take, so that the passes cannot use it up."""
-        if not self._reserved and not any(part.state for part in self.parts):
-            self._reserved = [
-                torch.empty_like(local(parameter), dtype=torch.int16 if isinstance(part, AdamW8bit) else None)
-                for part in self.parts
-                for group in part.param_groups
-                for parameter in group["params"] * _moments_kept(part)
-            ]
+    def reserve_state_memory(self) -> None:
+        """Until the first update, hold the memory that the moments will take, so that the passes cannot use it up."""
+        has_state = any(optimizer.state for optimizer in self._torch_optimizers)
+        if has_state or self._reserved_memory:
+            return
+        reserved = []
+        for optimizer in self._torch_optimizers:
+            for parameter in _parameters_of(optimizer):
+                reserved += _memory_for_moments(optimizer, local(parameter))
+        self._reserved_memory = reserved
+
+    def release_reserved_memory(self) -> None:
+        self._reserved_memory = []
 
     def grads(self) -> dict[str, Tensor]:
+        """Return the gradients of the parameters that have one, by name."""
         return {name: parameter.grad for name, parameter in self.parameters.items() if parameter.grad is not None}
 
+    def make_gradients_dense(self) -> None:
+        """Replace sparse gradients, such as an embedding may have, with dense ones."""
+        for parameter in self.parameters.values():
+            if parameter.grad is not None and parameter.grad.is_sparse:
+                parameter.grad = parameter.grad.to_dense()
+
     def squared_norm(self, copies: Mapping[str, int] | None = None) -> float:
-        """The squared norm of this rank's gradients, each divided by the number of ranks (`copies`) that hold it."""
-        named = {name: local(grad) for name, grad in self.grads().items() if local(grad).numel()}
-        if not named:
+        """Return the squared norm of this rank's gradients.
+
+        `copies` says how many ranks hold each gradient. Its term is divided by that, so that all ranks' results add up.
+        """
+        shards = {name: local(grad) for name, grad in self.grads().items() if local(grad).numel()}
+        if not shards:
             return 0.0
-        grads = list(named.values())
-        if grads[0].is_cpu:
+        tensors = list(shards.values())
+        if tensors[0].is_cpu:
             # One float32 sum over millions of elements drifts on the CPU, so rows are summed first.
-            grads = [torch.linalg.vector_norm(grad, dim=-1).double() for grad in grads]
-        norms = norms_of(grads).tolist()
-        return sum(norm * norm / (copies[name] if copies else 1) for name, norm in zip(named, norms, strict=True))
+            tensors = [torch.linalg.vector_norm(tensor, dim=-1).double() for tensor in tensors]
+        terms = []
+        for name, norm in zip(shards, norms_of(tensors).tolist(), strict=True):
+            count = copies[name] if copies else 1
+            terms.append(norm * norm / count)
+        return sum(terms)
 
     def multiply_gradients(self, factor: float) -> None:
-        if factor != 1 and (grads := self.grads()):
-            multiply_each([local(grad) for grad in grads.values()], factor)
+        if factor == 1:
+            return
+        shards = [local(grad) for grad in self.grads().values()]
+        if shards:
+            multiply_each(shards, factor)
 
     def step(self, lr: float, grad_norm: float) -> None:
+        """Clip the gradients, whose norm over all ranks is `grad_norm`, and update the parameters."""
         if 0 < self.options.clip_norm < grad_norm:
             self.multiply_gradients(self.options.clip_norm / (grad_norm + 1e-6))
-        self._reserved = []
-        for part in self.parts:
-            for group in part.param_groups:
-                group["lr"] = lr * self.lr_scale * group["scale"]
-            part.step()
+        self.release_reserved_memory()
+        for optimizer in self._torch_optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = lr * self._lr_factor * group["lr_scale"]
+            optimizer.step()
 
     def state_dict(self) -> dict[str, dict[str, Tensor]]:
-        """The moments, by parameter name. The learning rate and the other settings always come from the options."""
-        states = {parameter: state for part in self.parts for parameter, state in part.state.items()}
+        """Return the moments, by parameter name. The learning rate and other settings always come from the options."""
+        states: dict[Tensor, dict[str, Tensor]] = {}
+        for optimizer in self._torch_optimizers:
+            states.update(optimizer.state)
         return {name: dict(states[parameter]) for name, parameter in self.parameters.items() if parameter in states}
 
-    def room_for(self, outline: Mapping[str, Mapping[str, Tensor]]) -> dict[str, dict[str, Tensor]]:
-        """Empty tensors to load saved moments into, sharded as their parameters are."""
-        if self.options.name == "adamw8bit":
-            return {
-                name: new_state(parameter.detach()) for name, parameter in self.parameters.items() if name in outline
-            }
-        return {
-            name: {key: t if key == "step" else torch.empty_like(parameter) for key, t in outline[name].items()}
-            for name, parameter in self.parameters.items()
-            if name in outline
-        }
+    def empty_state(self, outline: Mapping[str, Mapping[str, Tensor]]) -> dict[str, dict[str, Tensor]]:
+        """Return tensors to read saved moments into, sharded as their parameters are.
+
+        `outline` is the saved `state_dict` with a meta tensor in the place of each tensor.
+        """
+        states = {}
+        for name, parameter in self.parameters.items():
+            if name not in outline:
+                continue
+            if self.options.name == "adamw8bit":
+                states[name] = new_state(parameter.detach())
+                continue
+            states[name] = dict(outline[name])
+            for key in outline[name]:
+                if key != "step":
+                    states[name][key] = torch.empty_like(parameter)
+        return states
 
     def load_state_dict(self, state: Mapping[str, Mapping[str, Tensor]]) -> None:
-        names = {parameter: name for name, parameter in self.parameters.items()}
-        for part in self.parts:
-            part.state.clear()
-            for parameter in (p for group in part.param_groups for p in group["params"] if names[p] in state):
-                part.state[parameter] = {key: t.to(parameter.device) for key, t in state[names[parameter]].items()}
+        for optimizer in self._torch_optimizers:
+            optimizer.state.clear()
+            for parameter in _parameters_of(optimizer):
+                saved = state.get(self._names[parameter])
+                if saved is not None:
+                    optimizer.state[parameter] = {key: tensor.to(parameter.device) for key, tensor in saved.items()}
 
 
-def _moments_kept(part: torch.optim.Optimizer) -> int:
-    """Tensors of a parameter's size."""
-    if isinstance(part, torch.optim.SGD):
-        return int(part.defaults["momentum"] > 0)
-    return 2 if isinstance(part, torch.optim.AdamW) else 1
+def _parameters_of(optimizer: torch.optim.Optimizer) -> list[nn.Parameter]:
+    parameters = []
+    for group in optimizer.param_groups:
+        parameters += group["params"]
+    return parameters
+
+
+def _memory_for_moments(optimizer: torch.optim.Optimizer, shard: Tensor) -> list[Tensor]:
+    """Return empty tensors that take as much memory as this optimizer's moments for a parameter's shard will."""
+    if isinstance(optimizer, AdamW8bit):
+        return [torch.empty_like(shard, dtype=torch.int16)]  # Its two moments have 8 bits each.
+    if isinstance(optimizer, torch.optim.AdamW):
+        return [torch.empty_like(shard), torch.empty_like(shard)]
+    if isinstance(optimizer, torch.optim.SGD) and optimizer.defaults["momentum"] == 0:
+        return []
+    return [torch.empty_like(shard)]
 
 
 def _hidden_matrices(model: nn.Module) -> set[nn.Parameter]:
-    """The weights that Muon takes: matrices and stacks of them, but no embedding, output head or convolution."""
-    inner, outer = set[nn.Parameter](), set[nn.Parameter]()
+    """Return the weights for Muon: matrices and stacks of them, but no embedding, output head or convolution."""
+    matrices = set()
+    excluded = set()
     for name, module in model.named_modules():
-        layer = getattr(module, "base_layer", module)  # trained token rows go with their table
-        special = isinstance(layer, nn.Embedding | nn.Conv1d) or name.rpartition(".")[2] in _HEADS
-        (outer if special else inner).update(p for p in module.parameters(recurse=False) if p.ndim in (2, 3))
-    return inner - outer
+        own_matrices = {weight for weight in module.parameters(recurse=False) if weight.ndim in (2, 3)}
+        matrices |= own_matrices
+        layer = getattr(module, "base_layer", module)  # peft's trainable token rows are treated as their embedding is.
+        attribute = name.rpartition(".")[2]
+        if isinstance(layer, nn.Embedding | nn.Conv1d) or attribute in _OUTPUT_HEAD_NAMES:
+            excluded |= own_matrices
+    return matrices - excluded
