@@ -1,5 +1,7 @@
 """Every layout gives the gradient of one process, which test_gradients.py and test_formulas.py tie to the formulas."""
 
+from functools import cache
+
 import pytest
 import torch
 
@@ -60,46 +62,68 @@ LAYOUTS = [
 
 @pytest.fixture(scope="session")
 def alone(deep, tmp_path_factory):
-    root, found = tmp_path_factory.mktemp("alone"), {}
+    """Return a function that gives a case's options, once the case has been trained in one process."""
+    root = tmp_path_factory.mktemp("alone")
 
+    @cache
     def options_of(case):
-        if case not in found:
-            kind, model, settings = CASES[case]
-            settings = {"steps": 1, "micro_batch_tokens": 64} | settings
-            settings["optim"] = PLAIN | ({"lr": 0.1} if settings["steps"] > 1 else {}) | settings.get("optim", {})
-            found[case] = runs.options(kind, deep[model], root / case, **settings)
-            treadle.train(found[case])
-        return found[case]
+        kind, model, settings = CASES[case]
+        settings = {"steps": 1, "micro_batch_tokens": 64} | settings
+        base = PLAIN | {"lr": 0.1} if settings["steps"] > 1 else PLAIN
+        settings["optim"] = base | settings.get("optim", {})
+        options = runs.options(kind, deep[model], root / case, **settings)
+        treadle.train(options)
+        return options
 
     return options_of
 
 
 def parameter(size, layout, cases):
-    """Left to `make test-wide`: replicas with tp or pp, which only adds a sum, and a pair that the triple covers."""
-    wide = ("replicas" in layout and layout.keys() & {"tp", "pp"}) or layout.keys() == {"tp", "pp"}
-    return pytest.param(size, layout, cases, id=str(layout), marks=[pytest.mark.wide] if wide else [])
+    """Return a layout's test case, which may be left to `make test-wide`.
+
+    Replicas only add a sum to tp or pp, and the pair of tp and pp is covered by a triple.
+    """
+    replicates_a_split = "replicas" in layout and ("tp" in layout or "pp" in layout)
+    is_wide = replicates_a_split or layout.keys() == {"tp", "pp"}
+    return pytest.param(size, layout, cases, id=str(layout), marks=[pytest.mark.wide] if is_wide else [])
 
 
-@pytest.mark.parametrize(("size", "layout", "cases"), [parameter(*each) for each in LAYOUTS])
+def cases_under(layout, cases):
+    """Return the layout under which each case runs, by the case's name."""
+    left_out = {"adamw"}
+    if "tp" in layout:
+        left_out.add("learnt positions")  # GPT-2 has no tensor-parallel plan.
+    if "dp" not in layout:
+        left_out.add("dpo in chunks")
+    layouts = {case: layout for case in cases if case not in left_out}
+    if "offload" not in layout and "schedule" not in layout:
+        layouts["adamw"] = layout | {"offload": True}
+        if layout.get("pp") == 2:
+            layouts["adamw"] |= INTERLEAVED
+    return layouts
+
+
+def assert_same_training(case, folder, reference):
+    """Assert that the run in the folder has the weights, metrics and rollouts of the one with these options."""
+    for name, expected in ranks.flat(reference.out).items():
+        norm = runs.column(reference.out, "grad_norm" if name == "policy" else f"{name}/grad_norm")[-1]
+        moved = reference.optim.lr * min(norm, reference.optim.clip_norm or norm)
+        assert (ranks.flat(folder)[name] - expected).norm() <= 1e-4 * moved, (case, name)
+    torch.testing.assert_close(runs.weights(folder), runs.weights(reference.out), atol=1e-4, rtol=0)
+    for row, expected in zip(runs.curve(folder), runs.curve(reference.out), strict=True):
+        same = {key: value for key, value in expected.items() if not key.endswith(("_tokens", "flops"))}
+        assert {key: row[key] for key in same} == pytest.approx(same, rel=1e-4, abs=1e-5), case
+    expected_tokens = [row["tokens"] for row in runs.rollouts(reference.out)]
+    assert [row["tokens"] for row in runs.rollouts(folder)] == expected_tokens, case
+
+
+@pytest.mark.parametrize(("size", "layout", "cases"), [parameter(*entry) for entry in LAYOUTS])
 def test_a_step_moves_the_weights_as_it_does_in_one_process(alone, tmp_path, size, layout, cases):
-    left_out = {"adamw", "learnt positions" if "tp" in layout else "", "" if "dp" in layout else "dpo in chunks"}
-    cases = [case for case in cases if case not in left_out]  # GPT-2 has no tensor-parallel plan
-    spread = [(case, ranks.with_layout(alone(case), tmp_path / case, **layout)) for case in cases]
-    if not layout.keys() & {"offload", "schedule"}:
-        others = {"offload": True} | (INTERLEAVED if layout.get("pp") == 2 else {})
-        spread.append(("adamw", ranks.with_layout(alone("adamw"), tmp_path / "adamw", **layout | others)))
-    ranks.train_all(size, [options for _, options in spread])
-    for case, options in spread:
-        ours, theirs, optim = options.out, alone(case).out, alone(case).optim
-        for name, expected in ranks.flat(theirs).items():
-            norm = runs.column(theirs, "grad_norm" if name == "policy" else f"{name}/grad_norm")[-1]
-            moved = optim.lr * min(norm, optim.clip_norm or norm)
-            assert (ranks.flat(ours)[name] - expected).norm() <= 1e-4 * moved, (case, name)
-        torch.testing.assert_close(runs.weights(ours), runs.weights(theirs), atol=1e-4, rtol=0)
-        for row, expected in zip(runs.curve(ours), runs.curve(theirs), strict=True):
-            same = {key: value for key, value in expected.items() if not key.endswith(("_tokens", "flops"))}
-            assert {key: row[key] for key in same} == pytest.approx(same, rel=1e-4, abs=1e-5), case
-        assert [row["tokens"] for row in runs.rollouts(ours)] == [row["tokens"] for row in runs.rollouts(theirs)]
+    """All cases of a layout are one test, so that they share one launch of the ranks."""
+    layouts = cases_under(layout, cases)
+    ranks.train_all(size, [ranks.with_layout(alone(case), tmp_path / case, **layouts[case]) for case in layouts])
+    for case in layouts:
+        assert_same_training(case, tmp_path / case, reference=alone(case))
     if "pp" in layout:
         assert "Under a pipeline, a sample is never cut" in (tmp_path / "tied" / "run.log").read_text()
     if layout == {"dp": 3}:
@@ -115,6 +139,7 @@ def test_half_precision_on_shards_stays_near_the_single_process(deep, tmp_path, 
     spread = [ranks.with_layout(o, f"{o.out} spread", **layout) for o, layout in zip(options, layouts, strict=True)]
     ranks.train_all(4, spread)
     for one, many in zip(options, spread, strict=True):
-        expected, found = treadle.train(one).metrics, runs.rows(many.out)[-1]
+        expected = treadle.train(one).metrics
+        found = runs.rows(many.out)[-1]
         assert found["grad_norm"] == pytest.approx(expected["grad_norm"], rel=0.05)
         assert found["loss"] == pytest.approx(expected["loss"], rel=0.01)

@@ -1,6 +1,7 @@
 """Context and expert parallelism give the update of one process, alone and with every other kind."""
 
 from dataclasses import replace
+from itertools import cycle
 
 import pytest
 import torch
@@ -44,8 +45,9 @@ SINKS = {"sinks, and experts that get no token": (SFT, "gpt_oss", {})}
 
 
 def in_turn(layouts, cases):
-    """Each layout gets two of the cases."""
-    return [(layout, [[*cases][(2 * n + k) % len(cases)] for k in range(2)]) for n, layout in enumerate(layouts)]
+    """Give each layout the next two of the cases, starting again when they are used up."""
+    names = cycle(cases)
+    return [(layout, [next(names), next(names)]) for layout in layouts]
 
 
 OTHERS = ("replicas", "tp", "pp")
@@ -66,14 +68,17 @@ LAYOUTS = [
 
 @pytest.fixture(scope="module")
 def alone(deep, tmp_path_factory):
-    root, found = tmp_path_factory.mktemp("alone"), {}
+    """Train every case in one process, and return its options by its name."""
+    root = tmp_path_factory.mktemp("alone")
+    found = {}
     lopsided = tiny.of_family("gpt_oss")
     lopsided.model.layers[0].mlp.router.bias.data[4:] = -100
     lopsided.save_pretrained(root / "gpt_oss")
     tiny.tokenizer().save_pretrained(root / "gpt_oss")
     for case, (kind, model, settings) in (DENSE | SPARSE | SINKS | OWN_ROUTING).items():
         settings = {"steps": 1, "micro_batch_tokens": 64} | settings
-        settings["optim"] = PLAIN | ({"lr": 0.1} if settings["steps"] > 1 else {}) | settings.get("optim", {})
+        base = PLAIN | {"lr": 0.1} if settings["steps"] > 1 else PLAIN
+        settings["optim"] = base | settings.get("optim", {})
         found[case] = runs.options(kind, deep.get(model, root / model), root / case, **settings)
         treadle.train(found[case])
     return found
@@ -90,14 +95,12 @@ def assert_same_update(ours, options):
 
 @pytest.mark.parametrize(("size", "layouts"), LAYOUTS)
 def test_a_step_moves_the_weights_as_it_does_in_one_process(alone, tmp_path, size, layouts):
-    spread = [
-        (
-            alone[case],
-            ranks.with_layout(alone[case], tmp_path / f"{case} {'-'.join(layout)}{len(str(layout))}", **layout),
-        )
-        for layout, cases in layouts
-        for case in cases
-    ]
+    """All these runs are one test, so that they share one launch of the ranks."""
+    spread = []
+    for layout, cases in layouts:
+        for case in cases:
+            folder = tmp_path / f"{case} {'-'.join(layout)} {len(spread)}"
+            spread.append((alone[case], ranks.with_layout(alone[case], folder, **layout)))
 
     def train():
         for number, (_, options) in enumerate(spread):
@@ -117,9 +120,8 @@ def test_one_run_passes_through_cp_ep_and_one_process(deep, tmp_path):
     whole = runs.options(SFT, deep["mixtral"], tmp_path / "whole", steps=3, optim={"lr": 0.01, "eps": 1e-2})
     moved = replace(whole, out=tmp_path / "moved")
     layouts = {1: {"cp": 2}, 2: {"dp": 2, "ep": 2}}
-    ranks.train_all(
-        2, [ranks.with_layout(replace(moved, stop_after=n), moved.out, **each) for n, each in layouts.items()]
-    )
+    parts = [ranks.with_layout(replace(moved, stop_after=step), moved.out, **layouts[step]) for step in layouts]
+    ranks.train_all(2, parts)
     treadle.train(moved)
     treadle.train(whole)
     assert_same_update(moved.out, whole)
@@ -143,13 +145,12 @@ def test_what_cannot_work_is_refused_before_any_rank_starts(tmp_path, kind, para
 @pytest.mark.parametrize("kind", ["llama", "mixtral", "gemma3_text", "gpt2", "mamba"])
 def test_weights_that_are_drawn_a_module_at_a_time_are_those_of_the_whole_model(kind):
     config = find_model(tiny.model(kind).config.to_dict(), weights=False)
-    source, built = fitted_to(config, tiny.tokenizer(), from_scratch=True), []
-    for build in (lambda: source.load(None), source.deferred):
-        with seeded(7, torch.device("cpu")):
-            built.append(build())
-    whole, deferred = built
-    assert kind in ("gpt2", "mamba") or all(
-        w.untyped_storage().nbytes() == 4 for w in deferred.parameters() if w.ndim > 1
-    )
+    source = fitted_to(config, tiny.tokenizer(), from_scratch=True)
+    with seeded(7, torch.device("cpu")):
+        whole = source.load(None)
+    with seeded(7, torch.device("cpu")):
+        deferred = source.deferred()
+    if kind not in ("gpt2", "mamba"):
+        assert all(weight.untyped_storage().nbytes() == 4 for weight in deferred.parameters() if weight.ndim > 1)
     found = {name: value_of(weight) for name, weight in deferred.named_parameters()}
     torch.testing.assert_close(found, dict(whole.named_parameters()), rtol=0, atol=0)

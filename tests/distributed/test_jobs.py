@@ -25,8 +25,12 @@ import tiny
 
 
 class OnRank(treadle.Callback):
+    """Calls `act` on one rank after one step."""
+
     def __init__(self, rank, step, act):
-        self.rank, self.step, self.act = rank, step, act
+        self.rank = rank
+        self.step = step
+        self.act = act
 
     def on_start(self, trainer):
         self.here = trainer.rank == self.rank
@@ -112,14 +116,19 @@ def test_each_rank_holds_its_part_of_the_weights_and_moments_and_no_more(deep, t
 
         def after_step(self, state, result):
             optimizer = self.trainer.engine.optimizers["policy"]
-            moments = [t for state in optimizer.state_dict().values() for t in state.values() if t.ndim]
-            size = sum(local(t).untyped_storage().nbytes() for t in (*optimizer.parameters.values(), *moments))
+            tensors = list(optimizer.parameters.values())
+            for moments in optimizer.state_dict().values():
+                tensors += [tensor for tensor in moments.values() if tensor.ndim]
+            size = sum(local(tensor).untyped_storage().nbytes() for tensor in tensors)
             result.metrics["held"] = max(self.trainer.ranks.gather(size))
 
+    def bytes_held(options):
+        return treadle.train(options, callbacks=[Held()]).metrics["held"]
+
     options = runs.options(SFT, deep["qwen3"], tmp_path / "alone", steps=1)
-    whole = treadle.train(options, callbacks=[Held()]).metrics["held"]
+    whole = bytes_held(options)
     layouts = [ranks.with_layout(options, tmp_path / name, **{name: 2}) for name in ("dp", "pp", "tp")]
-    held = ranks.together(2, lambda: [treadle.train(each, callbacks=[Held()]).metrics["held"] for each in layouts])
+    held = ranks.together(2, lambda: [bytes_held(layout) for layout in layouts])
     assert held == pytest.approx([whole / 2] * 3, rel=0.02)
 
 
@@ -127,7 +136,9 @@ def test_a_users_own_model_is_replicated_as_it_is(tmp_path):
     class Branching(nn.Module):
         def __init__(self):
             super().__init__()
-            self.usual, self.rare, self.unused = nn.Linear(4, 2), nn.Linear(4, 2), nn.Linear(1, 1)
+            self.usual = nn.Linear(4, 2)
+            self.rare = nn.Linear(4, 2)
+            self.unused = nn.Linear(1, 1)
 
         def forward(self, x):
             return torch.stack([(self.rare if row[0] == 0 else self.usual)(row) for row in x])
@@ -147,7 +158,8 @@ def test_a_users_own_model_is_replicated_as_it_is(tmp_path):
             reduce_metrics=lambda all: {"in_order": all["first"].tolist() == [0, 1, 2, 3, 4]},
         )
 
-    alone, spread = fit("alone"), fit("spread", dp=3)
+    alone = fit("alone")
+    spread = fit("spread", dp=3)
     torch.testing.assert_close(spread.model.state_dict(), alone.model.state_dict())
     assert runs.column(spread.folder, "loss") == pytest.approx(runs.column(alone.folder, "loss"), rel=1e-5)
     assert (spread.metrics["eval/examples"], spread.metrics["eval/in_order"]) == (5, 1)
@@ -189,13 +201,14 @@ def command(llama, folder, steps):
 def test_the_launcher_passes_on_ctrl_c_and_leaves_no_rank_when_it_is_killed(llama, tmp_path):
     arguments = [sys.executable, "-m", "treadle", *command(llama, tmp_path, 100_000), "--parallel.dp", "2"]
     metrics = tmp_path / "run" / "metrics.jsonl"
-    for number, status in ((signal.SIGINT, 130), (signal.SIGKILL, -9)):
+    # A terminal sends Ctrl-C to the whole process group.
+    for send, number, status in ((os.killpg, signal.SIGINT, 130), (os.kill, signal.SIGKILL, -9)):
         before = lines(metrics)
         with subprocess.Popen(arguments, start_new_session=True, stderr=subprocess.DEVNULL) as launcher:
             try:
                 wait_for(lambda before=before: lines(metrics) > before + 2)
                 started = psutil.Process(launcher.pid).children(recursive=True)
-                (os.killpg if number == signal.SIGINT else os.kill)(launcher.pid, number)  # a terminal tells the group
+                send(launcher.pid, number)
                 assert launcher.wait(60) == status
             finally:
                 launcher.kill()

@@ -1,6 +1,6 @@
-"""Shares, fillers, pipeline orders and refused layouts: all that needs no second process."""
+"""Tests that need no second process: ranks' shares of a batch, fillers, pipeline orders and refused layouts."""
 
-from itertools import product
+from itertools import chain, product
 
 import numpy as np
 import pytest
@@ -8,89 +8,122 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import treadle
-from treadle.batching.balance import Cost, in_step, largest_first, shares
+from treadle.batching.balance import Cost, add_fillers, largest_first, split_among_ranks
 from treadle.batching.planner import paths_of, plan
 from treadle.distributed import launch
-from treadle.engine.pipeline import Action, actions
+from treadle.engine.pipeline import actions
 
 import runs
 import tiny
 from reference import sample
 
-TOKENS = Cost(1, 0, 0)
-batches = st.lists(
-    st.builds(sample, *[st.lists(st.integers(0, 2), min_size=1, max_size=20)] * 2),
-    max_size=14,
-)
+TOKENS = Cost(body=1, head=0, attention=0)
+token_lists = st.lists(st.integers(0, 2), min_size=1, max_size=20)
+batches = st.lists(st.builds(sample, token_lists, token_lists), max_size=14)
 
 
 def units_of(batch):
     return [[path] for path in paths_of(batch)]
 
 
+def shares_of(batch, ranks, cost=TOKENS):
+    """Return each rank's paths."""
+    shares = []
+    for units in split_among_ranks(units_of(batch), ranks, cost):
+        shares.append([path for [path] in units])
+    return shares
+
+
 @given(batches, st.integers(1, 5))
-def test_every_sample_is_in_one_share_and_none_has_more_than_its_part_and_one_sample(batch, count):
-    parts = shares(units_of(batch), count, TOKENS)
-    assert len(parts) == count
-    assert sorted(path.sample for part in parts for [path] in part) == list(range(len(batch)))
+def test_every_sample_is_in_one_share_and_none_has_more_than_its_part_and_one_sample(batch, ranks):
+    shares = shares_of(batch, ranks)
+    assert len(shares) == ranks
+    assert sorted(path.sample for path in chain(*shares)) == list(range(len(batch)))
     lengths = [len(one.tokens) for one in batch]
-    assert max(TOKENS.of([path for [path] in part]) for part in parts) <= sum(lengths) / count + max(lengths, default=0)
+    assert max(TOKENS.of(share) for share in shares) <= sum(lengths) / ranks + max(lengths, default=0)
 
 
-def test_shares_follow_the_cost_and_keep_groups_together():
-    groups = [sample([group] * 100, [reply] * 5) for reply in range(10, 14) for group in range(4)]
-    assert [len({path.tokens[0] for [path] in part}) for part in shares(units_of(groups), 2, TOKENS)] == [2, 2]
-    mixed = [sample([number], [9] * length) for number, length in enumerate([10, 10, 40, 10, 10])]
-    assert sorted(map(len, shares(units_of(mixed), 2, TOKENS))) == [1, 4]
-    squares = [sample([number], [9] * length) for number, length in enumerate([60, *[20] * 9])]
-    assert sorted(map(len, shares(units_of(squares), 2, Cost(0, 0, 1)))) == [1, 9]
+def test_samples_with_a_common_prefix_stay_on_one_rank():
+    batch = [sample([group] * 100, [reply] * 5) for reply, group in product(range(10, 14), range(4))]
+    groups_per_rank = [len({path.tokens[0] for path in share}) for share in shares_of(batch, 2)]
+    assert groups_per_rank == [2, 2]
+
+
+@pytest.mark.parametrize(
+    ("lengths", "cost", "expected"),
+    [([10, 10, 40, 10, 10], TOKENS, [1, 4]), ([60, *[20] * 9], Cost(body=0, head=0, attention=1), [1, 9])],
+    ids=["tokens", "attention"],
+)
+def test_shares_follow_the_cost(lengths, cost, expected):
+    batch = [sample([number], [9] * length) for number, length in enumerate(lengths)]
+    assert sorted(len(share) for share in shares_of(batch, 2, cost)) == expected
+
+
+def prefill_flags(chunks):
+    return tuple(chunk.prefill for chunk in chunks)
 
 
 @given(st.lists(batches, min_size=1, max_size=4), st.integers(4, 50))
 def test_with_fillers_all_ranks_run_the_same_kinds_of_pass(parts, budget):
     plans = [largest_first(plan(units_of(batch), budget)) for batch in parts]
-    filled = [in_step(own, [[piece.ahead for piece in each] for each in plans]) for own in plans]
-    assert len({tuple(piece.ahead for piece in each) for each in filled}) == 1
-    assert [[piece for piece in each if not piece.filler] for each in filled] == plans
-    assert sum(not piece.ahead for piece in filled[0]) == max(sum(not p.ahead for p in each) for each in plans)
+    all_flags = [prefill_flags(chunks) for chunks in plans]
+    filled_plans = [add_fillers(chunks, all_flags) for chunks in plans]
+    assert len({prefill_flags(filled) for filled in filled_plans}) == 1
+    for chunks, filled in zip(plans, filled_plans, strict=True):
+        assert [chunk for chunk in filled if not chunk.filler] == chunks
+    assert prefill_flags(filled_plans[0]).count(False) == max(flags.count(False) for flags in all_flags)
 
 
-def test_a_plan_spreads_over_the_passes_that_other_ranks_need_anyway():
+@pytest.mark.parametrize(("spread", "sizes"), [(1, [60]), (3, [20, 20, 20])])
+def test_a_plan_spreads_over_the_passes_that_other_ranks_need_anyway(spread, sizes):
     units = units_of([sample([number], [9] * 10) for number in range(6)])
-    assert [[piece.stop for piece in plan(units, 100, spread=count)] for count in (1, 3)] == [[60], [20, 20, 20]]
+    assert [chunk.size for chunk in plan(units, 100, spread=spread)] == sizes
+
+
+def prerequisites(action, stages):
+    """Return the passes that must have ended before this one can begin."""
+    if not action.backward:
+        return [action._replace(stage=action.stage - 1)] if action.stage > 0 else []
+    needed = [action._replace(backward=False)]
+    if action.stage < stages - 1:
+        needed.append(action._replace(stage=action.stage + 1))
+    return needed
 
 
 def simulate(ranks, stages, count, gradients):
-    """The time that the schedule takes where a forward pass takes 1 and a backward pass 2."""
+    """Return the time that the schedule takes, if a forward pass takes 1 and a backward pass 2."""
     orders = [actions(rank, ranks, stages, count, gradients=gradients) for rank in range(ranks)]
-    done, clocks = {}, [0] * ranks
+    end_times = {}
+    clocks = [0] * ranks
     while any(orders):
-        before = len(done)
+        done_before = len(end_times)
         for rank, order in enumerate(orders):
-            while order:
-                backward, number, stage = order[0]
-                needs = [Action(False, number, stage - 1)] * (stage > 0)
-                if backward:
-                    needs = [Action(False, number, stage), *[Action(True, number, stage + 1)] * (stage < stages - 1)]
-                if not all(need in done for need in needs):
-                    break
-                clocks[rank] = done[order.pop(0)] = max([clocks[rank], *map(done.get, needs)]) + 1 + backward
-        assert len(done) > before, f"a deadlock with {count} micro-batches on {ranks} ranks"
-    assert len(done) == count * stages * (1 + gradients)
+            while order and all(needed in end_times for needed in prerequisites(order[0], stages)):
+                action = order.pop(0)
+                ready_times = [end_times[needed] for needed in prerequisites(action, stages)]
+                duration = 2 if action.backward else 1
+                clocks[rank] = max([clocks[rank], *ready_times]) + duration
+                end_times[action] = clocks[rank]
+        assert len(end_times) > done_before, f"a deadlock with {count} micro-batches on {ranks} ranks"
+    passes_per_stage = 2 if gradients else 1
+    assert len(end_times) == count * stages * passes_per_stage
     return max(clocks)
 
 
-def test_any_number_of_micro_batches_goes_through_with_the_bubble_of_the_paper():
-    for ranks, each, count in product(range(2, 7), (1, 2), range(26)):
-        simulate(ranks, ranks * each, count, gradients=False)
-        time = simulate(ranks, ranks * each, count, gradients=True)
-        if count and (each == 1 or count % ranks == 0):
-            assert time == 3 * (count * each + ranks - 1)
+@pytest.mark.parametrize("stages_per_rank", [1, 2])
+@pytest.mark.parametrize("ranks", range(2, 7))
+def test_any_number_of_micro_batches_goes_through_with_the_bubble_of_the_paper(ranks, stages_per_rank):
+    for count in range(26):
+        simulate(ranks, ranks * stages_per_rank, count, gradients=False)
+        time = simulate(ranks, ranks * stages_per_rank, count, gradients=True)
+        if count and (stages_per_rank == 1 or count % ranks == 0):
+            assert time == 3 * (count * stages_per_rank + ranks - 1), count
 
 
-def test_1f1b_keeps_no_more_micro_batches_alive_than_there_are_later_stages():
-    for rank in range(4):
-        assert np.cumsum([-1 if action.backward else 1 for action in actions(rank, 4, 4, 20)]).max() == 4 - rank
+@pytest.mark.parametrize("rank", range(4))
+def test_1f1b_keeps_no_more_micro_batches_alive_than_there_are_later_stages(rank):
+    changes = [-1 if action.backward else 1 for action in actions(rank, ranks=4, stages=4, micro_batches=20)]
+    assert np.cumsum(changes).max() == 4 - rank
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ import tiny
 
 
 class Entropy(CrossEntropy):
-    """It needs each row's whole logits."""
+    """An objective that needs each row's whole logits."""
 
     def from_logits(self, logits, teacher):
         return torch.special.entr(logits.softmax(-1)).sum(-1)
@@ -48,7 +48,8 @@ def batch_of(*lengths):
 
 
 def engine_of(model, mesh=None, budget=1000, **settings):
-    model.storage, models = Storage(), {"policy": LogProbModel(model, temperature=0.7, **settings)}
+    model.storage = Storage()
+    models = {"policy": LogProbModel(model, temperature=0.7, **settings)}
     batcher = MicroBatcher(models, budget, mesh=mesh)
     kind = partial(MeshEngine, mesh=mesh, place=partial(place, mesh=mesh, dtype=torch.float32)) if mesh else Engine
     return kind(models, batcher.forward, split=batcher.split, device="cpu", precision="float32")
@@ -65,12 +66,13 @@ def gradient(engine, *batches, objective=None):
 
 def with_biases(model):
     for name, weight in model.named_parameters():
-        weight.data += 0.1 * torch.arange(len(weight)).sin() if name.endswith("bias") else 0
+        if name.endswith("bias"):
+            weight.data += 0.1 * torch.arange(len(weight)).sin()
     return model
 
 
-def _tensor_parallel():
-    mesh, batch = Mesh(Layout(tp=2), "cpu", timedelta(seconds=60)), batch_of(9, 4, 14)
+def check_tensor_parallel_families(mesh):
+    batch = batch_of(9, 4, 14)
     families = {
         "gemma2": partial(tiny.model, "gemma2"),  # a cap on the logits, and a scaled embedding
         "phi": partial(tiny.of_family, "phi"),  # biases everywhere, and blocks side by side
@@ -78,22 +80,29 @@ def _tensor_parallel():
     }
     for kind, build in families.items():
         with notices.scope(), fallbacks.afresh() as paths:
-            ours, alone = engine_of(with_biases(build()), mesh), engine_of(with_biases(build()))
+            ours = engine_of(with_biases(build()), mesh)
+            alone = engine_of(with_biases(build()))
         assert {sequence.PATH, vocabulary.PATH} <= paths, kind
-        model, rows = ours.models["policy"].model, []
+        model = ours.models["policy"].model
+        rows = []
         norm = next(part for name, part in model.model.layers[1].named_children() if name.endswith("layernorm"))
         norm.register_forward_hook(lambda module, inputs, output, rows=rows: rows.append(output.shape[1]))
         for objective in (CrossEntropy(), Entropy()):
-            found, expected = (gradient(each, batch, objective=objective) for each in (ours, alone))
+            found = gradient(ours, batch, objective=objective)
+            expected = gradient(alone, batch, objective=objective)
             assert reference.relative_error(found, expected) < 1e-5, kind
         assert set(rows) == {22} and len(local(model.lm_head.weight)) <= 132  # of 43 tokens, and 259 or 264
 
-    # As in tests/model/test_compiled.py.
+
+def check_compiled_tensor_parallel(mesh):
+    # The compiler is set up as in tests/model/test_compiled.py.
     graphs = CompileCounterWithBackend("aot_eager")
     compiler._compile = cache(lambda function: torch.compile(function, backend=graphs, dynamic=True, fullgraph=True))
     flex_attention._validate_device = lambda *tensors: None
     with notices.scope(), fallbacks.afresh() as paths:
-        ours, alone, counts = engine_of(tiny.model(), mesh, flex=True, compiled=True), engine_of(tiny.model()), []
+        ours = engine_of(tiny.model(), mesh, flex=True, compiled=True)
+        alone = engine_of(tiny.model())
+        counts = []
         for batch in (batch_of(90, 71), batch_of(150), batch_of(12, 200, 100), batch_of(64, 131)):
             assert reference.relative_error(gradient(ours, batch), gradient(alone, batch)) < 1e-5
             counts.append(graphs.frame_count)
@@ -101,10 +110,11 @@ def _tensor_parallel():
     assert counts[1:] == [counts[1]] * 3, counts
 
 
-def _replicas():
-    mesh, batches = Mesh(Layout(replicas=2), "cpu", timedelta(seconds=60)), (batch_of(9, 30, 13, 8), batch_of(5))
-    ours, alone = engine_of(tiny.model(), mesh, budget=40), engine_of(tiny.model())
-    sent = []  # by the time that the backward pass has come to the embedding
+def check_replicas(mesh):
+    batches = (batch_of(9, 30, 13, 8), batch_of(5))
+    ours = engine_of(tiny.model(), mesh, budget=40)
+    alone = engine_of(tiny.model())
+    sent = []  # how many gradients had been sent whenever a backward pass came to the embedding
 
     def watch(module, inputs, output):
         if output.requires_grad:
@@ -117,14 +127,22 @@ def _replicas():
 
 
 def test_split_sequences_vocabularies_and_overlapped_sums_give_the_gradient_of_one_process():
-    ranks.together(2, lambda: _replicas() or _tensor_parallel())
+    def check_all():
+        timeout = timedelta(seconds=60)
+        check_replicas(Mesh(Layout(replicas=2), "cpu", timeout))
+        tensor_parallel_mesh = Mesh(Layout(tp=2), "cpu", timeout)
+        check_tensor_parallel_families(tensor_parallel_mesh)
+        check_compiled_tensor_parallel(tensor_parallel_mesh)
+
+    ranks.together(2, check_all)
 
 
 @pytest.mark.parametrize("kind", ["mixtral", "qwen3_moe"])
 def test_experts_that_are_stored_apart_are_stacked_only_when_they_are_read(tmp_path, kind):
     tiny.of_family(kind).save_pretrained(tmp_path)
     source = find_model(str(tmp_path))
-    lazy, loaded = source.deferred(), source.load(None)
+    lazy = source.deferred()
+    loaded = source.load(None)
     assert {weight.untyped_storage().nbytes() for weight in lazy.parameters() if weight.ndim == 3} == {4}
     found = {name: value_of(weight) for name, weight in lazy.named_parameters()}
     torch.testing.assert_close(found, dict(loaded.named_parameters()), rtol=0, atol=0)

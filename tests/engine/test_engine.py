@@ -45,9 +45,10 @@ def test_schedules_warm_up_then_fall_to_their_floor(schedule, floor, expected):
     assert [learning_rate(options, n) for n in (0, 1, 3, 4, 9, 14, 99)] == pytest.approx([0.25, 0.5, 1, *expected])
 
 
-@pytest.mark.parametrize("name", ["adamw", "sgd"])
-def test_updates_equal_torchs_own_with_clipping_and_groups(name):
-    ours, theirs = network(), network()
+@pytest.mark.parametrize(("name", "optimizer_class"), [("adamw", torch.optim.AdamW), ("sgd", torch.optim.SGD)])
+def test_updates_equal_torchs_own_with_clipping_and_groups(name, optimizer_class):
+    ours = network()
+    theirs = network()
     engine = engine_for(
         ours, name=name, lr=0.1, weight_decay=0.3, clip_norm=0.5, lr_scale={"3": 0.5}, no_decay="3.w*", freeze="0.bias"
     )
@@ -57,7 +58,7 @@ def test_updates_equal_torchs_own_with_clipping_and_groups(name):
         {"params": list(theirs[1].parameters()), "weight_decay": 0},
         {"params": [theirs[3].weight], "weight_decay": 0, "lr": 0.05},
     ]
-    optimizer = (torch.optim.AdamW if name == "adamw" else torch.optim.SGD)(groups, lr=0.1)
+    optimizer = optimizer_class(groups, lr=0.1)
     for seed in range(3):
         engine.run(batch(seed))
         update = engine.step()
@@ -71,7 +72,8 @@ def test_updates_equal_torchs_own_with_clipping_and_groups(name):
 def test_muon_follows_torchs_within_its_bfloat16_rounding_and_leaves_embeddings_to_adamw():
     torch.manual_seed(0)
     ours = nn.Sequential(nn.Embedding(9, 8), nn.Linear(8, 12, bias=False), nn.Linear(12, 8, bias=False))
-    theirs, start = copy.deepcopy(ours), copy.deepcopy(ours)
+    theirs = copy.deepcopy(ours)
+    start = copy.deepcopy(ours)
     engine = engine_for(ours, name="muon", lr=0.01, clip_norm=0)
     muon = torch.optim.Muon(theirs[1:].parameters(), lr=0.01, weight_decay=0, adjust_lr_fn="match_rms_adamw")
     adamw = torch.optim.AdamW(theirs[0].parameters(), lr=0.01, weight_decay=0)
@@ -79,24 +81,31 @@ def test_muon_follows_torchs_within_its_bfloat16_rounding_and_leaves_embeddings_
         for mine, other in zip(ours.parameters(), theirs.parameters(), strict=True):
             other.grad = torch.randn_like(other)
             mine.grad = other.grad.clone()
-        engine.step(), muon.step(), adamw.step()
+        engine.step()
+        muon.step()
+        adamw.step()
     torch.testing.assert_close(ours[0].weight, theirs[0].weight)
     for layer in (1, 2):
-        assert (ours[layer].weight - theirs[layer].weight).norm() < 0.05 * (
-            theirs[layer].weight - start[layer].weight
-        ).norm()
+        difference = (ours[layer].weight - theirs[layer].weight).norm()
+        movement = (theirs[layer].weight - start[layer].weight).norm()
+        assert difference < 0.05 * movement
+
+
+def train_step(engine, data):
+    engine.run(data)
+    return engine.step()
 
 
 def test_a_skipped_step_leaves_no_trace():
-    engines = [
-        Engine(network(), squares, optim=OptimOptions(schedule="linear", decay_steps=4), device="cpu") for _ in "ab"
-    ]
-    engines[0].run(batch(1))
-    engines[0].run(batch() * math.nan)
-    assert engines[0].step().skipped
-    updates = [(engine.run(batch(2)), engine.step())[1] for engine in engines]
-    assert updates[0] == updates[1]
-    torch.testing.assert_close(*(engine.models["model"].state_dict() for engine in engines), rtol=0, atol=0)
+    optim = OptimOptions(schedule="linear", decay_steps=4)
+    skipping = Engine(network(), squares, optim=optim, device="cpu")
+    undisturbed = Engine(network(), squares, optim=optim, device="cpu")
+    skipping.run(batch(1))
+    skipping.run(batch() * math.nan)
+    assert skipping.step().skipped
+    assert train_step(skipping, batch(2)) == train_step(undisturbed, batch(2))
+    states = [engine.models["model"].state_dict() for engine in (skipping, undisturbed)]
+    torch.testing.assert_close(*states, rtol=0, atol=0)
 
 
 def test_an_infinite_loss_with_a_finite_gradient_is_skipped_too():
@@ -109,7 +118,7 @@ def test_float16_lowers_its_scale_until_the_gradient_fits_and_saves_it():
     engine = Engine(
         nn.Linear(4, 3), lambda model, data: model(data).float().square().sum(), device="cpu", precision="float16"
     )
-    skips = [(engine.run(batch()), engine.step())[1].skipped for _ in range(8)]
+    skips = [train_step(engine, batch()).skipped for _ in range(8)]
     assert skips[0] and not skips[-1]
     assert engine.state_dict()["loss_scale"]["value"] == 65536 / 2 ** sum(skips)
 
@@ -120,8 +129,9 @@ def test_by_hand_it_gives_outputs_labels_and_both_losses_under_a_schedule_of_one
 
     def all_forwards_first(micro_batches, forward, backward):
         outputs = [forward(micro_batch) for micro_batch in micro_batches]
-        for output in outputs if backward else ():
-            backward(output)
+        if backward:
+            for output in outputs:
+                backward(output)
         return outputs
 
     model = nn.Linear(4, 1)
@@ -154,6 +164,22 @@ def test_mistakes_are_named(settings, step, message):
         engine_for(network(), step, **settings).run(batch())
 
 
+@pytest.mark.parametrize(
+    ("name", "momentum"), [("adamw", None), ("adamw8bit", None), ("muon", None), ("sgd", None), ("sgd", 0.9)]
+)
+def test_the_memory_reserved_for_the_first_update_is_what_its_moments_take(name, momentum):
+    engine = engine_for(nn.Linear(4, 3, bias=False), name=name, momentum=momentum)
+    optimizer = engine.optimizers["model"]
+    optimizer.reserve_state_memory()
+    reserved = sum(tensor.nbytes for tensor in optimizer._reserved_memory)
+    engine.release_reserved_memory()
+    assert not optimizer._reserved_memory
+
+    train_step(engine, batch())
+    state = optimizer.state_dict().get("weight", {})
+    assert reserved == sum(tensor.nbytes for tensor in state.values() if tensor.shape == (3, 4))
+
+
 def test_offloading_moves_out_what_a_phase_does_not_use_but_not_what_it_shares(monkeypatch):
     shared = nn.Linear(4, 4).requires_grad_(False)
     models = {
@@ -161,8 +187,9 @@ def test_offloading_moves_out_what_a_phase_does_not_use_but_not_what_it_shares(m
         "frozen": nn.Sequential(shared, nn.Linear(4, 1)).requires_grad_(False),
     }
     engine = Engine(models, lambda models, data: squares(models["policy"], data), device="cpu")
-    engine.run(batch()), engine.step()
-    places, engine.device = {}, torch.device("meta")  # stands for an accelerator
+    train_step(engine, batch())
+    engine.device = torch.device("meta")  # This stands for an accelerator.
+    places = {}
     monkeypatch.setattr(offload, "_move", lambda tensor, device: places.update({id(tensor): device.type}))
     moment = engine.optimizers["policy"].state_dict()["1.weight"]["exp_avg"]
     watched = (shared.weight, models["policy"][1].weight, models["frozen"][1].weight, moment)

@@ -1,10 +1,10 @@
 """Expert parallelism: tokens travel to the ranks that hold their experts, and none is dropped.
 
-A stack of experts is sharded over the data-parallel ranks exactly as FSDP would shard it, so checkpoints and optimizers
-see no difference. But it is never gathered whole: at most over the neighbouring ranks that share one block of experts.
+A stack is a module of `transformers` that keeps all of a layer's experts in weights of [experts, ...]. It is sharded
+over the data-parallel ranks exactly as FSDP would shard it, so checkpoints and optimizers see no difference. But it is
+never gathered whole: at most over the neighbouring ranks that share one block of experts.
 """
 
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,90 +13,147 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Shard
 from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
 
 from treadle.distributed.exchange import all_to_all, gather_shards
 from treadle.distributed.layout import Layout
 from treadle.distributed.mesh import Mesh
-from treadle.engine.hardware import autocast_kind
-from treadle.model.backbone import Model
 from treadle.model.forward.half import is_expert_stack
+from treadle.model.replacing import Change, change_forward, changes_of
+
+ExpertStack = Any  # Each model family has a class of its own for this, and they have no common base.
 
 
-def stacks_of(module: nn.Module) -> list[Any]:
-    return [each for each in module.modules() if is_expert_stack(each)]
+def stacks_of(module: nn.Module) -> list[ExpertStack]:
+    """Return the stacks of experts inside a module."""
+    return [child for child in module.modules() if is_expert_stack(child)]
 
 
-def obstacle(model: Model, layout: Layout) -> str | None:
+def obstacle(model: PreTrainedModel, layout: Layout) -> str | None:
+    """Return the reason why the model's experts cannot be split under this layout, or None if they can."""
     stacks = stacks_of(model)
-    if not stacks or any(len(weight) != stack.num_experts for stack in stacks for weight in stack.parameters()):
+    if not stacks or not all(_has_only_stacked_weights(stack) for stack in stacks):
         return "the model has no experts that transformers keeps in stacks"
     if layout.offload:
-        return "--parallel.offload does not move split experts"
-    counts = {stack.num_experts for stack in stacks if stack.num_experts % layout.shards}
-    return f"the model's {min(counts)} experts do not divide among {layout.shards} ranks" if counts else None
+        return "--parallel.offload cannot offload experts that --parallel.ep has split"
+    indivisible = [stack.num_experts for stack in stacks if stack.num_experts % layout.shards]
+    if indivisible:
+        return f"the model's {min(indivisible)} experts do not divide among {layout.shards} ranks"
+    return None
+
+
+def _has_only_stacked_weights(stack: ExpertStack) -> bool:
+    return all(len(weight) == stack.num_experts for weight in stack.parameters())
 
 
 def split_experts(layer: nn.Module, mesh: Mesh) -> set[nn.Parameter]:
-    """Leave this rank its shard of each stack in the layer. Returns those weights, which FSDP must pass over."""
-    shards = mesh.devices["dp"]
-    for path, stack in [pair for pair in layer.named_modules() if is_expert_stack(pair[1])]:
+    """Keep only this rank's shard of each stack in the layer. Return those weights, which FSDP must ignore."""
+    shard_mesh = mesh.submesh("dp")
+    named_stacks = {name: module for name, module in layer.named_modules() if is_expert_stack(module)}
+    split_weights = set()
+    for stack_name, stack in named_stacks.items():
         for name, weight in stack.named_parameters():
-            own = DTensor.from_local(
-                weight.data.chunk(shards.size())[shards.get_local_rank()].clone(), shards, [Shard(0)]
-            )
-            setattr(stack, name, nn.Parameter(own, weight.requires_grad))
-        outermost = layer.get_submodule(path.replace(".base_layer", ""))  # LoRA wraps it once for each weight
-        outermost.forward = SplitExperts(outermost, stack, mesh)
-    return {weight for stack in stacks_of(layer) for weight in stack.parameters()}
+            shards = weight.data.chunk(shard_mesh.size())
+            own_shard = shards[shard_mesh.get_local_rank()].clone()
+            sharded = nn.Parameter(DTensor.from_local(own_shard, shard_mesh, [Shard(0)]), weight.requires_grad)
+            setattr(stack, name, sharded)
+            split_weights.add(sharded)
+        outermost = layer.get_submodule(stack_name.replace(".base_layer", ""))  # LoRA wraps a stack once per weight.
+        change_forward(outermost, Change.SPLIT, SplitExperts(outermost, stack, mesh))
+    return split_weights
+
+
+def split_layers(model: nn.Module) -> dict[str, "SplitExperts"]:
+    """Return the `SplitExperts` of each stack that `split_experts` has split, by the name of its module."""
+    layers = {}
+    for name, module in model.named_modules():
+        forward = changes_of(module).get(Change.SPLIT)
+        if isinstance(forward, SplitExperts):
+            layers[name] = forward
+    return layers
 
 
 class SplitExperts:
-    """The `forward` of a stack of experts, or of the adapters around it."""
+    """The `forward` of a split stack of experts. `outermost` is the stack, or the last LoRA wrapper around it."""
 
-    def __init__(self, outermost: nn.Module, stack: Any, mesh: Mesh) -> None:
-        self._stack, self._peers, self._block = stack, mesh.expert_peers, mesh.expert_block
-        self._adapters: list[Any] = [each for each in outermost.modules() if hasattr(each, "parameter_name")]
-        self._count = stack.num_experts // self._peers.size()
-        self.loads = np.zeros(stack.num_experts, np.int64)  # this rank's tokens for each expert, in passes that train
+    def __init__(self, outermost: nn.Module, stack: ExpertStack, mesh: Mesh) -> None:
+        assert mesh.expert_peers is not None and mesh.expert_block is not None
+        self._stack = stack
+        self._peers = mesh.expert_peers
+        self._block = mesh.expert_block
+        self._adapters: list[Any] = [module for module in outermost.modules() if hasattr(module, "parameter_name")]
+        self._experts_per_rank = stack.num_experts // self._peers.size()
+        # This counts the tokens that this rank has sent to each expert, in passes with gradients.
+        self.loads = np.zeros(stack.num_experts, np.int64)
 
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        chosen, ranks = top_k_index.flatten(), self._peers.size()
-        order, counts = chosen.argsort(stable=True), chosen.bincount(minlength=self._stack.num_experts)
-        coming = all_to_all(counts.view(ranks, -1), [1] * ranks, [1] * ranks, self._peers)
-        loads, arriving = torch.stack([counts.view(ranks, -1), coming]).cpu().numpy()
-        sent, received = loads.sum(1).tolist(), arriving.sum(1).tolist()
-        self.loads += loads.ravel() * torch.is_grad_enabled()
+        """Send each token to its top k experts, and return the weighted sum of their outputs."""
+        ranks = self._peers.size()
+        chosen_experts = top_k_index.flatten()  # [tokens * k]
+        by_expert = chosen_experts.argsort(stable=True)
 
-        rows = all_to_all(hidden_states[order // top_k_index.shape[1]], sent, received, self._peers)
-        experts = torch.arange(self._count, device=rows.device).repeat(ranks)
-        experts = experts.repeat_interleave(coming.flatten(), output_size=len(rows))
-        # One row more, so that a rank which gets no token still takes part in the backward pass.
-        inputs = F.pad(rows, (0, 0, 0, 1)), F.pad(experts, (0, 1))
-        # Weights that were gathered are gathered again for the backward pass, and not kept.
-        run = partial(checkpoint, self._run, use_reentrant=False) if self._block.size() > 1 else self._run
-        outputs = all_to_all(run(*inputs)[:-1], received, sent, self._peers)[order.argsort()]
-        return (outputs.unflatten(0, top_k_index.shape) * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
+        # The ranks first tell each other how many rows to expect. Both tensors are [ranks, experts per rank].
+        send_counts = chosen_experts.bincount(minlength=self._stack.num_experts).view(ranks, -1)
+        receive_counts = all_to_all(send_counts, sent=[1] * ranks, received=[1] * ranks, group=self._peers)
+        host_send_counts, host_receive_counts = torch.stack([send_counts, receive_counts]).cpu().numpy()
+        sent = host_send_counts.sum(1).tolist()
+        received = host_receive_counts.sum(1).tolist()
+        if torch.is_grad_enabled():
+            self.loads += host_send_counts.ravel()
 
-    def _run(self, rows: Tensor, experts: Tensor) -> Tensor:
-        kind = autocast_kind(rows)
-        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else rows.dtype
+        token_indices = by_expert // top_k_index.shape[1]
+        rows = all_to_all(hidden_states[token_indices], sent=sent, received=received, group=self._peers)
+        own_experts = torch.arange(self._experts_per_rank, device=rows.device).repeat(ranks)
+        expert_of_row = own_experts.repeat_interleave(receive_counts.flatten(), output_size=len(rows))
+        results = self._run_padded(rows, expert_of_row)
+        returned = all_to_all(results, sent=received, received=sent, group=self._peers)
+
+        outputs = returned[by_expert.argsort()].unflatten(0, top_k_index.shape)  # [tokens, k, width]
+        return (outputs * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
+
+    def _run_padded(self, rows: Tensor, expert_of_row: Tensor) -> Tensor:
+        """Run the rows with one more, so that a rank which got no token still takes part in the backward pass."""
+        rows = F.pad(rows, (0, 0, 0, 1))
+        expert_of_row = F.pad(expert_of_row, (0, 1))
+        if self._block.size() > 1:
+            # With checkpointing, the gathered weights are not kept, but gathered again for the backward pass.
+            results = checkpoint(self._run_own_experts, rows, expert_of_row, use_reentrant=False)
+        else:
+            results = self._run_own_experts(rows, expert_of_row)
+        return results[:-1]
+
+    def _run_own_experts(self, rows: Tensor, expert_of_row: Tensor) -> Tensor:
+        """Run each row through one of this rank's experts, by the stack's own `forward`."""
+        dtype = rows.dtype
+        if torch.is_autocast_enabled(rows.device.type):
+            dtype = torch.get_autocast_dtype(rows.device.type)
+        own_stack = _StackView(self._stack, weights=self._own_weights(dtype), num_experts=self._experts_per_rank)
+        top_1_weights = rows.new_ones(len(rows), 1)
+        return type(self._stack).forward(own_stack, rows.to(dtype), expert_of_row[:, None], top_1_weights)
+
+    def _own_weights(self, dtype: torch.dtype) -> dict[str, Tensor]:
+        """Return the whole weights of this rank's experts, with any LoRA adapters added."""
         weights = {name: weight.to_local().to(dtype) for name, weight in self._stack.named_parameters()}
         if self._block.size() > 1:
             weights = {name: gather_shards(weight, self._block) for name, weight in weights.items()}
-        own = slice(self._peers.rank() * self._count, (self._peers.rank() + 1) * self._count)
-        for adapter in (each for each in self._adapters if not each.disable_adapters):
+        first_expert = self._peers.rank() * self._experts_per_rank
+        own = slice(first_expert, first_expert + self._experts_per_rank)
+        for adapter in self._adapters:
+            if adapter.disable_adapters:
+                continue
             left, right, scale = adapter.get_delta_factors("default")
             name = adapter.parameter_name
             weights[name] = torch.baddbmm(weights[name], left[own].to(dtype), right[own].to(dtype), alpha=scale)
-        block = _Block(self._stack, weights | {"num_experts": self._count})
-        return type(self._stack).forward(block, rows.to(dtype), experts[:, None], rows.new_ones(len(rows), 1))
+        return weights
 
 
-class _Block:
-    """A stack as its `forward` sees it, with only some of the experts."""
+class _StackView:
+    """Stands in for `self` in a stack's `forward`. It has the stack's attributes, but only some of its experts."""
 
-    def __init__(self, stack: nn.Module, own: dict[str, Any]) -> None:
-        vars(self).update(own, _stack=stack)
+    def __init__(self, stack: ExpertStack, *, weights: dict[str, Tensor], num_experts: int) -> None:
+        self._stack = stack
+        self.num_experts = num_experts
+        vars(self).update(weights)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stack, name)

@@ -13,74 +13,122 @@ from typing import Any, Protocol
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from transformers import PreTrainedModel
 
-from treadle.model.backbone import Model, layers_of
+from treadle.model.backbone import layers_of
 from treadle.model.running import current_pass
 
 PATH = "sequence parallelism"
 
+# A function that changes a module's hidden states. It also gets the keyword arguments of the module's call, if known.
+_Transform = Callable[[Tensor, dict[str, Any]], Tensor]
+
 
 class Exchange(Protocol):
-    """For hidden states of [..., tokens, width]. With `summed`, each rank has one term of the whole tensor's sum."""
+    """Converts hidden states of [..., tokens, width] between all of the tokens and one rank's share of them."""
 
-    def scatter(self, whole: Tensor, summed: bool) -> Tensor: ...
+    def scatter(self, whole: Tensor, summed: bool) -> Tensor:
+        """Return this rank's tokens. With `summed`, the ranks' tensors are added up first (a reduce-scatter)."""
 
     def gather(self, own: Tensor, summed: bool) -> Tensor:
-        """With the filler that made the shares equal. Here `summed` is about the gradient."""
+        """Return all tokens, with the padding that made the shares equal.
+
+        With `summed`, the ranks' gradients of the result are added up.
+        """
 
 
 @dataclass(frozen=True)
 class OverRanks:
-    """The real `Exchange`."""
+    """The `Exchange` between the ranks of a tensor-parallel mesh."""
 
-    mesh: Any
+    mesh: DeviceMesh
 
     def scatter(self, whole: Tensor, summed: bool) -> Tensor:
-        rows = F.pad(whole.flatten(0, -2), (0, 0, 0, -whole.shape[-2] % self.mesh.size()))
-        spread = DTensor.from_local(rows, self.mesh, [Partial() if summed else Replicate()])
-        return spread.redistribute(placements=[Shard(0)]).to_local().view(*whole.shape[:-2], -1, whole.shape[-1])
+        padding = -whole.shape[-2] % self.mesh.size()
+        rows = F.pad(whole.flatten(0, -2), (0, 0, 0, padding))
+        placement = Partial() if summed else Replicate()
+        sharded = DTensor.from_local(rows, self.mesh, [placement]).redistribute(placements=[Shard(0)])
+        return sharded.to_local().view(*whole.shape[:-2], -1, whole.shape[-1])
 
     def gather(self, own: Tensor, summed: bool) -> Tensor:
-        spread = DTensor.from_local(own.flatten(0, -2), self.mesh, [Shard(0)])
-        whole = spread.redistribute(placements=[Replicate()])  # torch 2.11 cannot compile `full_tensor`
-        rows = whole.to_local(grad_placements=[Partial() if summed else Replicate()])
+        sharded = DTensor.from_local(own.flatten(0, -2), self.mesh, [Shard(0)])
+        whole = sharded.redistribute(placements=[Replicate()])  # torch 2.11 cannot compile `full_tensor`.
+        grad_placement = Partial() if summed else Replicate()
+        rows = whole.to_local(grad_placements=[grad_placement])
         return rows.view(*own.shape[:-2], -1, own.shape[-1])
 
 
+def has_weights(module: nn.Module) -> bool:
+    """Return whether the module has parameters here. One that belongs to another pipeline rank has none."""
+    return next(module.parameters(), None) is not None
+
+
 def blocks_of(layer: nn.Module) -> list[nn.Module]:
-    return [child for child in layer.children() if any(weight.ndim > 1 for weight in child.parameters())]
+    """Return the layer's children that have matrices, such as its attention and its MLP."""
+    return [child for child in layer.children() if _has_matrix(child)]
 
 
-def split_sequence(model: Model, exchange: Exchange, summed: Collection[nn.Module]) -> None:
-    """`summed` are the blocks that leave the sum over ranks to the exchange. A pipeline stage's ends stay whole."""
-
-    def entering(change: Callable[[Tensor, dict[str, Any]], Tensor], module: nn.Module, args: Any, kwargs: Any) -> Any:
-        if args:
-            return (change(args[0], kwargs), *args[1:]), kwargs
-        return args, kwargs | {"hidden_states": change(kwargs["hidden_states"], kwargs)}
-
-    def leaving(change: Callable[[Tensor], Tensor], module: nn.Module, args: Any, output: Any) -> Any:
-        return (change(output[0]), *output[1:]) if isinstance(output, tuple) else change(output)
-
-    def gather(summed: bool, own: Tensor, kwargs: dict[str, Any] | None = None) -> Tensor:
-        return exchange.gather(own, summed)[..., : _length(kwargs or {}), :]
-
-    def scatter(summed: bool, whole: Tensor, kwargs: dict[str, Any] | None = None) -> Tensor:
-        return exchange.scatter(whole, summed)
-
-    for held, neighbours in groupby(layers_of(model), key=lambda layer: any(True for _ in layer.parameters())):
-        if held:
-            stage = list(neighbours)
-            stage[0].register_forward_pre_hook(partial(entering, partial(scatter, False)), with_kwargs=True)
-            stage[-1].register_forward_hook(partial(leaving, partial(gather, False)))
-            for block in (block for layer in stage for block in blocks_of(layer)):
-                block.register_forward_pre_hook(partial(entering, partial(gather, block in summed)), with_kwargs=True)
-                block.register_forward_hook(partial(leaving, partial(scatter, block in summed)))
+def _has_matrix(module: nn.Module) -> bool:
+    return any(weight.ndim > 1 for weight in module.parameters())
 
 
-def _length(kwargs: dict[str, Any]) -> int | None:
-    """The row's tokens. In a compiled layer only attention knows, and to the other blocks a filler does no harm."""
+def split_sequence(model: PreTrainedModel, exchange: Exchange, summed: Collection[nn.Module]) -> None:
+    """Add the hooks that split the sequence between blocks. A pipeline stage's input and output stay whole.
+
+    `summed` has the blocks whose outputs the exchange must add up over the ranks.
+    """
+    for is_on_this_rank, consecutive_layers in groupby(layers_of(model), key=has_weights):
+        if not is_on_this_rank:
+            continue
+        stage = list(consecutive_layers)
+        _transform_input(stage[0], partial(_scatter, exchange, summed=False))
+        _transform_output(stage[-1], partial(_gather, exchange, summed=False))
+        for layer in stage:
+            for block in blocks_of(layer):
+                _transform_input(block, partial(_gather, exchange, summed=block in summed))
+                _transform_output(block, partial(_scatter, exchange, summed=block in summed))
+
+
+def _transform_input(module: nn.Module, transform: _Transform) -> None:
+    module.register_forward_pre_hook(partial(_input_hook, transform), with_kwargs=True)
+
+
+def _transform_output(module: nn.Module, transform: _Transform) -> None:
+    module.register_forward_hook(partial(_output_hook, transform))
+
+
+def _input_hook(
+    transform: _Transform, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if args:
+        hidden_states = transform(args[0], kwargs)
+        return (hidden_states, *args[1:]), kwargs
+    hidden_states = transform(kwargs["hidden_states"], kwargs)
+    return args, kwargs | {"hidden_states": hidden_states}
+
+
+def _output_hook(transform: _Transform, module: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
+    if isinstance(output, tuple):
+        return (transform(output[0], {}), *output[1:])
+    return transform(output, {})
+
+
+def _scatter(exchange: Exchange, whole: Tensor, kwargs: dict[str, Any], *, summed: bool) -> Tensor:
+    return exchange.scatter(whole, summed)
+
+
+def _gather(exchange: Exchange, own: Tensor, kwargs: dict[str, Any], *, summed: bool) -> Tensor:
+    padded = exchange.gather(own, summed)
+    return padded[..., : _token_count(kwargs), :]
+
+
+def _token_count(kwargs: dict[str, Any]) -> int | None:
+    """Return the number of tokens without the padding, or None if that is not known.
+
+    Inside a compiled layer, only the attention's arguments have the number. Padding does no harm to the other blocks.
+    """
     if torch.compiler.is_compiling():
         return kwargs["treadle_attend"].length if "treadle_attend" in kwargs else None
     running = current_pass()
