@@ -86,22 +86,30 @@ def test_every_hub_model_of_a_run_is_pinned(llama, tmp_path, monkeypatch, role):
     runs.assert_same_run(tmp_path / "alone", tmp_path / "resumed")
 
 
-def test_a_finished_run_names_the_settings_that_differ_and_exports_a_damaged_model_again(llama, tmp_path, caplog):
+def test_a_finished_run_names_the_settings_that_differ(llama, tmp_path, caplog):
     options = runs.options(SFT, llama, tmp_path, steps=1, lora={"rank": 2})
     treadle.train(options)
     treadle.train(options)
     assert "Nothing to do" in caplog.text and "other settings" not in caplog.text
     treadle.train(runs.options(SFT, llama, tmp_path, steps=1, lora={"rank": 2}, optim={"lr": 0.5}))
     assert "--optim.lr was 0.01, and is now 0.5. To train with these, name a new --out." in caplog.text
-    for name, kept in (
-        ("model/model.safetensors", 0),
-        ("model/model.safetensors", -9),
-        ("adapter/adapter_model.safetensors", 99),
-    ):
-        whole = (tmp_path / name).read_bytes()
-        (tmp_path / name).write_bytes(whole[:kept]) if kept else (tmp_path / name).unlink()
-        treadle.train(options)
-        assert (tmp_path / name).read_bytes() == whole
+
+
+@pytest.mark.parametrize(
+    ("name", "kept_bytes"),
+    [("model/model.safetensors", None), ("model/model.safetensors", -9), ("adapter/adapter_model.safetensors", 99)],
+)
+def test_a_finished_run_exports_a_missing_or_damaged_result_again(llama, tmp_path, name, kept_bytes):
+    options = runs.options(SFT, llama, tmp_path, steps=1, lora={"rank": 2})
+    treadle.train(options)
+    file = tmp_path / name
+    whole = file.read_bytes()
+    if kept_bytes is None:
+        file.unlink()
+    else:
+        file.write_bytes(whole[:kept_bytes])
+    treadle.train(options)
+    assert file.read_bytes() == whole
 
 
 def wandering(completion_ids, **columns):

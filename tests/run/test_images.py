@@ -116,48 +116,66 @@ def brightness(images, prompts, completion_ids):
     return [sum(map(np.mean, own)) / 255 + ids[0] / 99 for own, ids in zip(images, completion_ids, strict=True)]
 
 
-def test_every_task_agrees_on_two_ranks_resumes_exactly_and_exports_a_model_that_sees(models, tmp_path):
-    cases = [
-        (SFT, "llava", {"batch_size": 1, "steps": 5}),  # so a rank, and then a whole step, has no image
-        (DPO, "gemma3", {}),
-        (KTO, "qwen2_5_vl", {"optim": PLAIN | {"freeze": ["visual"]}}),
-        (GRPO, "qwen3_5", {"reward": brightness}),
-        (Distill, "qwen3_vl", {"distill": {"teacher": models["qwen3_vl"]}, "lora": {"rank": 2}}),
-        (SFT, "idefics3", {"lora": {"rank": 2, "targets": ["q_proj"]}}),
-    ]
-    teacher = transformers.AutoModelForImageTextToText.from_pretrained(models["qwen3_vl"])
-    teacher.lm_head.weight.data *= 2
-    teacher.save_pretrained(shutil.copytree(models["qwen3_vl"], tmp_path / "teacher"))
-    cases[4][2]["distill"]["teacher"] = str(tmp_path / "teacher")
-    settings = {"steps": 2, "optim": PLAIN}
-    alone = [
-        runs.options(task, models[kind], tmp_path / kind, data(tmp_path, task), **settings | more)
-        for task, kind, more in cases
-    ]
-    ranks.train_all(2, [ranks.with_layout(each, f"{each.out} sharded", dp=2) for each in alone])
-    for options in alone:
-        treadle.train(options)
-        error = ranks.flat(f"{options.out} sharded")["policy"] - ranks.flat(options.out)["policy"]
-        assert error.norm() <= 1e-4 * PLAIN["lr"] * sum(runs.column(options.out, "grad_norm")), options.out
-        every_step = treadle.SaveOptions(every_steps=1, background=False)
-        runs.kill_at(killed := replace(options, out=f"{options.out} killed", save=every_step), 2)
-        treadle.train(killed)
-        runs.assert_same_run(killed.out, options.out)
+def sharpened_copy(folder, to):
+    """Return a copy of the model whose logits are doubled, to serve as a teacher that differs from its student."""
+    model = transformers.AutoModelForImageTextToText.from_pretrained(folder)
+    model.lm_head.weight.data *= 2
+    model.save_pretrained(shutil.copytree(folder, to))
+    return str(to)
 
-        load = transformers.AutoModelForImageTextToText.from_pretrained
-        exported, original = load(options.out / "model"), load(options.model)
-        changed = {w for name, w in original.named_parameters() if not w.equal(exported.get_parameter(name))}
-        assert changed and bool(changed & tower_weights(original)) == (type(options) not in (KTO, Distill))
-        asked = chat(tiny_vision.rows(tmp_path)[2], tmp_path)
-        kinds = ["model", "."] + ["adapter"] * bool(options.lora.rank)
-        (ours,) = {treadle.Generator(options.out / each)(asked, temperature=0, max_new_tokens=3) for each in kinds}
-        # Qwen's processors load for a pipeline only with torchvision, which their video part needs.
-        own = LoadedModel(options.out / "model", "cpu", "float32").images.processor if "qwen" in options.model else None
-        pipeline = transformers.pipeline("image-text-to-text", str(options.out / "model"), processor=own)
-        (theirs,) = pipeline(text=asked, max_new_tokens=3, do_sample=False, return_full_text=False)
-        assert theirs["generated_text"] == ours
-    page = Path(treadle.write_report([alone[3].out], tmp_path / "report.html")).read_text()
-    assert '<img src="data:image/jpeg;base64,' in page and "img-src data:" in page
+
+@pytest.mark.parametrize(
+    ("task", "kind", "settings"),
+    [
+        # With a batch of one, a rank, and then a whole step, has no image.
+        pytest.param(SFT, "llava", {"batch_size": 1, "steps": 5}, id="sft"),
+        pytest.param(DPO, "gemma3", {}, id="dpo"),
+        pytest.param(KTO, "qwen2_5_vl", {"optim": PLAIN | {"freeze": ["visual"]}}, id="kto"),
+        pytest.param(GRPO, "qwen3_5", {"reward": brightness}, id="grpo"),
+        pytest.param(Distill, "qwen3_vl", {"lora": {"rank": 2}}, id="distill"),
+        pytest.param(SFT, "idefics3", {"lora": {"rank": 2, "targets": ["q_proj"]}}, id="sft with lora"),
+    ],
+)
+def test_a_task_agrees_on_two_ranks_resumes_exactly_and_exports_a_model_that_sees(
+    models, tmp_path, task, kind, settings
+):
+    settings = {"steps": 2, "optim": PLAIN} | settings
+    if task is Distill:
+        settings["distill"] = {"teacher": sharpened_copy(models[kind], tmp_path / "teacher")}
+    options = runs.options(task, models[kind], tmp_path / "alone", data(tmp_path, task), **settings)
+    treadle.train(options)
+
+    sharded = ranks.with_layout(options, tmp_path / "sharded", dp=2)
+    ranks.train_all(2, [sharded])
+    error = ranks.flat(sharded.out)["policy"] - ranks.flat(options.out)["policy"]
+    assert error.norm() <= 1e-4 * PLAIN["lr"] * sum(runs.column(options.out, "grad_norm"))
+
+    killed = replace(options, out=tmp_path / "killed", save=treadle.SaveOptions(every_steps=1, background=False))
+    runs.kill_at(killed, 2)
+    treadle.train(killed)
+    runs.assert_same_run(killed.out, options.out)
+
+    exported = transformers.AutoModelForImageTextToText.from_pretrained(options.out / "model")
+    original = transformers.AutoModelForImageTextToText.from_pretrained(options.model)
+    changed = {w for name, w in original.named_parameters() if not w.equal(exported.get_parameter(name))}
+    assert changed
+    assert bool(changed & tower_weights(original)) == (task not in (KTO, Distill))
+
+    asked = chat(tiny_vision.rows(tmp_path)[2], tmp_path)
+    folders = [options.out / "model", options.out]
+    if options.lora.rank:
+        folders.append(options.out / "adapter")
+    (ours,) = {treadle.Generator(folder)(asked, temperature=0, max_new_tokens=3) for folder in folders}
+    processor = None
+    if "qwen" in kind:  # Qwen's processors load for a pipeline only with torchvision, which their video part needs.
+        processor = LoadedModel(options.out / "model", "cpu", "float32").images.processor
+    pipeline = transformers.pipeline("image-text-to-text", str(options.out / "model"), processor=processor)
+    (theirs,) = pipeline(text=asked, max_new_tokens=3, do_sample=False, return_full_text=False)
+    assert theirs["generated_text"] == ours
+
+    if task is GRPO:  # The report shows the pictures of the rollouts.
+        page = Path(treadle.write_report([options.out], tmp_path / "report.html")).read_text()
+        assert '<img src="data:image/jpeg;base64,' in page and "img-src data:" in page
 
 
 def test_verify_plan_and_inspect_take_images(models, tmp_path, capsys):
@@ -169,7 +187,7 @@ def test_verify_plan_and_inspect_take_images(models, tmp_path, capsys):
 
 
 def tokens_of(model, rows, **settings):
-    corpus = open_inputs(runs.options(SFT, model, None, rows, data=settings))[2]
+    corpus = open_inputs(runs.options(SFT, model, None, rows, data=settings)).corpus
     for key in images_of(corpus.config.encoder.tokenizer).store.known if corpus.has_images else ():
         corpus.config.images.store.picture(key)
     return [example.samples[0].tokens.tolist() for example in corpus.train[0].examples]
@@ -200,22 +218,28 @@ def test_every_form_of_an_image_gives_the_same_tokens_also_from_the_cache(models
     assert len(tokens_of(models["idefics3"], in_memory, image_kwargs={"do_image_splitting": False})[0]) < len(found[0])
 
 
-def test_bad_images_are_named_and_a_resume_notices_a_changed_one(models, llama, tmp_path, caplog):
-    file, model = data(tmp_path), models["llava"]
-    (tmp_path / "cut.png").write_bytes((tmp_path / "0.png").read_bytes()[:200])
-    for image, cause in [
+@pytest.mark.parametrize(
+    ("image", "cause"),
+    [
         ("gone.png", "gone.png cannot be read"),
         ("cut.png", "cut.png is broken"),
         ("sft.jsonl", "in none of the formats"),
         ("http://127.0.0.1:9/cat.png", "--data.fetch_images"),
         ("2.png", "more than 600 pixels"),
         (3, "not a path"),
-    ]:
-        bad = tiny.write_jsonl(
-            tmp_path / "bad.jsonl", [conversation(), conversation({"type": "image", "image": image})]
-        )
-        with pytest.raises(InputError, match=f"bad.jsonl, line 2: .*{cause}"):
-            tokens_of(model, bad, max_image_pixels=600)
+    ],
+)
+def test_a_bad_image_is_named_with_its_line_and_the_cause(models, tmp_path, image, cause):
+    data(tmp_path)
+    (tmp_path / "cut.png").write_bytes((tmp_path / "0.png").read_bytes()[:200])
+    bad = tiny.write_jsonl(tmp_path / "bad.jsonl", [conversation(), conversation({"type": "image", "image": image})])
+    with pytest.raises(InputError, match=f"bad.jsonl, line 2: .*{cause}"):
+        tokens_of(models["llava"], bad, max_image_pixels=600)
+
+
+def test_rows_and_settings_that_do_not_suit_images_are_refused(models, llama, tmp_path, caplog):
+    file = data(tmp_path)
+    model = models["llava"]
     with pytest.raises(InputError, match="places for 2 images, and the row has 1"):
         tokens_of(model, [conversation("<image><image>") | {"images": [tmp_path / "0.png"]}])
     with pytest.raises(InputError, match="hold video, which"):
@@ -226,7 +250,10 @@ def test_bad_images_are_named_and_a_resume_notices_a_changed_one(models, llama, 
     with pytest.raises(InputError, match="PPO read text alone"):
         treadle.train(runs.options(treadle.PPO, model, tmp_path / "ppo", data(tmp_path, GRPO)))
 
-    treadle.train(options := runs.options(SFT, model, tmp_path / "run", file, steps=1))
+
+def test_a_resume_notices_a_changed_image(models, tmp_path):
+    options = runs.options(SFT, models["llava"], tmp_path / "run", data(tmp_path), steps=1)
+    treadle.train(options)
     tiny_vision.picture(7).save(tmp_path / "1.png")
     with pytest.raises(InputError, match="training data"):
         treadle.train(replace(options, steps=2))

@@ -78,23 +78,40 @@ def test_the_result_has_the_trained_model_of_its_own_step(tmp_path, llama):
     assert treadle.evaluate(measured) == treadle.evaluate(replace(measured, model=tmp_path / "model"))
 
 
-def test_what_cannot_work_is_refused_with_the_reason(tmp_path):
-    partly_frozen, edited = tiny.model(), tiny.model()
-    partly_frozen.model.layers[0].requires_grad_(False)
-    del edited.model.layers[1]
-    for model, settings, reason in [
-        (tiny.model(), {"parallel": {"dp": 2}}, "in this process"),
-        (tiny.model(), {"tokenizer": None}, "does not name its tokenizer"),
-        (tiny.model(), {"tokenizer": object()}, "no transformers tokenizer"),
-        (tiny.model(), {"from_scratch": True}, "takes a config"),
-        (peft.get_peft_model(tiny.model(), peft.LoraConfig()), {}, "has a peft adapter"),
-        (tiny.model().to("meta"), {}, "never loaded"),
-        (torch.nn.Linear(2, 2), {}, r"treadle\.fit"),
-        (partly_frozen, {}, "are frozen, such as model.layers.0"),
-        (edited, {}, "they differ at model.layers.1"),
-    ]:
-        with pytest.raises(InputError, match=reason):
-            treadle.train(from_memory(SFT, model, tmp_path / "run", **settings))
+def with_a_peft_adapter():
+    return peft.get_peft_model(tiny.model(), peft.LoraConfig())
+
+
+def with_a_frozen_layer():
+    model = tiny.model()
+    model.model.layers[0].requires_grad_(False)
+    return model
+
+
+def with_a_layer_removed():
+    model = tiny.model()
+    del model.model.layers[1]
+    return model
+
+
+@pytest.mark.parametrize(
+    ("make_model", "settings", "reason"),
+    [
+        (tiny.model, {"parallel": {"dp": 2}}, "in this process"),
+        (tiny.model, {"tokenizer": None}, "does not name its tokenizer"),
+        (tiny.model, {"tokenizer": object()}, "no transformers tokenizer"),
+        (tiny.model, {"from_scratch": True}, "takes a config"),
+        (with_a_peft_adapter, {}, "has a peft adapter"),
+        (lambda: tiny.model().to("meta"), {}, "never loaded"),
+        (lambda: torch.nn.Linear(2, 2), {}, r"treadle\.fit"),
+        (with_a_frozen_layer, {}, "are frozen, such as model.layers.0"),
+        (with_a_layer_removed, {}, "they differ at model.layers.1"),
+    ],
+)
+def test_what_cannot_work_is_refused_with_the_reason(tmp_path, make_model, settings, reason):
+    model = make_model()
+    with pytest.raises(InputError, match=reason):
+        treadle.train(from_memory(SFT, model, tmp_path / "run", **settings))
     assert not (tmp_path / "run").exists()
 
 

@@ -180,25 +180,45 @@ def test_a_run_that_died_before_its_export_exports(alone):
     assert len(runs.column(alone.out, "eval/loss")) == 3
 
 
-def test_a_change_that_would_spoil_the_run_is_refused_by_name(llama, tmp_path):
-    first = runs.options(SFT, llama, tmp_path / "run", steps=4, stop_after=2)
-    treadle.train(first)
-    config = (first.out / "config.yaml").read_text()
-    changes = {
-        "--seed was 0, and is now 1": {"seed": 1},
-        "training data": {"data": replace(first.data, train=runs.chats(seed=5))},
-        "tokenizer": {"tokenizer": "bytes"},
-        "the model was weights": {"model": tiny.save(tmp_path / "other", seed=1)},
-        "the model's config": {"model": tiny.save(tmp_path / "config", rms_norm_eps=1e-3)},
-        "--lora was off": {"lora": treadle.LoraOptions(rank=2)},
-        "--optim.name": {"optim": treadle.OptimOptions(name="sgd")},
-    }
-    for message, change in changes.items():
-        with pytest.raises(InputError, match=message):
-            treadle.train(replace(first, stop_after=None, **change))
-    with pytest.raises(InputError, match="task was sft"):
-        treadle.train(runs.options(DPO, llama, first.out))
-    assert (first.out / "config.yaml").read_text() == config and len(runs.rows(first.out)) == 2
+@pytest.fixture(scope="module")
+def stopped(llama, tmp_path_factory):
+    """Return the options of a run that has stopped after two of its four steps. Tests must leave it as it is."""
+    options = runs.options(SFT, llama, tmp_path_factory.mktemp("stopped") / "run", steps=4)
+    treadle.train(replace(options, stop_after=2))
+    return options
+
+
+def assert_refused_and_untouched(options, message):
+    config = (options.out / "config.yaml").read_text()
+    with pytest.raises(InputError, match=message):
+        treadle.train(options)
+    assert (options.out / "config.yaml").read_text() == config
+    assert len(runs.rows(options.out)) == 2
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"seed": 1}, "--seed was 0, and is now 1"),
+        ({"data": treadle.DataOptions(train=runs.chats(seed=5))}, "training data"),
+        ({"tokenizer": "bytes"}, "tokenizer"),
+        ({"lora": treadle.LoraOptions(rank=2)}, "--lora was off"),
+        ({"optim": treadle.OptimOptions(name="sgd")}, "--optim.name"),
+    ],
+)
+def test_a_change_that_would_spoil_the_run_is_refused_by_name(stopped, change, message):
+    assert_refused_and_untouched(replace(stopped, **change), message)
+
+
+@pytest.mark.parametrize(
+    ("difference", "message"), [({"seed": 1}, "the model was weights"), ({"rms_norm_eps": 1e-3}, "the model's config")]
+)
+def test_a_resume_with_another_model_is_refused(stopped, tmp_path, difference, message):
+    assert_refused_and_untouched(replace(stopped, model=tiny.save(tmp_path / "other", **difference)), message)
+
+
+def test_a_resume_with_another_task_is_refused(stopped):
+    assert_refused_and_untouched(runs.options(DPO, stopped.model, stopped.out), "task was sft")
 
 
 def test_another_micro_batch_size_keeps_the_curve_and_another_rate_is_applied(llama, tmp_path):

@@ -63,36 +63,47 @@ def test_qloras_gradient_is_pefts_over_bitsandbytes_and_the_export_is_the_traine
     assert "built on the quantised base weights" in (options.out / "run.log").read_text()
 
 
-def test_every_kind_of_frozen_model_agrees_on_two_ranks_and_resumes_exactly(wide, tmp_path):
-    cases = [
-        (DPO, {"quantize": "nf4", "lora": {"rank": 2}}),
-        (GRPO, {"quantize": "int8", "lora": {"rank": 2}, "grpo": {"kl": 0.1}}),
-        (PPO, {"quantize": "nf4", "lora": {"rank": 2}}),
-        (DPO, {"quantize": "int8"}),
-        (treadle.Distill, {"quantize": "nf4", "distill": {"teacher": wide}}),
-    ]
-    alone = [
-        runs.options(task, wide, tmp_path / str(n), steps=2, optim=PLAIN, **more)
-        for n, (task, more) in enumerate(cases)
-    ]
-    eight_bits = runs.options(SFT, wide, tmp_path / "8", steps=3, optim={"name": "adamw8bit"}, precision="bfloat16")
-    sharded = [ranks.with_layout(each, f"{each.out} sharded", dp=2) for each in alone]
-    ranks.train_all(
-        2, [*sharded, halfway := replace(ranks.with_layout(eight_bits, tmp_path / "8 sharded", dp=2), stop_after=2)]
-    )
-    for options, spread in zip(alone, sharded, strict=True):
-        treadle.train(options)
-        torch.testing.assert_close(runs.weights(spread.out), runs.weights(options.out), atol=1e-5, rtol=0)
-    assert max(runs.column(alone[1].out, "logprob_gap")) < 1e-4
+def assert_resumes_exactly(finished, out):
+    killed = replace(finished, out=out, save=EACH_STEP)
+    runs.kill_at(killed, 2)
+    treadle.train(killed)
+    runs.assert_same_run(killed.out, finished.out)
 
-    treadle.train(eight_bits)
-    assert {weight.dtype for weight in runs.trained(eight_bits.out)["policy"].values()} == {torch.bfloat16}
-    treadle.train(replace(eight_bits, out=halfway.out))
-    assert runs.column(halfway.out, "loss") == pytest.approx(runs.column(eight_bits.out, "loss"), rel=0.02)
-    for options in (alone[1], eight_bits):
-        runs.kill_at(killed := replace(options, out=f"{options.out} killed", save=EACH_STEP), 2)
-        treadle.train(killed)
-        runs.assert_same_run(killed.out, options.out)
+
+@pytest.mark.parametrize(
+    ("task", "settings"),
+    [
+        pytest.param(DPO, {"quantize": "nf4", "lora": {"rank": 2}}, id="dpo with qlora"),
+        pytest.param(GRPO, {"quantize": "int8", "lora": {"rank": 2}, "grpo": {"kl": 0.1}}, id="grpo with qlora"),
+        pytest.param(PPO, {"quantize": "nf4", "lora": {"rank": 2}}, id="ppo with qlora"),
+        pytest.param(DPO, {"quantize": "int8"}, id="reference"),
+        pytest.param(treadle.Distill, {"quantize": "nf4"}, id="teacher"),
+    ],
+)
+def test_every_kind_of_quantised_model_agrees_on_two_ranks(wide, tmp_path, task, settings):
+    if task is treadle.Distill:
+        settings = settings | {"distill": {"teacher": wide}}
+    alone = runs.options(task, wide, tmp_path / "alone", steps=2, optim=PLAIN, **settings)
+    treadle.train(alone)
+    sharded = ranks.with_layout(alone, tmp_path / "sharded", dp=2)
+    ranks.train_all(2, [sharded])
+    torch.testing.assert_close(runs.weights(sharded.out), runs.weights(alone.out), atol=1e-5, rtol=0)
+    if task is GRPO:
+        assert max(runs.column(alone.out, "logprob_gap")) < 1e-4
+        assert_resumes_exactly(alone, tmp_path / "killed")
+
+
+def test_8_bit_adamw_trains_in_bfloat16_moves_from_two_ranks_to_one_and_resumes_exactly(wide, tmp_path):
+    alone = runs.options(SFT, wide, tmp_path / "alone", steps=3, optim={"name": "adamw8bit"}, precision="bfloat16")
+    treadle.train(alone)
+    assert {weight.dtype for weight in runs.trained(alone.out)["policy"].values()} == {torch.bfloat16}
+
+    sharded = ranks.with_layout(alone, tmp_path / "moved", dp=2)
+    ranks.train_all(2, [replace(sharded, stop_after=2)])
+    treadle.train(replace(alone, out=sharded.out))
+    assert runs.column(sharded.out, "loss") == pytest.approx(runs.column(alone.out, "loss"), rel=0.02)
+
+    assert_resumes_exactly(alone, tmp_path / "killed")
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

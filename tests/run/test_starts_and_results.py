@@ -175,24 +175,41 @@ def test_options_made_in_python_are_checked_too(make, message):
         make()
 
 
-def test_text_on_the_command_line_stays_text_and_bad_files_get_a_message(llama, tmp_path, monkeypatch, capsys):
+@pytest.fixture
+def grpo_command(llama, tmp_path, monkeypatch):
+    """Return the start of a command. Its data folder is named like a number, and another folder like a reward."""
     monkeypatch.chdir(tmp_path)
-    for folder in ("2025", "number"):
-        Path(folder).mkdir()
+    Path("2025").mkdir()
+    Path("number").mkdir()
     tiny.write_jsonl(Path("2025/rows.jsonl"), [{"prompt": "1 + 1", "answer": "2"}] * 20)
-    start = f"grpo --model {llama} --data.train 2025 --rollout.max_new_tokens 2 --stop_after 1".split()
-    for out, reward in (("a", r"regex:Answer: \d+"), ("b", "number")):
-        assert main([*start, "--reward", reward, "--out", out]) == 0
-        config = yaml.safe_load(Path(out, "config.yaml").read_text())
-        assert (config["reward"], config["stop_after"]) == (reward, None)
-    for text in (b"optim:\n", b"optim: 3\n", "steps: 2".encode("utf-16")):
-        Path("bad.yaml").write_bytes(text)
-        assert main([*start, "--reward", "number", "--config", "bad.yaml"]) == 2
-    assert main([*start, "--reward", "number", "--data.valid", "2025", "--save.best", "eval/rewrd"]) == 2
-    assert main(["export", "a", "--to", "bad.yaml/x"]) == 2
-    assert main([*start, "--steps", "1e3"]) == 2
+    return f"grpo --model {llama} --data.train 2025 --rollout.max_new_tokens 2 --stop_after 1".split()
+
+
+@pytest.mark.parametrize("reward", [r"regex:Answer: \d+", "number"])
+def test_text_on_the_command_line_stays_text(grpo_command, reward):
+    assert main([*grpo_command, "--reward", reward, "--out", "run"]) == 0
+    config = yaml.safe_load(Path("run/config.yaml").read_text())
+    assert (config["reward"], config["stop_after"]) == (reward, None)
+
+
+@pytest.mark.parametrize("text", [b"optim:\n", b"optim: 3\n", "steps: 2".encode("utf-16")])
+def test_a_bad_config_file_is_refused(grpo_command, text):
+    Path("bad.yaml").write_bytes(text)
+    assert main([*grpo_command, "--reward", "number", "--config", "bad.yaml"]) == 2
+    assert not Path("runs").exists()
+
+
+def test_a_misspelt_metric_and_a_bad_number_are_refused(grpo_command, capsys):
+    assert main([*grpo_command, "--reward", "number", "--data.valid", "2025", "--save.best", "eval/rewrd"]) == 2
+    assert main([*grpo_command, "--steps", "1e3"]) == 2
     assert capsys.readouterr().err.endswith("error: --steps takes a whole number, not '1e3'.\n")
     assert not Path("runs").exists()
+
+
+def test_an_export_to_a_path_below_a_file_is_refused(grpo_command):
+    assert main([*grpo_command, "--reward", "number", "--out", "run"]) == 0
+    Path("file").touch()
+    assert main(["export", "run", "--to", "file/x"]) == 2
 
 
 def test_kills_at_random_moments():

@@ -244,19 +244,29 @@ def test_verify_passes_on_the_new_tasks_with_shards_and_a_kill(llama, teacher, t
     assert [each for each in checks if each.result != "pass"] == [] and "resume" in [each.check for each in checks]
 
 
-def test_what_cannot_work_is_refused(llama, teacher, tmp_path):
+def test_a_teacher_with_another_tokenizer_is_refused(llama, tmp_path):
     other = tiny.save(tmp_path / "other", vocab_size=260)
     tokenizer = tiny.tokenizer()
     tokenizer.add_tokens(["word"])
     tokenizer.save_pretrained(other)
-    for kind, settings, message in [
-        (Distill, {"distill": {"teacher": other}}, "another tokenizer"),
-        (Distill, {"distill": {"teacher": teacher}, "rollout": {}}, "need --distill.on_policy"),
+    with pytest.raises(InputError, match="another tokenizer"):
+        treadle.train(runs.options(Distill, llama, tmp_path / "run", distill={"teacher": other}))
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "message"),
+    [
+        (Distill, {"distill": {"teacher": "teacher"}, "rollout": {}}, "need --distill.on_policy"),
         (KTO, {"rows": runs.chats()}, "no column 'label'"),
         (KTO, {"rows": [{**row, "label": "good"} for row in runs.chats()]}, "not a number, true or false"),
-        (DPO, {"dpo": {"loss": "simpo", "reference": llama}}, "has no --dpo.reference"),
-    ]:
-        with pytest.raises(InputError, match=message):
-            treadle.train(runs.options(kind, llama, tmp_path / "run", **settings))
+        (DPO, {"dpo": {"loss": "simpo", "reference": "reference"}}, "has no --dpo.reference"),
+    ],
+)
+def test_what_cannot_work_is_refused(llama, tmp_path, kind, settings, message):
+    with pytest.raises(InputError, match=message):
+        treadle.train(runs.options(kind, llama, tmp_path / "run", **settings))
+
+
+def test_a_users_advantages_of_the_wrong_shape_end_the_run(llama, tmp_path):
     with pytest.raises(TreadleError, match="a list for each group"):
         treadle.train(runs.options(GRPO, llama, tmp_path / "run", grpo={"advantages": lambda groups: [[1]]}))
