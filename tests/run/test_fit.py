@@ -153,6 +153,16 @@ def test_after_load_sees_the_resumed_weights_and_a_changed_frozen_part_is_refuse
     assert len(seen) == 1 and torch.equal(seen[0], stopped.model.weight)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "expected"), [("float32", torch.float32), ("auto", torch.float32), ("bfloat16", torch.bfloat16)]
+)
+def test_the_exported_weights_take_the_type_that_is_asked_for_and_integers_keep_theirs(tmp_path, dtype, expected):
+    result = treadle.fit(network, POINTS, step, options(tmp_path, steps=1, export=treadle.ExportOptions(dtype=dtype)))
+    exported = runs.weights(tmp_path)
+    torch.testing.assert_close(exported["0.weight"], result.model[0].weight.to(expected), rtol=0, atol=0)
+    assert exported["1.num_batches_tracked"].dtype == torch.int64
+
+
 def poisoned(model, batch):
     return step(model, batch) * (math.nan if 9 in batch["x"][:, 0] else 1)
 

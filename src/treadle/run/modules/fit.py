@@ -23,7 +23,7 @@ from treadle.engine.schedule import Schedule, accumulate
 from treadle.errors import require
 from treadle.loop.callback import Callback
 from treadle.model.forward.compiled_blocks import can_compile
-from treadle.model.loading.export import publish
+from treadle.model.weights.publish import publish
 from treadle.run.lifecycle import Result, Run, open_run, require_validation
 from treadle.run.loop_setup import LoopParts, run_loop
 from treadle.run.modules.batch_source import BatchSource

@@ -4,13 +4,14 @@ import logging
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
 from torch import nn
 
 from treadle.checkpoint.restore import find_checkpoint
 from treadle.engine.module_state import buffer_names, extra_state, load_buffers, load_extra_state, saved_buffers
 from treadle.errors import require
 from treadle.model.options import Dtype
+from treadle.model.weights.stream import TypeRule, all_in, own_type
+from treadle.model.weights.tensor_files import WEIGHTS, write_tensors
 
 logger = logging.getLogger(__name__)
 
@@ -20,15 +21,12 @@ def save_weights(module: nn.Module, dtype: Dtype, folder: Path) -> None:
 
     Extra state that is not a tensor is left out, and so is kept only in the checkpoints.
     """
-    tensors = {}
-    for name, value in module.state_dict().items():
-        if not isinstance(value, torch.Tensor):
-            continue
-        # The default of `--export.dtype` is float32, and here that leaves each tensor in its own type.
-        if dtype != "float32" and value.is_floating_point():
-            value = value.to(getattr(torch, dtype))
-        tensors[name] = value.cpu().contiguous().clone()  # safetensors refuses tensors that share memory.
-    save_file(tensors, folder / "model.safetensors")
+    tensors = {name: value for name, value in module.state_dict().items() if isinstance(value, torch.Tensor)}
+    # float32 is the default of `--export.dtype`. Like auto, it leaves each tensor of a user's module in its own type.
+    type_of: TypeRule = own_type
+    if dtype not in ("float32", "auto"):
+        type_of = all_in(getattr(torch, dtype))
+    write_tensors(folder / WEIGHTS, tensors, type_of)
 
 
 def load_weights(model: nn.Module, source: str | Path) -> None:
