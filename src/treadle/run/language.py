@@ -12,7 +12,8 @@ from functools import partial
 from pathlib import Path
 
 from treadle.distributed.mesh import Mesh
-from treadle.engine.hardware import choose_device, use_expandable_segments
+from treadle.engine.allocators import use_expandable_segments
+from treadle.engine.hardware import choose_device
 from treadle.errors import require
 from treadle.inference.options import SyncOptions
 from treadle.loop.callback import Callback

@@ -17,8 +17,9 @@ from treadle import notices
 from treadle.checkpoint.folder import RunFolder
 from treadle.checkpoint.format import Checkpoint
 from treadle.distributed.mesh import Mesh
+from treadle.engine.allocators import use_expandable_segments
 from treadle.engine.determinism import deterministic
-from treadle.engine.hardware import choose_device, use_expandable_segments
+from treadle.engine.hardware import choose_device
 from treadle.engine.options import OptimOptions
 from treadle.errors import require
 from treadle.flags import identity_of, json_text
