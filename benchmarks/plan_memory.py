@@ -1,6 +1,9 @@
-"""`treadle plan`'s memory beside the measured peak of the same run, each in a process of its own. Target: within 15%.
+"""Sets the peak memory that `treadle plan` gives beside the real peak of the same run on this CPU.
 
-python benchmarks/plan_memory.py --data GSM8K.jsonl --pairs dpo_en_demo.json
+    python benchmarks/plan_memory.py --data GSM8K.jsonl --pairs dpo_en_demo.json
+
+The target is 15%. Each plan and each run is a process of its own. The formula was fitted to the calibration runs, and
+the others are held out: whoever changes the formula because of one of those must move it to the calibration runs.
 """
 
 import argparse
@@ -11,18 +14,41 @@ import sys
 import tempfile
 from pathlib import Path
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-RL = "--reward {benchmarks}/beside_trl.py:varying_reward --data.chat_prompts --batch_size 2 --rollout.max_new_tokens 48"
-CASES = {
-    "sft": "sft --data.train {data} --batch_size 8",
-    "lora": "sft --data.train {data} --batch_size 8 --lora.rank 16",
-    "dpo": "dpo --data.train {pairs} --batch_size 2",
-    "grpo": "grpo --data.train {data} " + RL,
+SMALL = "--model HuggingFaceTB/SmolLM2-135M-Instruct"
+LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
+RANDOM = "--from_scratch true --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct"
+REWARD = "--reward {benchmarks}/beside_trl.py:varying_reward --data.chat_prompts"
+
+CALIBRATION = {
+    "sft": f"sft {SMALL} --data.train {{data}} --batch_size 6",
+    "lora": f"sft {SMALL} --data.train {{data}} --batch_size 6 --lora.rank 16",
+}
+HELD_OUT = {
+    "dpo": f"dpo {SMALL} --data.train {{pairs}} --batch_size 1",
+    "grpo": f"grpo {SMALL} --data.train {{data}} {REWARD} --batch_size 2 --rollout.max_new_tokens 32",
+    "distill": f"distill {SMALL} --distill.teacher {LARGER} --data.train {{data}} --batch_size 2",
+    "qlora": f"sft --model {LARGER} --data.train {{data}} --batch_size 2 --lora.rank 16 --quantize nf4",
+    "checkpointing": f"sft {SMALL} --data.train {{data}} --batch_size 6 --activation_checkpointing true",
+    "qwen3": f"pretrain --model {{qwen3}} {RANDOM} --data.train {{text}} --data.max_length 1024 --batch_size 2",
+    "gpt2": f"pretrain --model {{gpt2}} {RANDOM} --data.train {{text}} --data.max_length 512 --batch_size 4",
+}
+CONFIGS = {
+    "qwen3": {
+        "model_type": "qwen3",
+        "vocab_size": 49152,
+        "hidden_size": 384,
+        "intermediate_size": 1152,
+        "num_hidden_layers": 16,
+        "num_attention_heads": 12,
+        "num_key_value_heads": 6,
+        "head_dim": 64,
+    },
+    "gpt2": {"model_type": "gpt2", "vocab_size": 49152, "n_embd": 384, "n_layer": 12, "n_head": 6},
 }
 
 
-def treadle(*arguments):
-    """The command's output, and its peak of resident memory in bytes."""
+def run_treadle(arguments):
+    """Return the command's output, and its peak of resident memory in bytes."""
     process = subprocess.Popen([sys.executable, "-m", "treadle", *arguments], stdout=subprocess.PIPE, text=True)
     output = process.stdout.read()
     _, status, usage = os.wait4(process.pid, 0)
@@ -31,26 +57,59 @@ def treadle(*arguments):
     return output, usage.ru_maxrss * 1024
 
 
+def write_inputs(folder, data):
+    """Write the random models' configs and a plain text into the folder, and return their paths by name."""
+    paths = {}
+    for name, config in CONFIGS.items():
+        paths[name] = folder / f"{name}.json"
+        paths[name].write_text(json.dumps(config))
+    rows = Path(data).read_text().splitlines()[:500]
+    paths["text"] = folder / "text.txt"
+    paths["text"].write_text("\n".join(json.loads(row)["question"] for row in rows))
+    return paths
+
+
+def compare(name, command, given):
+    """Plan and run one command, and return its row of the table."""
+    with tempfile.TemporaryDirectory() as folder:
+        out = Path(folder, "run")
+        paths = write_inputs(Path(folder), given.data)
+        paths |= {"data": given.data, "pairs": given.pairs, "benchmarks": Path(__file__).parent}
+        flags = [word.format(**paths) for word in command.split()]
+        flags += ["--steps", str(given.steps), "--precision", given.precision, "--out", str(out)]
+        flags += ["--device", "cpu", "--log.level", "error"]
+        output, _ = run_treadle(["plan", *flags, "--json"])
+        plan = json.loads(output.splitlines()[-1])
+        if given.parts:
+            print(output, file=sys.stderr)
+        _, real_bytes = run_treadle(flags)
+        real_seconds = json.loads((out / "summary.json").read_text())["totals"]["step_seconds"] / given.steps
+    cells = [
+        f"`{name}`",
+        "calibration" if name in CALIBRATION else "held out",
+        f"{plan['peak_bytes'] / 1e9:.2f}",
+        f"{real_bytes / 1e9:.2f}",
+        f"{plan['peak_bytes'] / real_bytes - 1:+.0%}",
+        f"{plan['step_seconds']:.1f}",
+        f"{real_seconds:.1f}",
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
 def main():
+    commands = CALIBRATION | HELD_OUT
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("cases", nargs="*", help=f"some of {', '.join(CASES)} (default: all)")
-    parser.add_argument("--data", required=True)
-    parser.add_argument("--pairs", required=True)
-    parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--precision", default="auto")
-    parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("runs", nargs="*", help=f"Some of {', '.join(commands)}. The default is all of them.")
+    parser.add_argument("--data", required=True, help="GSM8K's train.jsonl.")
+    parser.add_argument("--pairs", required=True, help="A file of preference pairs.")
+    parser.add_argument("--precision", default="float32")
+    parser.add_argument("--steps", type=int, default=2)
+    parser.add_argument("--parts", action="store_true", help="Also print each whole plan.")
     given = parser.parse_args()
-    print("| Run | Planned GB | Measured GB | Error | Planned s a step | Measured |\n|---|---|---|---|---|---|")
-    for name in given.cases or CASES:
-        with tempfile.TemporaryDirectory() as out:
-            flags = [word.format(**vars(given), benchmarks=Path(__file__).parent) for word in CASES[name].split()]
-            flags += ["--model", given.model, "--steps", str(given.steps), "--precision", given.precision]
-            flags += ["--out", out, "--log.level", "error"]
-            plan = json.loads(treadle("plan", *flags, "--json")[0].splitlines()[-1])
-            planned, measured = plan["peak_bytes"], treadle(*flags)[1]
-            seconds = json.loads(Path(out, "summary.json").read_text())["totals"]["step_seconds"] / given.steps
-        sizes = f"{planned / 1e9:.2f} | {measured / 1e9:.2f} | {planned / measured - 1:+.0%}"
-        print(f"| `{name}` | {sizes} | {plan['step_seconds']:.1f} | {seconds:.1f} |", flush=True)
+    print("| Run | Kind | Planned GB | Real GB | Error | Planned s a step | Real |")
+    print("|---|---|---|---|---|---|---|")
+    for name in given.runs or commands:
+        print(compare(name, commands[name], given), flush=True)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 import psutil
 
 import treadle
-from treadle.engine.hardware import keep_freed_memory, return_freed_memory
+from treadle.engine.allocators import keep_freed_memory, return_freed_memory
 
 HEADS = {"num_attention_heads": 8, "num_key_value_heads": 2, "max_position_embeddings": 8192}
 DENSE = {"model_type": "llama", "hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 8, **HEADS}

@@ -17,6 +17,8 @@ import tiny
 
 EIGHT_B = {"model_type": "llama", "vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336}
 EIGHT_B |= {"num_hidden_layers": 32, "num_key_value_heads": 8, "max_position_embeddings": 8192, "dtype": "bfloat16"}
+SMOLLM2_135M = {"model_type": "llama", "vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536}
+SMOLLM2_135M |= {"num_hidden_layers": 30, "num_attention_heads": 9, "num_key_value_heads": 3}
 
 
 def planned(capsys, *arguments):
@@ -59,13 +61,42 @@ def test_a_run_that_cannot_fit_is_refused_before_it_loads_and_unknown_hardware_b
         treadle.plan(treadle.SFT(model=huge), hardware="abacus")
 
 
-@pytest.mark.parametrize("layout", [{"dp": 4, "tp": 2}, {"dp": 4, "ep": 2, "cp": 2}], ids=str)
-def test_shards_are_those_of_the_real_sharding_code_on_fake_ranks(layout):
-    config = tiny.model("mixtral", num_local_experts=8).config.to_dict()
-    options = treadle.SFT(
-        model=config, parallel=treadle.ParallelOptions(**layout), data=treadle.DataOptions(max_length=64)
-    )
-    plan = treadle.plan(options, hardware="h100")
-    even = 4 * plan.parameters / 8
-    assert even < plan.memory["weights"] < (2 if "tp" in layout else 1.02) * even  # tp leaves the experts whole
+def test_distillation_is_planned_with_its_teachers_weights(llama, tmp_path):
+    alone = treadle.plan(runs.options(treadle.SFT, llama, tmp_path / "run"))
+    plan = treadle.plan(runs.options(treadle.Distill, llama, tmp_path / "run", distill={"teacher": llama}))
+    assert plan.fits and plan.memory["weights"] == 2 * alone.memory["weights"] == 2 * 4 * plan.parameters
+
+
+def planned_for_eight_gpus(model, **layout):
+    parallel = treadle.ParallelOptions(**layout)
+    options = treadle.SFT(model=model.config.to_dict(), parallel=parallel, data=treadle.DataOptions(max_length=64))
+    return treadle.plan(options, hardware="h100")
+
+
+def test_fsdp_shards_every_weight_over_the_data_and_context_parallel_ranks():
+    plan = planned_for_eight_gpus(tiny.model("mixtral", num_local_experts=8), dp=4, ep=2, cp=2)
+    assert plan.memory["weights"] == 4 * plan.parameters / 8
     assert not torch.distributed.is_initialized()
+
+
+def test_tensor_parallelism_leaves_the_experts_and_the_norms_whole():
+    model = tiny.model("mixtral", num_local_experts=8)
+    plan = planned_for_eight_gpus(model, dp=4, tp=2)
+    split = ("self_attn", "embed_tokens", "lm_head")
+    halved = sum(weight.numel() for name, weight in model.named_parameters() if any(part in name for part in split))
+    assert plan.memory["weights"] == 4 * (plan.parameters - halved / 2) / 4
+
+
+@pytest.mark.parametrize(
+    ("settings", "tokens"),
+    [
+        ({"precision": "float32"}, 896),
+        ({"precision": "float32", "lora": treadle.LoraOptions(rank=16)}, 896),
+        ({"precision": "bfloat16"}, 1472),
+        ({"precision": "float32", "activation_checkpointing": True}, 7808),
+    ],
+    ids=["full", "lora", "bfloat16", "checkpointing"],
+)
+def test_the_default_micro_batch_of_a_135m_model_on_a_cpu_is_the_one_that_the_benchmarks_ran_with(settings, tokens):
+    options = treadle.SFT(model=SMOLLM2_135M, device="cpu", data=treadle.DataOptions(max_length=64), **settings)
+    assert treadle.plan(options).micro_batch_tokens == tokens

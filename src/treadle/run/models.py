@@ -1,25 +1,32 @@
-"""From a model source to a task's prepared and probed models, and the engine that trains them."""
+"""Loads a task's models, and builds the engine that trains them and the batcher that feeds it."""
 
 import logging
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
+import torch
+
+from treadle.engine.allocators import keep_freed_memory, limit_cpu_matmul_cache
 from treadle.engine.engine import Engine
-from treadle.engine.hardware import choose_dtype, keep_freed_memory, limit_cpu_matmul_cache
+from treadle.engine.hardware import choose_dtype
 from treadle.engine.mesh_engine import MeshEngine
 from treadle.engine.offload import Offload
 from treadle.engine.options import OptimOptions
 from treadle.errors import require
+from treadle.model.backbone import POLICY
 from treadle.model.forward.micro_batcher import MicroBatcher
-from treadle.model.loading.copies import weightless_copy
 from treadle.model.loading.source import ModelSource
 from treadle.model.parallel.placement import place
+from treadle.model.weights.weightless import weightless_copy
 from treadle.run.fast_paths import on_fastest_paths
+from treadle.run.sizing.estimate import MemoryEstimate
 from treadle.run.sizing.hardware import Hardware
-from treadle.run.sizing.sizes import Sizes, suited_budget
+from treadle.run.sizing.micro_batch import estimated_micro_batch_tokens
+from treadle.run.sizing.trial import measured_micro_batch_tokens
+from treadle.tasks.models import LoadedModels, ModelBuilder, ModelRole
 from treadle.tasks.options import LanguageOptions
-from treadle.tasks.task import POLICY, LoadedModels, ModelBuilder, Task
+from treadle.tasks.task import Task
 
 logger = logging.getLogger(__name__)
 
@@ -27,54 +34,82 @@ logger = logging.getLogger(__name__)
 def load_models(
     task: Task[LanguageOptions], source: ModelSource, optim: OptimOptions, budget: int | None, aux_loss_weight: float
 ) -> tuple[LoadedModels, MicroBatcher]:
-    """Load the weights. `budget` is the tokens in a micro-batch, or None for what suits the device."""
-    options, device, mesh = task.options, task.context.device, task.context.mesh
+    """Load the task's models. `budget` is the tokens in a micro-batch, or None to choose them for the device."""
+    options = task.options
+    device = task.context.device
+    mesh = task.context.mesh
     dtype = choose_dtype(options.precision, device)
     limit_cpu_matmul_cache()
+
     builder = ModelBuilder(task, source, dtype)
     weightless = weightless_copy(builder.start) if task.needs_weightless_copy else None
     roles = task.models(builder)
-    if options.quantize and not any(role.model.storage.quantize for role in roles.values()):
-        require(
-            task.has_reward_model,
-            "--quantize holds frozen weights, and this run has none. For QLoRA, add --lora.rank 16.",
-        )
+    _require_something_to_quantize(task, roles)
     models = on_fastest_paths(task, roles, dtype, aux_loss_weight if task.trains else 0.0)
 
-    def suited(*, compiles: bool) -> int:
-        hardware = Hardware.here(device)
-        sizes = None if compiles else Sizes(task, source, hardware, compiles=False)
-        return suited_budget(task, source, hardware, [role.model for role in roles.values()], sizes)
-
-    sized_here = device.type == "cuda" and options.micro_batch_tokens is None
+    # The estimate reads the sizes of whole models, so it comes before the engine splits them over the ranks.
+    estimate = MemoryEstimate(task, roles, models[POLICY].capabilities, Hardware.of_device(device))
+    uncompiled_budget = None
+    if device.type == "cuda" and options.micro_batch_tokens is None:
+        uncompiled_budget = partial(estimated_micro_batch_tokens, estimate, layer_code="stock")
     batcher = MicroBatcher(
         models,
-        budget or mesh.ranks.decide(partial(suited, compiles=True)),
+        budget or mesh.ranks.decide(partial(estimated_micro_batch_tokens, estimate)),
         shift=0 if task.scalar_head else 1,
         mesh=mesh,
-        uncompiled_budget=partial(suited, compiles=False) if sized_here else None,
+        uncompiled_budget=uncompiled_budget,
     )
-    longest = task.longest_sample()
-    if longest > batcher.budget and (mesh.layout.pp > 1 or not models[POLICY].capabilities.chunks):
-        logger.warning(
-            "%s, a sample is never cut into chunks. So a micro-batch may need memory for %d tokens, and not %d.",
-            *("Under a pipeline" if mesh.layout.pp > 1 else "For this model", longest, batcher.budget),
+    engine = _build_engine(task, roles, batcher, optim, dtype)
+    offload = Offload(engine, enabled=getattr(options, "offload", False))
+    if device.type == "cpu":
+        keep_freed_memory(frugal=bool(options.quantize))
+
+    will_train = task.trains and task.context.folder is not None  # `treadle eval` has no run folder
+    if device.type == "cuda" and budget is None and will_train:
+        offload.train()
+        batcher.budget = measured_micro_batch_tokens(estimate, engine, batcher)
+    _warn_of_uncut_samples(estimate, batcher.budget)
+    return LoadedModels(engine, offload, weightless, compiles=options.compile is not False), batcher
+
+
+def _require_something_to_quantize(task: Task[LanguageOptions], roles: Mapping[str, ModelRole]) -> None:
+    if task.options.quantize:
+        require(
+            task.has_reward_model or any(role.model.storage.quantize for role in roles.values()),
+            "--quantize holds frozen weights, and this run has none. For QLoRA, add --lora.rank 16.",
         )
 
-    kind: Any = Engine
+
+def _build_engine(
+    task: Task[LanguageOptions],
+    roles: Mapping[str, ModelRole],
+    batcher: MicroBatcher,
+    optim: OptimOptions,
+    dtype: torch.dtype,
+) -> Engine:
+    mesh = task.context.mesh
+    build: Callable[..., Engine] = Engine
     if mesh.devices is not None:
-        kind = partial(MeshEngine, mesh=mesh, place=partial(place, mesh=mesh, dtype=dtype))
-    engine = kind(
-        models,
+        build = partial(MeshEngine, mesh=mesh, place=partial(place, mesh=mesh, dtype=dtype))
+    return build(
+        batcher.models,
         batcher.forward,
         split=batcher.split,
-        optim=replace(optim, freeze=[]),  # the builder has frozen them
-        device=options.device,
-        precision=options.precision,
+        optim=replace(optim, freeze=[]),  # the builder has frozen those weights already
+        device=task.options.device,
+        precision=task.options.precision,
         timers=task.context.timers,
         lr_factors={name: role.lr_factor for name, role in roles.items()},
     )
-    if device.type == "cpu":
-        keep_freed_memory(frugal=bool(options.quantize))
-    offload = Offload(engine, enabled=getattr(options, "offload", False))
-    return LoadedModels(engine, offload, weightless, compiles=options.compile is not False), batcher
+
+
+def _warn_of_uncut_samples(estimate: MemoryEstimate, budget: int) -> None:
+    longest = estimate.task.longest_sample()
+    if longest > budget and not estimate.cuts_samples:
+        reason = "Under a pipeline" if estimate.layout.pp > 1 else "For this model"
+        logger.warning(
+            "%s, a sample is never cut into chunks. So a micro-batch may need memory for %d tokens, and not %d.",
+            reason,
+            longest,
+            budget,
+        )

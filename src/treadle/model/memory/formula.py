@@ -20,6 +20,9 @@ _ADAMW_STATE = 2 * FLOAT32  # for each trained parameter
 
 SAMPLER_KEPT_SHARE = 0.2  # the largest share of a GPU's memory that the sampler keeps while training runs
 
+# A layer runs as transformers wrote it, under torch.compile, or with treadle's fused norm and SwiGLU for CPUs.
+LayerCode = Literal["stock", "compiled", "cpu kernels"]
+
 
 # Weights, gradients and optimizer state
 
@@ -116,7 +119,7 @@ class PassSettings:
     """How a model's forward and backward passes run."""
 
     itemsize: int  # of the type that the matmuls run in
-    layer_code: Literal["stock", "compiled", "cpu kernels"]
+    layer_code: LayerCode
     checkpointing: bool
     layout: Layout
     head_rows: int | None = None  # how many rows of logits exist at once, or None if all of them do
@@ -127,17 +130,18 @@ def layer_bytes_per_token(model: ModelSizes, settings: PassSettings) -> float:
     """Return what one layer saves of one token for the backward pass."""
     tp = settings.layout.tp
     norm_outputs = 2 * model.width
-    expert_inputs_and_outputs = 2 * model.experts_per_token * model.width
+    expert_copies = 2 * model.experts_per_token * model.width  # each expert's input and output
     inner = model.inner_width
     if settings.layer_code == "stock":
         inner += model.mlp_width  # the activation function's output
+        expert_copies += model.experts_per_token * model.width  # each expert's output, times its routing weight
         # A stock norm saves its input and its normalised input, both in float32.
         norm_bytes = 2 * FLOAT32 * (2 * model.width + model.extra_norm_width)
     else:
         norm_bytes = model.residual_itemsize * 2 * model.width + settings.itemsize * model.extra_norm_width
     if settings.layer_code == "cpu kernels":
         inner -= model.mlp_width  # the backward pass computes SwiGLU's product again
-    matmul_bytes = settings.itemsize * (norm_outputs + expert_inputs_and_outputs + inner / tp)
+    matmul_bytes = settings.itemsize * (norm_outputs + expert_copies + inner / tp)
     return matmul_bytes + norm_bytes / tp
 
 
@@ -179,7 +183,7 @@ def head_bytes(model: ModelSizes, settings: PassSettings, scored_tokens: float) 
         bytes_per_logit = 10 * FLOAT32  # autograd keeps each step of a divergence between two models' logits
     else:
         rows = min(scored_tokens, settings.head_rows)
-        bytes_per_logit = _softmax_bytes_per_logit(settings)
+        bytes_per_logit = _softmax_bytes_per_logit(settings, has_several_parts=scored_tokens > rows)
     hidden_states = scored_tokens * model.width * (settings.itemsize + FLOAT32)  # with their gradient
     total = rows * vocabulary * bytes_per_logit + hidden_states
     if model.head_itemsize != settings.itemsize:
@@ -187,13 +191,18 @@ def head_bytes(model: ModelSizes, settings: PassSettings, scored_tokens: float) 
     return total
 
 
-def _softmax_bytes_per_logit(settings: PassSettings) -> int:
-    if settings.itemsize == FLOAT32 and settings.layer_code != "compiled":
-        return FLOAT32  # the gradient overwrites the logits
-    logits_and_gradient = 2 * settings.itemsize
+def _softmax_bytes_per_logit(settings: PassSettings, *, has_several_parts: bool) -> int:
+    logits = settings.itemsize
     if settings.layer_code == "compiled":
-        return logits_and_gradient
-    return logits_and_gradient + FLOAT32  # the uncompiled softmax works on a float32 copy
+        gradient = settings.itemsize
+    elif settings.itemsize == FLOAT32:
+        return logits  # the gradient overwrites them
+    else:
+        # The uncompiled softmax turns a float32 copy into the gradient.
+        gradient = FLOAT32
+    if has_several_parts:
+        return logits + 2 * gradient  # the gradient of the part before is still there
+    return logits + gradient
 
 
 def micro_batch_bytes(
@@ -208,6 +217,14 @@ def micro_batch_bytes(
     # torch fills a whole new table with the embedding's gradient, and then adds it to the accumulated one.
     in_the_embedding = {"embedding's gradient": FLOAT32 * model.trained_embedding_parameters / settings.layout.tp}
     return max(in_the_head, in_the_last_layer, in_the_embedding, key=total_bytes)
+
+
+def heap_gap_bytes(activation_bytes: float) -> float:
+    """Return the memory that a CPU run loses between its activations, where glibc's heap cannot reuse freed blocks.
+
+    This is the only term that is fitted to measurements, and not derived from the shapes of tensors.
+    """
+    return 0.55 * activation_bytes
 
 
 def total_bytes(parts: dict[str, float]) -> float:

@@ -1,1 +1,4 @@
-"""What a run needs before it loads any weight: its memory, its default micro-batch and its time."""
+"""Sizing a run: its default micro-batch, and the memory and time that `treadle plan` reports.
+
+The terms themselves are in model/memory/formula.py. This package applies them to a task's models, data and hardware.
+"""

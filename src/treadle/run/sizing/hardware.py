@@ -1,9 +1,9 @@
-"""The device that a run is sized for: this machine's, or a GPU that is named."""
+"""The device that a run is sized for: one of this machine's, or a GPU that `--hardware` names."""
 
 import os
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple, Self
 
 import psutil
 import torch
@@ -12,80 +12,97 @@ from treadle.distributed.layout import Layout, given_ranks
 from treadle.engine.hardware import choose_dtype
 from treadle.engine.options import Precision
 from treadle.errors import require
-from treadle.report.hardware import GIB, listed_flops
+from treadle.report.hardware import GIB
 
-# The GiB that a program gets, and the makers' GB/s: of the memory, and one way to a GPU of the same machine.
-GPUS = {
-    "b200": (178, 7700, 900),
-    "h200": (139, 4800, 450),
-    "h100": (79, 3350, 450),
-    "a100": (79, 2040, 300),
-    "a100-40gb": (39, 1555, 300),
-    "l40s": (44, 864, 32),
-    "a40": (44, 696, 32),
-    "l4": (22, 300, 32),
-    "rtx-4090": (23, 1008, 32),
-    "rtx-3090": (23, 936, 32),
-    "t4": (14.5, 320, 16),
+
+class Speeds(NamedTuple):
+    """A device's speeds, in bytes a second."""
+
+    memory: float
+    link: float  # one way, to another device of the same machine
+
+
+class _ListedGpu(NamedTuple):
+    memory_gib: float  # as much as a program gets
+    speeds: Speeds  # as its maker rates them
+    has_bfloat16: bool = True
+
+
+_GPUS = {
+    "b200": _ListedGpu(178, Speeds(memory=7700e9, link=900e9)),
+    "h200": _ListedGpu(139, Speeds(memory=4800e9, link=450e9)),
+    "h100": _ListedGpu(79, Speeds(memory=3350e9, link=450e9)),
+    "a100": _ListedGpu(79, Speeds(memory=2040e9, link=300e9)),
+    "a100-40gb": _ListedGpu(39, Speeds(memory=1555e9, link=300e9)),
+    "l40s": _ListedGpu(44, Speeds(memory=864e9, link=32e9)),
+    "a40": _ListedGpu(44, Speeds(memory=696e9, link=32e9)),
+    "l4": _ListedGpu(22, Speeds(memory=300e9, link=32e9)),
+    "rtx-4090": _ListedGpu(23, Speeds(memory=1008e9, link=32e9)),
+    "rtx-3090": _ListedGpu(23, Speeds(memory=936e9, link=32e9)),
+    "t4": _ListedGpu(14.5, Speeds(memory=320e9, link=16e9), has_bfloat16=False),
 }
-_WITHOUT_BFLOAT16 = {"t4"}
-_CPU_BANDWIDTH, _CPU_LINK = 20e9, 2e9  # bytes a second that a few cores reach; gloo on loopback
-_GPU_CONTEXT, _GPU_USABLE = 1e9, 0.95  # the driver's own memory, and what fragmentation leaves of the rest
+_CPU_SPEEDS = Speeds(memory=20e9, link=2e9)  # what a few cores reach, and gloo on the loopback interface
+_GPU_DRIVER_BYTES = 1e9
+_GPU_USABLE_SHARE = 0.95  # the rest is lost to fragmentation
 
 
 @dataclass(frozen=True)
 class Hardware:
     name: str
-    kind: str  # a device type
-    memory: int  # bytes
-    bandwidth: float | None = None  # bytes a second; None for a GPU that is not listed
-    link: float | None = None
-    present: bool = True
+    device_type: str
+    memory: int  # in bytes
+    speeds: Speeds | None  # None for a GPU that is not listed
+    is_present: bool = True
 
     @classmethod
-    def here(cls, device: torch.device) -> "Hardware":
+    def of_device(cls, device: torch.device) -> Self:
         if device.type == "cpu":
-            return cls("this CPU", "cpu", _host_memory(), _CPU_BANDWIDTH, _CPU_LINK)
+            return cls("this CPU", "cpu", memory=host_memory(), speeds=_CPU_SPEEDS)
         if device.type == "mps":
-            return cls("this Mac's GPU", "mps", torch.mps.recommended_max_memory())
+            return cls("this Mac's GPU", "mps", memory=torch.mps.recommended_max_memory(), speeds=None)
         card = torch.cuda.get_device_properties(device)
         words = set(card.name.lower().replace("-", " ").split())
-        listed = [name for name in GPUS if words.issuperset(name.split("-"))]
-        speeds = cls.named(max(listed, key=len)) if listed else cls("", "cuda", 0)
-        return replace(speeds, name=card.name, memory=card.total_memory, present=True)
+        matches = [name for name in _GPUS if words.issuperset(name.split("-"))]
+        speeds = _GPUS[max(matches, key=len)].speeds if matches else None
+        return cls(card.name, "cuda", memory=card.total_memory, speeds=speeds)
 
     @classmethod
-    def named(cls, name: str) -> "Hardware":
-        name = "-".join(name.lower().replace("_", " ").replace("rtx", "rtx ").replace("-", " ").split())
-        require(name in GPUS, f"--hardware {name} is not known. There are: {', '.join(GPUS)}.")
-        memory, bandwidth, link = GPUS[name]
-        return cls(name, "cuda", int(memory * GIB), bandwidth * 1e9, link * 1e9, present=False)
-
-    def dtype(self, precision: Precision) -> torch.dtype:
-        if self.present or precision != "auto":
-            return choose_dtype(precision, torch.device(self.kind))
-        return torch.float16 if self.name in _WITHOUT_BFLOAT16 else torch.bfloat16
-
-    def usable(self, layout: Layout) -> float:
-        """The bytes that one rank's peak may reach."""
-        if self.kind == "cpu":
-            return self.memory / local_ranks(layout)
-        return _GPU_USABLE * (self.memory - _GPU_CONTEXT)
+    def named(cls, name: str) -> Self:
+        """Return the listed GPU of this name. `RTX 4090`, `rtx4090` and `rtx_4090` all name the same one."""
+        words = name.lower().replace("rtx", "rtx ").replace("_", " ").replace("-", " ").split()
+        name = "-".join(words)
+        require(name in _GPUS, f"--hardware {name} is not known. There are: {', '.join(_GPUS)}.")
+        gpu = _GPUS[name]
+        return cls(name, "cuda", memory=int(gpu.memory_gib * GIB), speeds=gpu.speeds, is_present=False)
 
     @property
-    def flops(self) -> float | None:
-        """A listed GPU's dense 16-bit FLOP/s."""
-        return listed_flops(self.name)
+    def is_cpu(self) -> bool:
+        return self.device_type == "cpu"
+
+    def dtype(self, precision: Precision) -> torch.dtype:
+        """Return the type that the matmuls run in on this device, for this value of `--precision`."""
+        if self.is_present or precision != "auto":
+            return choose_dtype(precision, torch.device(self.device_type))
+        return torch.bfloat16 if _GPUS[self.name].has_bfloat16 else torch.float16
+
+    def usable_bytes(self, layout: Layout) -> float:
+        """Return how high one rank's peak memory may be."""
+        if self.is_cpu:
+            return self.memory / ranks_on_this_machine(layout)
+        return _GPU_USABLE_SHARE * (self.memory - _GPU_DRIVER_BYTES)
 
 
-def local_ranks(layout: Layout) -> int:
-    """How many ranks share this machine. Where another launcher does not say, as few as may."""
-    return int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if given_ranks() else layout.size
+def ranks_on_this_machine(layout: Layout) -> int:
+    """Return how many ranks share this machine. If another launcher started them and does not say, assume one."""
+    if given_ranks():
+        return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return layout.size
 
 
-def _host_memory() -> int:
-    """The machine's memory, or a container's limit."""
+def host_memory() -> int:
+    """Return the machine's memory in bytes, or the container's limit if that is lower."""
     total = psutil.virtual_memory().total
-    with suppress(OSError, ValueError):  # there is no such file, or it says "max"
+    try:
         return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return total
+    except (OSError, ValueError):  # there is no such file, or it says "max"
+        return total

@@ -1,43 +1,35 @@
-"""A task's models on the meta device: built by the code that builds the real ones, with shapes and no weights."""
+"""Builds a task's models on the meta device, with shapes and no weights, by the code that builds the real ones."""
 
 from dataclasses import replace
 
 import torch
+from transformers import PreTrainedModel
 
-from treadle.model.backbone import Model
-from treadle.model.loading.prepare import settle
 from treadle.model.loading.source import ModelSource
 from treadle.model.loading.vocabulary import TokenNeeds
-from treadle.run.fast_paths import keep_in_precision
+from treadle.tasks.models import ModelBuilder, ModelRole
 from treadle.tasks.options import LanguageOptions
-from treadle.tasks.task import ModelBuilder, ModelRole, Task
+from treadle.tasks.task import Task
 
 
-def weightless_models(
-    task: Task[LanguageOptions], source: ModelSource, dtype: torch.dtype, *, cuda: bool
-) -> dict[str, ModelRole]:
-    with torch.device("meta"):
-        roles = task.models(_Builder(task, source, dtype))
-    if cuda:
-        bare = {name: role.model for name, role in roles.items()}
-        keep_in_precision(bare, dtype, torch.device("meta"), task.context.mesh.layout.splits)
-    return roles
+def weightless_models(task: Task[LanguageOptions], source: ModelSource, dtype: torch.dtype) -> dict[str, ModelRole]:
+    return task.models(_WeightlessBuilder(task, source, dtype))
 
 
-class _Builder(ModelBuilder):
-    def build(self, source: ModelSource, *, scalar: bool) -> Model:
-        return self._settled(super().build(_weightless(source), scalar=scalar))
+class _WeightlessBuilder(ModelBuilder):
+    """Only the building runs on the meta device, since a task may also check a tiny model that needs real values."""
 
-    def frozen(self, source: ModelSource) -> Model:
-        return self._settled(super().frozen(_weightless(source)))
+    def build(self, source: ModelSource, *, scalar: bool) -> PreTrainedModel:
+        with torch.device("meta"):
+            return super().build(_without_weights(source), scalar=scalar)
 
-    def _settled(self, model: Model) -> Model:
-        settle(model.parameters(), model.storage)
-        return model
+    def frozen(self, source: ModelSource) -> PreTrainedModel:
+        with torch.device("meta"):
+            return super().frozen(_without_weights(source))
 
 
-def _weightless(source: ModelSource) -> ModelSource:
-    def load(dtype: torch.dtype | None) -> Model:
+def _without_weights(source: ModelSource) -> ModelSource:
+    def load(dtype: torch.dtype | None) -> PreTrainedModel:
         return source.skeleton().to(dtype or source.config.dtype or torch.float32)
 
     return replace(source, load=load, deferred=None, tokens=TokenNeeds(source.tokens.vocabulary))
