@@ -1,6 +1,6 @@
 from .commands.export.command import export as export
 from .commands.generate import Generator as Generator
-from .commands.inspection import inspect as inspect
+from .commands.inspection.command import inspect as inspect
 from .commands.plan import plan as plan
 from .commands.report import write_report as write_report
 from .commands.serve import serve as serve

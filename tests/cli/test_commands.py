@@ -137,9 +137,11 @@ def test_each_recipe_runs(recipe):
         if task == "pretrain"
         else "--data.train sums.jsonl --data.valid sums.jsonl --model tiny --batch_size 2"
     )
-    flags += " --rollout.max_new_tokens 3 --data.max_length 400" * (task == "grpo")
-    flags += " --data.max_length 400" * (task == "sft")
-    flags += "".join(f" --parallel.{kind} 1" for kind in ("dp", "replicas", "tp", "cp", "ep")) * (task == "sft")
+    if task == "grpo":
+        flags += " --rollout.max_new_tokens 3 --data.max_length 400"
+    if task == "sft":
+        flags += " --data.max_length 400"
+        flags += "".join(f" --parallel.{kind} 1" for kind in ("dp", "replicas", "tp", "cp", "ep"))
     assert main([task, "--config", str(recipe), "--steps", "1", "--out", "run", "--device", "cpu", *flags.split()]) == 0
     assert runs.column("run", "loss")[0] is not None
 

@@ -7,7 +7,8 @@ import pytest
 
 from treadle.choices import choices_of
 from treadle.cli.main import main
-from treadle.cli.parsing import Parser, parse_options
+from treadle.cli.parsing import Parser
+from treadle.cli.task_options import parse_options
 from treadle.tasks.registry import TASKS
 
 
@@ -24,7 +25,10 @@ def parsed(task, *flags):
 def flag_types(kind, prefix="--"):
     for field in fields(kind):
         name = prefix + field.name
-        yield from flag_types(field.type, f"{name}.") if is_dataclass(field.type) else [(name, field.type)]
+        if is_dataclass(field.type):
+            yield from flag_types(field.type, f"{name}.")
+        else:
+            yield name, field.type
 
 
 @pytest.mark.parametrize("task", TASKS)

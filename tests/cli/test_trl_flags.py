@@ -24,11 +24,19 @@ def test_every_answer_names_flags_that_exist():
     assert {flag for answer in ANSWERS.values() for flag in FLAG.findall(answer)} <= OURS
 
 
-def test_each_setting_on_the_page_gets_the_pages_answer_when_it_is_typed():
+def test_the_pages_tables_are_found():
     assert len(ROWS) > 60
+
+
+@pytest.fixture(scope="module")
+def parser():
     parser = Parser("grpo")
     parser.add_class_arguments(GRPO)
-    for name, flags in ROWS:
-        with pytest.raises(InputError, match=r"from-trl\.md|Did you mean") as refusal:
-            parser.parse_args([f"--{name}", "1"])
-        assert not flags or flags & set(FLAG.findall(str(refusal.value))), name
+    return parser
+
+
+@pytest.mark.parametrize(("name", "flags"), ROWS, ids=[name for name, _ in ROWS])
+def test_each_setting_on_the_page_gets_the_pages_answer_when_it_is_typed(parser, name, flags):
+    with pytest.raises(InputError, match=r"from-trl\.md|Did you mean") as refusal:
+        parser.parse_args([f"--{name}", "1"])
+    assert not flags or flags & set(FLAG.findall(str(refusal.value)))

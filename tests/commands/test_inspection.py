@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rich.console import Console
 
-from treadle.commands.inspection import distinct_prefixes, show
+from treadle.commands.inspection.command import distinct_prefixes, show
 from treadle.data.corpus import open_corpus
 from treadle.data.options import DataOptions
 from treadle.data.sample import Example, Sample

@@ -1,1 +1,1 @@
-"""The commands: argument parsing and exit statuses over the Python API."""
+"""Parses the flags of the `treadle` command, calls the Python API, and turns its errors into exit statuses."""

@@ -1,19 +1,25 @@
-"""The `treadle` command: picks a subcommand, and turns the way it ends into an exit status."""
+"""Runs the `treadle` command: picks a subcommand, and turns the way that it ends into an exit status."""
 
 import difflib
 import signal
 import sys
 from collections.abc import Sequence
 from importlib import metadata
+from typing import NoReturn
 
 from treadle.errors import InputError, TreadleError
 from treadle.report.secrets import redact
 from treadle.tasks.registry import TASKS
 from treadle.terminal import printable
 
+_FAILED = 1
+_INPUT_REFUSED = 2
+_SIGNALLED = 128  # a shell reports an end by a signal as this plus the signal's number
+
+# This has each command's line in `treadle --help`. A task's line is the first of its docstring.
 COMMANDS = {
     **{name: (options.__doc__ or "").splitlines()[0] for name, options in TASKS.items()},
-    "demo": "A short real run that needs no data.",
+    "demo": "Train a small model with GRPO in a short run that needs no data.",
     "verify": "Check exact resume, gradients, the sampler and the export on this machine.",
     "plan": "Say what a run needs, and whether it fits, without loading any weights.",
     "inspect": "Show a task's data as the model will see it.",
@@ -25,42 +31,55 @@ COMMANDS = {
 }
 _HELP = """usage: treadle COMMAND [flags]
 
-Trains language models. The same command with the same --out continues a run exactly.
+treadle trains language models. The same command with the same --out continues a run exactly.
 
-{}
+{commands}
 
 treadle COMMAND --help gives an example, and the flags."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
-    if command in ("-h", "--help"):
-        print(_HELP.format("\n".join(f"  {name:<10}{summary}" for name, summary in COMMANDS.items())))
+    """Run the command with these arguments, or else with those of the process, and return its exit status."""
+    if argv is None:
+        argv = sys.argv[1:]
+    if not argv or argv[0] in ("-h", "--help"):
+        lines = [f"  {name:<10}{summary}" for name, summary in COMMANDS.items()]
+        print(_HELP.format(commands="\n".join(lines)))
         return 0
+    command, *arguments = argv
     if command == "--version":
         print(f"treadle {metadata.version('treadle')}")
         return 0
-    # Before and after the loop, which has handlers of its own, there is nothing to save.
-    handler = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+
+    # The training loop sets a handler of its own. Before and after it there is nothing to save.
+    previous_handler = signal.signal(signal.SIGTERM, _exit_at_once)
     try:
-        if command not in COMMANDS:
-            near = difflib.get_close_matches(command, COMMANDS, 1)
-            raise InputError(
-                f"{command} is not a command. " + (f"Did you mean {near[0]}?" if near else "See treadle --help.")
-            )
-        from treadle.cli import commands
+        _check_command(command)
+        from treadle.cli import commands  # this imports jsonargparse, which the help above does not need
 
         commands.run(command, arguments)
     except TreadleError as error:
         print(f"error: {printable(redact(str(error)))}", file=sys.stderr)
-        return 2 if isinstance(error, InputError) else 1
+        return _INPUT_REFUSED if isinstance(error, InputError) else _FAILED
     except MemoryError:
         print("error: The machine is out of memory. Try --lora.rank 16, or a smaller model.", file=sys.stderr)
-        return 1
+        return _FAILED
     except BrokenPipeError:  # as in `treadle sft --help all | head`
-        return 128 + signal.SIGPIPE
+        return _SIGNALLED + signal.SIGPIPE
     except KeyboardInterrupt:
-        return 128 + signal.SIGINT
+        return _SIGNALLED + signal.SIGINT
     finally:
-        signal.signal(signal.SIGTERM, handler)
+        signal.signal(signal.SIGTERM, previous_handler)
     return 0
+
+
+def _check_command(command: str) -> None:
+    if command in COMMANDS:
+        return
+    similar = difflib.get_close_matches(command, COMMANDS, n=1)
+    advice = f"Did you mean {similar[0]}?" if similar else "See treadle --help."
+    raise InputError(f"{command} is not a command. {advice}")
+
+
+def _exit_at_once(signal_number: int, frame: object) -> NoReturn:
+    sys.exit(_SIGNALLED + signal_number)

@@ -1,0 +1,78 @@
+"""Rewrites jsonargparse's error messages, which speak of Python's types, as one line that says what to type."""
+
+import difflib
+import re
+
+from treadle.cli.trl_flags import ANSWERS
+
+# Each of these matches one of jsonargparse's messages.
+_UNKNOWN_FLAG = re.compile(r"[Uu]nrecognized arguments: (?P<flag>--[\w.-]+)")
+_UNKNOWN_CONFIG_KEY = re.compile(r"(?:Group '(?P<group>\w+)' does not accept o|O)ption '(?P<key>[\w.-]+)'")
+_VALUE_FOR_GROUP = re.compile(r"""(?:Parser key "|--)(?P<group>\w+)"?: Unable to load config""")
+_WRONG_VALUE = re.compile(r'Parser key "(?P<name>[\w.]+)": (?P<complaint>.*?)(?:Given|Got) value: (?P<value>.*)')
+_PARSER_KEY = re.compile(r'Parser key "([\w.]+)":')
+
+# For a pattern of Python's type names, this says what the user must type. The first pattern that matches is used.
+_TYPES_IN_WORDS = {
+    "dict": "a mapping such as {key: value}",
+    "list|tuple": "a list such as [a, b]",
+    "bool": "true or false",
+    "float": "a number",
+    "int": "a whole number",
+    "str": "text",
+}
+
+
+def explain_parse_error(message: str, *, command: str, flags: list[str]) -> str:
+    """Return treadle's wording of an error of jsonargparse. `flags` are all that the command takes."""
+    one_line = " ".join(message.split())
+    return _PARSER_KEY.sub(r"--\1:", _reword(one_line, command, flags))
+
+
+def _reword(message: str, command: str, flags: list[str]) -> str:
+    """Return the message in other words if it is one of those that are known here, and otherwise as it is."""
+    if found := _UNKNOWN_FLAG.search(message):
+        flag = found["flag"]
+        return f"{flag} is not a flag of {command}. {_advice(flag, command, flags)}"
+    if found := _UNKNOWN_CONFIG_KEY.search(message):
+        key = found["key"]
+        if found["group"]:
+            key = f"{found['group']}.{key}"
+        advice = _advice(f"--{key}", command, flags).replace("mean --", "mean ")  # a key in a file has no dashes
+        return f"{key} is not a setting of {command}. {advice}"
+    if found := _VALUE_FOR_GROUP.match(message):
+        flag = f"--{found['group']}"
+        return f"{flag} is a group of flags. {_advice(flag, command, flags)}"
+    if found := _WRONG_VALUE.search(message):
+        _, _, value = found["value"].rpartition("value: ")  # a union's error repeats the value for each member
+        return f"--{found['name']} takes {_expected_value(found['complaint'])}, not {value!r}."
+    return message
+
+
+def _advice(typed: str, command: str, flags: list[str]) -> str:
+    """Return a sentence that points from a flag which does not exist to the one that was probably meant."""
+    name = typed.removeprefix("--")
+    answer_for_trl = ANSWERS.get(name.replace("-", "_"))
+    if answer_for_trl:
+        return f"{answer_for_trl} See docs/from-trl.md."
+    # A flag that was typed without its group, such as --lr, is nearest to the one that ends that way.
+    similar = [flag for flag in flags if flag.endswith(f".{name}")]
+    if not similar:
+        similar = difflib.get_close_matches(typed, flags, n=1)
+    if similar:
+        return f"Did you mean {similar[0]}?"
+    return f"See {command} --help."
+
+
+def _expected_value(complaint: str) -> str:
+    """Return in words what a flag takes, from a complaint of jsonargparse that names Python's types."""
+    for detail in ("Errors:", "Given value type"):  # the types that follow these words are not the expected ones
+        complaint = complaint.partition(detail)[0]
+    literal = re.search(r"Literal\[(.*?)\]", complaint)
+    if literal:
+        choices = literal[1].replace("'", "")
+        return f"one of {choices}"
+    for type_names, words in _TYPES_IN_WORDS.items():
+        if re.search(rf"\b({type_names})\b", complaint, re.IGNORECASE):
+            return words
+    return "another value"

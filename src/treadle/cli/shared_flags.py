@@ -1,0 +1,30 @@
+"""Adds the flags that several subcommands have in common. A task's flags come from its options class instead."""
+
+from typing import get_args
+
+from treadle.cli.parsing import Parser
+from treadle.engine.options import Device, Precision
+
+
+def add_device(parser: Parser) -> None:
+    description = "Run on this device. With auto, that is a GPU if there is one."
+    parser.add_argument("--device", choices=get_args(Device), default="auto", help=description)
+
+
+def add_precision(parser: Parser) -> None:
+    description = "Compute in this precision. With auto, treadle chooses it for the device."
+    parser.add_argument("--precision", choices=get_args(Precision), default="auto", help=description)
+
+
+def add_sampling_model(parser: Parser) -> None:
+    """Add the flags that choose a model to sample from, and its hardware."""
+    parser.add_argument(
+        "--model", required=True, help="Load this hub id, or this folder of a model, adapter, run or checkpoint."
+    )
+    parser.add_argument(
+        "--template_kwargs",
+        type=dict,
+        help="Pass these variables to the chat template, as in {enable_thinking: false}.",
+    )
+    add_device(parser)
+    add_precision(parser)
