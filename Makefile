@@ -90,7 +90,6 @@ bench: .venv/.bench
 	$(BIN)/python benchmarks/token_cache.py
 	$(BIN)/python benchmarks/planning.py
 	$(BIN)/python benchmarks/plan_memory.py --data "$(GSM8K)" --pairs "$(PAIRS)"
-	$(BIN)/python benchmarks/counts.py
 	$(BIN)/python benchmarks/templates.py
 
 $(BIN)/pip:

@@ -27,6 +27,7 @@ from treadle.model.forward.logprob_model import LogProbModel
 from treadle.model.forward.micro_batcher import MicroBatcher, ObjectiveBatch
 from treadle.model.loading.source import find_model
 from treadle.model.objective import TokenBatch
+from treadle.model.paths import ModelPaths
 from treadle.model.probing.probe import capabilities_of
 from treadle.model.probing.tiny_model import VOCABULARY, tiny_model
 from treadle.tasks.sft import CrossEntropy
@@ -52,7 +53,10 @@ def gradient_error(model, capabilities):
     for row in map(torch.from_numpy, rows):
         logits = model(input_ids=row[None], use_cache=False).logits[0, 2:-1]
         (torch.nn.functional.cross_entropy(logits, row[3:], reduction="sum") / batch.token_count).backward()
-    expected, models = gradient(model), {"policy": LogProbModel(model, capabilities, dropout=False)}
+    expected, models = (
+        gradient(model),
+        {"policy": LogProbModel(model, ModelPaths(capabilities=capabilities), dropout=False)},
+    )
     batcher = MicroBatcher(models, 31 if capabilities.chunks else 1000)
     engine = Engine(models, batcher.forward, split=batcher.split, device="cpu", precision="float32")
     engine.run(ObjectiveBatch(batch, {"policy": CrossEntropy()}))

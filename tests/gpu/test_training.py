@@ -17,9 +17,9 @@ from treadle.commands.verify.shorten import shortened
 from treadle.commands.verify.trial import Trial
 from treadle.errors import TreadleError
 from treadle.model.attention.flex import PATH as FLEX
+from treadle.model.forward.chunk_pass import PACKING
 from treadle.model.forward.compiled import PATH as LAYERS
 from treadle.model.forward.half import EXPERTS
-from treadle.model.forward.logprob_model import PACKING
 from treadle.model.forward.softmax import PATH as SOFTMAX
 from treadle.model.recurrent.fla import PATH as FLA
 

@@ -106,11 +106,6 @@ def test_operations_on_lists_of_tensors():
     assert of_torch.norms_of(tensors).tolist() == [10, 2]
 
 
-def test_an_operation_in_place_is_told_from_one_that_makes_a_tensor():
-    assert of_torch.changes_its_arguments(torch.ops.aten.add_.Tensor)
-    assert not of_torch.changes_its_arguments(torch.ops.aten.add.Tensor)
-
-
 def test_an_assertion_on_the_device_fails_with_its_message():
     of_torch.assert_on_device(torch.tensor(True), "It holds.")
     with pytest.raises(RuntimeError, match="It does not hold"):
@@ -129,13 +124,6 @@ def test_the_cpus_flash_attention_gives_the_public_functions_results_and_the_log
         )
     torch.testing.assert_close((output, total), (expected, (0.3 * query @ key.mT).logsumexp(-1)))
     torch.testing.assert_close(found, torch.autograd.grad(expected, (query, key, value), upstream))
-
-
-def test_the_backward_pass_is_told_from_the_forward_pass():
-    x, seen = torch.ones((), requires_grad=True), [of_torch.is_in_backward_pass()]
-    x.register_hook(lambda _: seen.append(of_torch.is_in_backward_pass()))
-    (2 * x).backward()
-    assert seen == [False, True]
 
 
 def test_amx_is_found_only_where_the_cpu_lists_it():

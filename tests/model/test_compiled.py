@@ -17,14 +17,14 @@ from treadle.model.attention.forest import ForestAttention
 from treadle.model.capabilities import NONE
 from treadle.model.forward import compiled, softmax
 from treadle.model.forward.compiled_check import check_module
-from treadle.model.forward.logprob_model import LogProbModel
 from treadle.model.forward.micro_batcher import MicroBatcher, ObjectiveBatch
-from treadle.model.loading.prepare import checkpoint_activations
 from treadle.model.objective import TokenBatch
+from treadle.model.preparing.checkpointing import checkpoint_activations
 from treadle.tasks.sft import CrossEntropy
 
 import reference
 import tiny
+from prepared import logprob_model
 
 
 @pytest.fixture
@@ -53,8 +53,8 @@ def gradient(module, batch, budget=1000):
 
 
 def test_one_graph_serves_every_layer_and_forest(graphs):
-    plain = LogProbModel(tiny.model(num_hidden_layers=3), capabilities=NONE)
-    ours = LogProbModel(tiny.model(num_hidden_layers=3), flex=True, compiled=True)
+    plain = logprob_model(tiny.model(num_hidden_layers=3), capabilities=NONE)
+    ours = logprob_model(tiny.model(num_hidden_layers=3), flex=True, compiled=True)
     checkpoint_activations(ours.model)
     counts = []
     with fallbacks.afresh() as paths:
@@ -71,9 +71,9 @@ def test_a_compiled_layer_that_differs_from_the_stock_one_is_given_up_aloud(monk
         return lambda layer, hidden, *args, **kwargs: hidden * 1.5
 
     monkeypatch.setattr(compiler, "_compile", wrong)
-    plain, ours = LogProbModel(tiny.model(), capabilities=NONE), LogProbModel(tiny.model(), flex=True)
+    plain, ours = logprob_model(tiny.model(), capabilities=NONE), logprob_model(tiny.model(), flex=True)
     compiled.compile_layers(ours.model)
-    ours.flex.kernel.failure, batch = "it has no part in this", examples(90, 70)
+    ours.paths.flex.kernel.failure, batch = "it has no part in this", examples(90, 70)
     with notices.scope(), fallbacks.afresh() as paths:
         assert reference.relative_error(gradient(ours, batch), gradient(plain, batch)) < 1e-5
         [notice] = notices.given()
@@ -89,14 +89,15 @@ def test_both_forms_of_the_softmax_give_autograds_results(no_kernels, cap, tempe
     distribution = torch.distributions.Categorical(logits=capped / temperature)
     chosen = distribution.log_prob(targets[:, 0])
     expected = (chosen, distribution.entropy(), -temperature * torch.autograd.grad(chosen.sum(), leaf)[0])
-    for form in (softmax.fusible_softmax, softmax.softmax_in_place):
-        torch.testing.assert_close(form(logits.clone(), bias, targets, cap, temperature, True, True), expected)
+    settings = softmax.SoftmaxSettings(cap, temperature, wants_entropy=True, wants_error=True)
+    torch.testing.assert_close(softmax.fusible_softmax(logits.clone(), bias, targets, *settings), expected)
+    torch.testing.assert_close(softmax.softmax_in_place(logits.clone(), bias, targets, settings), expected)
 
 
 def test_a_confident_softmax_over_a_large_vocabulary_loses_no_small_terms(no_kernels):
     logits = torch.randn(2, 150_000, generator=torch.Generator().manual_seed(0)).index_fill(1, torch.tensor(0), 19.0)
     targets, exact = torch.zeros(2, 1, dtype=torch.long), logits.double().log_softmax(-1)[:, 0]
-    chosen, _, _ = softmax.softmax_in_place(logits, None, targets, None, 1.0, False, True)
+    chosen, _, _ = softmax.softmax_in_place(logits, None, targets, softmax.SoftmaxSettings(None, 1.0, False, True))
     assert (chosen - exact).abs().max() < 2e-6
 
 
@@ -125,7 +126,7 @@ def one_gradient_wrong(module, run):
 
 
 def assert_given_up_with_the_right_gradient(ours, reason):
-    plain, batch = LogProbModel(tiny.model(), capabilities=NONE), examples(90, 70)
+    plain, batch = logprob_model(tiny.model(), capabilities=NONE), examples(90, 70)
     with notices.scope():
         assert reference.relative_error(gradient(ours, batch), gradient(plain, batch)) < 1e-5
         assert [reason in notice.message for notice in notices.given() if notice.name == compiled.PATH] == [True]
@@ -134,7 +135,7 @@ def assert_given_up_with_the_right_gradient(ours, reason):
 @pytest.mark.parametrize("fault", [one_token_wrong, one_gradient_wrong])
 def test_the_check_finds_one_wrong_token_or_one_wrong_weight_gradient(monkeypatch, fault):
     with_fault(monkeypatch, fault)
-    ours = LogProbModel(tiny.model(), flex=True)
+    ours = logprob_model(tiny.model(), flex=True)
     compiled.compile_layers(ours.model)
     assert_given_up_with_the_right_gradient(ours, "other results")
 
@@ -146,7 +147,7 @@ def test_giving_up_at_a_later_layer_does_not_break_activation_checkpointing(monk
         return run().sinh().asinh()  # the same values, with other tensors saved for the backward pass
 
     with_fault(monkeypatch, fail_in_the_second_layer)
-    ours = LogProbModel(tiny.model(), flex=True)
+    ours = logprob_model(tiny.model(), flex=True)
     compiled.compile_layers(ours.model)
     checkpoint_activations(ours.model)
     assert_given_up_with_the_right_gradient(ours, "no such kernel")
@@ -168,7 +169,7 @@ def test_the_check_allows_for_a_layer_that_magnifies_rounding():
 def test_the_micro_batch_is_sized_again_once_compiling_has_been_given_up(monkeypatch):
     with_fault(monkeypatch, one_token_wrong)
     monkeypatch.setattr(softmax.CompiledSoftmax, "__call__", lambda *args: None)
-    models = {"policy": LogProbModel(tiny.model(), flex=True, compiled=True)}
+    models = {"policy": logprob_model(tiny.model(), flex=True, compiled=True)}
     batcher = MicroBatcher(models, 1000, uncompiled_budget=lambda: 150)
     engine = Engine(models, batcher.forward, split=batcher.split, device="cpu", precision="float32")
     budgets = []

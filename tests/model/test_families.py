@@ -17,12 +17,11 @@ from treadle.inference.native.sampler import NativeSampler
 from treadle.inference.sampler import Sampling
 from treadle.model.attention import interface
 from treadle.model.backbone import tower_weights
-from treadle.model.forward.logprob_model import LogProbModel
 from treadle.model.forward.micro_batcher import MicroBatcher, ObjectiveBatch
-from treadle.model.forward.speed import fuse_layers
-from treadle.model.loading.prepare import checkpoint_activations
+from treadle.model.fusing import fuse_layers
 from treadle.model.loading.source import find_model
 from treadle.model.objective import TokenBatch
+from treadle.model.preparing.checkpointing import checkpoint_activations
 from treadle.model.probing import tiny_model
 from treadle.model.probing.probe import capabilities_of
 from treadle.model.recurrent.forest import ForestScan
@@ -33,6 +32,7 @@ import ranks
 import reference
 import runs
 import tiny
+from prepared import logprob_model
 
 CPU = torch.device("cpu")
 HYBRIDS = ["qwen3_5_text", "qwen3_next", "lfm2", "granitemoehybrid", "nemotron_h", "falcon_h1"]
@@ -56,7 +56,7 @@ def assert_plain_loops_gradient(model, budgets):
     for budget in budgets:
         if budget == 30:
             checkpoint_activations(ours)
-        run_batch(LogProbModel(ours, capabilities_of(ours, CPU), dropout=False), batch, budget)
+        run_batch(logprob_model(ours, capabilities_of(ours, CPU), dropout=False), batch, budget)
         assert reference.relative_error(reference.gradient(ours), expected) < 1e-4, budget
 
 
@@ -99,7 +99,7 @@ def test_a_model_whose_attention_is_its_own_shares_prefixes_through_its_cache(ki
     loss = -sum(reference.logprobs(model, each).sum() for each in samples) / batch.token_count
     expected, embedded = reference.gradient(model, loss), []
     model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: embedded.append(inputs[0].numel()))
-    run_batch(LogProbModel(model, can), batch, 1000)
+    run_batch(logprob_model(model, can), batch, 1000)
     assert reference.relative_error(reference.gradient(model), expected) < 1e-4
     assert can.names == ["sharing"]
     assert sum(embedded) == sum(len(each.tokens) - 1 for each in samples) - (64 + 32 + 32)

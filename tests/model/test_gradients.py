@@ -9,18 +9,18 @@ from treadle.data.sample import Example
 from treadle.engine.engine import Engine
 from treadle.model.attention import reference as plain_attention
 from treadle.model.forward import head
-from treadle.model.forward.logprob_model import LogProbModel
 from treadle.model.forward.micro_batcher import MicroBatcher, ObjectiveBatch, read_scores
-from treadle.model.forward.speed import fuse_layers
+from treadle.model.fusing import fuse_layers
 from treadle.model.loading.lora import add_lora
-from treadle.model.loading.prepare import checkpoint_activations
 from treadle.model.objective import TokenBatch
 from treadle.model.options import LoraOptions
+from treadle.model.preparing.checkpointing import checkpoint_activations
 from treadle.model.probing.probe import capabilities_of
 from treadle.tasks.sft import CrossEntropy
 
 import reference
 import tiny
+from prepared import logprob_model
 
 CPU = torch.device("cpu")
 
@@ -41,7 +41,7 @@ def small_tiles(monkeypatch):
 
 
 def engine_for(model, budget, **settings):
-    models = {"policy": LogProbModel(model, capabilities_of(model, CPU))}
+    models = {"policy": logprob_model(model, capabilities_of(model, CPU))}
     scoring = MicroBatcher(models, budget)
     return Engine(models, scoring.forward, split=scoring.split, device="cpu", **{"precision": "float32", **settings})
 
@@ -197,12 +197,12 @@ def test_only_norms_and_blocks_that_compute_the_same_are_fused(no_kernels):
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])
 @pytest.mark.parametrize("objective", [CrossEntropy(), Coupled()], ids=["token", "sample"])
-def test_short_samples_in_a_long_ones_chunk_leave_the_gradient_as_it_is(kind, objective):
+def test_short_samples_beside_a_long_one_that_is_cut_leave_the_gradient_as_it_is(kind, objective):
     samples = [reference.sample([9], list(range(100, 169))), *(reference.sample([n], [n + 1] * 9) for n in range(3))]
     examples = [Example(number, (one,)) for number, one in enumerate(samples)]
     model, job = tiny.model(kind), ObjectiveBatch(TokenBatch.of(examples), {"policy": objective})
     expected = engine_for(model, 1000).run(job).loss, reference.gradient(model)
     engine = engine_for(model, 30)
-    assert max(each.inputs.chunk.guests for each in engine._split(job)) == 18
+    assert any(micro.inputs.chunk.prefill for micro in engine._split(job))
     assert engine.run(job).loss == pytest.approx(expected[0], rel=1e-5)
     assert reference.relative_error(reference.gradient(model), expected[1]) < 1e-4

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map as tree_map
 from torch.utils._pytree import tree_map_only as tree_map_only
@@ -59,11 +58,6 @@ def has_forward_hooks(module: nn.Module) -> bool:
 # Operations
 
 
-def changes_its_arguments(operation: Any) -> bool:
-    """Return whether an overload of torch.ops.aten writes into one of its arguments."""
-    return operation._schema.is_mutable
-
-
 def norms_of(tensors: Sequence[Tensor]) -> Tensor:
     """Return the Euclidean norm of each tensor, in a few launches for all of them."""
     return torch.stack(torch._foreach_norm(list(tensors)))
@@ -105,10 +99,6 @@ def cpu_flash_attention_backward(
     """Return the gradients of the query, the key and the value."""
     backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
     return backward(upstream, query, key, value, output, log_sum_exp, 0.0, causal, scale=scale)
-
-
-def is_in_backward_pass() -> bool:
-    return torch._C._current_graph_task_id() >= 0
 
 
 # Devices

@@ -1,30 +1,40 @@
-"""Which of treadle's fast paths give a model's own results. `probing/probe.py` finds out, for each on its own."""
+"""Says which of treadle's fast paths give a model's own results. A probe at start-up tries each on its own.
+
+A model that cannot be packed takes the *stock path*: its own forward pass runs on one sample at a time.
+"""
 
 from dataclasses import dataclass, replace
 
-CACHE_GRAIN = 32  # tokens. Without packing, a shared prefix takes a pass of its own, which fewer would not pay for
+# On the stock path a shared prefix takes a forward pass of its own, which fewer tokens than this would not pay for.
+STOCK_PREFIX_BLOCK = 32
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Capabilities:
-    packing: bool = True  # several samples in one row; without it, each has a stock forward pass of its own
-    sharing: bool = True  # a common prefix is computed once; without packing, by way of the model's own cache
-    chunks: bool = True  # a long sample is cut over several micro-batches
-    head: bool = True  # the logits exist only a few rows at a time
-    compiles: bool = True  # each layer has one attention and no recurrence, so it can be compiled whole
-    why_not: str = ""  # of the first of packing, sharing and chunks that it lacks
+    packing: bool = True  # Several samples can share one row.
+    sharing: bool = True  # A common prefix is computed once. On the stock path, the model's own cache holds it.
+    chunks: bool = True  # A long sample can be cut over several micro-batches.
+    head: bool = True  # The logits need to exist for only a few rows at a time.
+    compiles: bool = True  # Each layer has one attention and no recurrence, so it can be compiled whole.
+    why_not: str = ""  # why the model lacks packing, sharing or chunks, whichever is the first that it lacks
 
     @property
     def grain(self) -> int:
-        """Prefixes are shared this many tokens at a time, or with 0, not at all."""
-        return self.sharing * (1 if self.packing else CACHE_GRAIN)
+        """A shared prefix is a multiple of this many tokens. With 0, no prefix is shared."""
+        if not self.sharing:
+            return 0
+        return 1 if self.packing else STOCK_PREFIX_BLOCK
 
     def checkpointed(self) -> "Capabilities":
-        """With activation checkpointing. A layer that ran again would write to the model's own cache again."""
+        """Return what is left under activation checkpointing.
+
+        The stock path loses sharing, since a layer that runs a second time would write to the model's cache again.
+        """
         return replace(self, sharing=self.sharing and self.packing)
 
     @property
     def names(self) -> list[str]:
+        """The names of the capabilities that users are told of."""
         return [name for name in ("packing", "sharing", "chunks") if getattr(self, name)]
 
 

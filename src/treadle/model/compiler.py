@@ -1,4 +1,4 @@
-"""torch.compile as treadle uses it: one graph for every length, checked before use, with an announced fall-back."""
+"""Wraps torch.compile so that one graph serves every length, is checked before use, and is given up if it fails."""
 
 import logging
 from collections.abc import Callable, Hashable, Sequence
@@ -21,11 +21,11 @@ T = TypeVar("T")
 Form = TypeVar("Form")
 
 DOES_NOT_COMPILE = "it does not compile here"
-EXAMPLE_TOKENS = 1103  # in the example on which a layer is compiled; no block size divides it
+EXAMPLE_TOKENS = 1103  # A layer is compiled on an example of this length, which no block size divides.
 OPTIONS: dict[str, Any] = {
-    "fallback_random": True,  # dropout draws what it would uncompiled, so a chunk's second run repeats its first
-    "emulate_precision_casts": True,  # it rounds alike with gradients and without, however it is fused
-    "triton.mix_order_reduction": False,  # it holds only from 4,096 tokens on, so a shorter row would compile again
+    "fallback_random": True,  # Dropout draws what it would uncompiled, so a chunk's second run repeats its first.
+    "emulate_precision_casts": True,  # The code rounds alike with gradients and without, however it is fused.
+    "triton.mix_order_reduction": False,  # That kernel needs 4,096 tokens, so a shorter row would compile again.
 }
 
 
@@ -43,7 +43,7 @@ class Compiled:
         self._checked: set[Hashable] = set()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """Call the compiled function with no check and no fall-back."""
+        """Call the compiled function, with no check and no handling of errors."""
         with compiling_for_every_length():
             return _compile(self._function)(*args, **kwargs)
 
@@ -54,8 +54,8 @@ class Compiled:
         object on an example of a fixed size, and may raise `WrongResult`. Inductor shapes its sums by the sizes that it
         first sees, so a graph that was compiled for whichever batch came first would round differently after a resume.
         """
-        forward = current_pass()
-        ran_compiled = forward.ran_compiled if forward else set()
+        forward_pass = current_pass()
+        ran_compiled = forward_pass.ran_compiled if forward_pass else set()
         # Activation checkpointing must repeat a layer's first run, even if a later layer has since given compiling up.
         if self.failure and (self, kind) not in ran_compiled:
             return None
@@ -64,7 +64,7 @@ class Compiled:
         except WrongResult as error:
             self.give_up(str(error))
             return None
-        except Exception as error:  # the compiler's errors have no common class
+        except Exception as error:  # The compiler's errors have no common class.
             # Activation checkpointing ends its second run early with an exception of its own.
             if out_of_memory(error) or type(error).__module__ == "torch.utils.checkpoint":
                 raise
@@ -79,7 +79,7 @@ class Compiled:
         if kind not in self._checked:
             check()
             self._checked.add(kind)
-        for _ in range(2):  # twice, since a library may set itself up inside a new graph, which voids that graph
+        for _ in range(2):  # A library may set itself up inside a new graph, which voids that graph.
             try:
                 with refusing_to_recompile():
                     return call()
@@ -91,6 +91,7 @@ class Compiled:
         return call()
 
     def give_up(self, reason: str) -> None:
+        """Stop using the compiled function, and tell the run why."""
         self.failure = reason
         fallbacks.fell_back(self.path, reason)
 
@@ -121,9 +122,12 @@ def resized(tensor: Tensor, axis: int, length: int) -> Tensor:
     return copy.requires_grad_(tensor.requires_grad)
 
 
-def aside() -> AbstractContextManager[Any]:
-    """For a check in the middle of a pass: activation checkpointing does not see what is saved inside the block."""
+def outside_checkpointing() -> AbstractContextManager[Any]:
+    """Return a context whose saved tensors activation checkpointing does not see, for a check in mid-pass."""
     return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
+
+
+aside = outside_checkpointing  # TEMPORARY
 
 
 @cache

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Literal, Protocol
 
 import numpy as np
@@ -25,17 +26,21 @@ class TokenBatch:
 
     @property
     def samples(self) -> list[Sample]:
-        return [sample for example in self.examples for sample in example.samples]
+        """The samples of all examples, in order."""
+        return list(chain.from_iterable(example.samples for example in self.examples))
 
     @classmethod
     def of(cls, examples: Sequence[Example]) -> "TokenBatch":
-        scored = sum(int(sample.scored.sum()) for example in examples for sample in example.samples)
-        return cls(examples, scored, len(examples))
+        """Return the batch of these examples, with its counts."""
+        token_count = 0
+        for example in examples:
+            token_count += sum(int(sample.scored.sum()) for sample in example.samples)
+        return cls(examples, token_count, example_count=len(examples))
 
 
 @dataclass(frozen=True)
 class Scores:
-    """The model's output at some of a batch's scored tokens: always whole units, in no particular order."""
+    """The model's outputs at some of a batch's scored tokens. They are whole units, in no particular order."""
 
     values: Tensor  # [tokens]; float32 log-probs of the targets, or what a scalar head gives
     targets: Tensor  # [tokens]; the scored token ids
@@ -43,13 +48,16 @@ class Scores:
     sample: Tensor  # [tokens]; each one's sample in the batch
     entropy: Tensor | None = None  # [tokens]; in RL only, and without a gradient
     from_logits: Tensor | None = None  # [tokens]; what the objective's `from_logits` gave, with its gradient
-    _host_sample: np.ndarray | None = field(default=None, repr=False)  # so that nothing waits for the device
+    _host_sample: np.ndarray | None = field(default=None, repr=False)  # `sample` on the CPU, to spare a wait
 
     def by_sample(self, values: Tensor) -> tuple[Tensor, Tensor]:
-        """The samples present, in the batch's order, and the sum of per-token `values` over each."""
-        known = self.sample.cpu().numpy() if self._host_sample is None else self._host_sample
-        samples, slots = (upload(each, values.device) for each in np.unique(known, return_inverse=True))
-        return samples, values.new_zeros(len(samples)).index_add(0, slots, values)
+        """Return the samples that are present, in the batch's order, and the sum of per-token `values` over each."""
+        host_sample = self._host_sample
+        if host_sample is None:
+            host_sample = self.sample.cpu().numpy()
+        samples, slots = np.unique(host_sample, return_inverse=True)
+        sums = values.new_zeros(len(samples)).index_add(0, upload(slots, values.device), values)
+        return upload(samples, values.device), sums
 
 
 class Objective(Protocol):
@@ -67,4 +75,4 @@ class Objective(Protocol):
         """What the loss must see at once. A part never holds less than a whole token, sample or example (a pair)."""
 
     def loss(self, scores: Scores, batch: TokenBatch) -> tuple[Tensor, dict[str, Tensor]]:
-        """This part's share of the loss and of each metric: sums, divided by a count from `batch`."""
+        """Return this part's share of the loss and of each metric. Each is a sum, divided by a count from `batch`."""

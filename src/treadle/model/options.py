@@ -30,10 +30,8 @@ class LoraOptions:
         require(self.alpha is None or self.alpha > 0, "--lora.alpha must be positive.")
         require(0 <= self.dropout < 1, "--lora.dropout must be at least 0 and below 1.")
         require(self.targets, "--lora.targets is empty. Name some layers, or leave it out.")
-        require(
-            self.rank or (self.alpha, self.targets, self.dropout) == (None, "all-linear", 0),
-            "LoRA is off, so the whole model would train. Set --lora.rank too.",
-        )
+        has_settings = self.alpha is not None or self.targets != "all-linear" or self.dropout > 0
+        require(self.rank or not has_settings, "LoRA is off, so the whole model would train. Set --lora.rank too.")
 
 
 @dataclass

@@ -1,14 +1,17 @@
-"""A model's sizes, read from its config. Families name and omit these fields differently, so only this reads them."""
+"""Reads a model's sizes from its config. Families name and omit these fields differently, so only this reads them."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-_RECURRENT = ("linear_attention", "mamba", "conv")
+from transformers import PreTrainedConfig
+
+_RECURRENT_LAYER_TYPES = ("linear_attention", "mamba", "conv")
 
 
 @dataclass(frozen=True)
 class ModelShape:
-    """The text model's sizes. A count that the family lacks, such as a recurrent model's heads, is 0."""
+    """The sizes of a language model. A count that its family lacks, such as a recurrent model's heads, is 0."""
 
     layers: int
     attention_layers: int  # those that keep keys and values
@@ -21,39 +24,51 @@ class ModelShape:
     context: int | None  # the most tokens in a sequence
     window: int | None  # of the layers that have sliding-window attention
     vocabulary: int
-    attention_cap: float | None  # soft caps: x becomes cap * tanh(x / cap)
+    # With a soft cap, a score x becomes cap * tanh(x / cap).
+    attention_cap: float | None
     logit_cap: float | None
     logit_scale: float  # a factor on the logits, before their cap
     longrope: bool  # whether the rotary embedding changes with the longest sequence of a batch
 
 
-def shape_of(config: Any) -> ModelShape:
+def shape_of(config: PreTrainedConfig) -> ModelShape:
+    """Return the sizes of the config's language model. Where its layers differ, each size is the largest."""
     text = config.get_text_config()
-    varying = getattr(text, "per_layer_attributes", None) or ()
-
-    def size(name: str) -> Any:
-        """Where layers differ, the largest."""
-        if name in varying:
-            return max(getattr(layer, name, None) or 0 for layer in text.per_layer_config)
-        value = getattr(text, name, None) or 0
-        return max(each or 0 for each in value) if isinstance(value, list) else value
-
-    width, heads = size("hidden_size"), size("num_attention_heads")
+    setting = partial(_largest, text)
+    layers = setting("num_hidden_layers")
+    width = setting("hidden_size")
+    heads = setting("num_attention_heads")
+    head_size = setting("head_dim")
+    if heads and not head_size:
+        head_size = width // heads
+    layer_types = getattr(text, "layer_types", None) or ()
+    recurrent_layers = [kind for kind in layer_types if kind in _RECURRENT_LAYER_TYPES]
+    context = setting("max_position_embeddings")
+    logit_divisor = setting("logits_scaling") or 1
     return ModelShape(
-        layers=size("num_hidden_layers"),
-        attention_layers=size("num_hidden_layers")
-        - sum(kind in _RECURRENT for kind in getattr(text, "layer_types", None) or ()),
+        layers=layers,
+        attention_layers=layers - len(recurrent_layers),
         width=width,
         heads=heads,
-        kv_heads=size("num_key_value_heads") or heads,
-        head_size=size("head_dim") or (heads and width // heads),
-        mlp_width=size("intermediate_size") or 4 * width,
-        experts_per_token=size("num_experts_per_tok") or size("top_k_experts"),
-        context=max(size("max_position_embeddings"), 0) or None,
-        window=size("sliding_window") or None,
-        vocabulary=size("vocab_size"),
-        attention_cap=size("attn_logit_softcapping") or None,
-        logit_cap=size("final_logit_softcapping") or None,
-        logit_scale=size("logit_scale") or size("lm_head_multiplier") or 1 / (size("logits_scaling") or 1),
-        longrope="longrope" in str(size("rope_parameters")),
+        kv_heads=setting("num_key_value_heads") or heads,
+        head_size=head_size,
+        mlp_width=setting("intermediate_size") or 4 * width,
+        experts_per_token=setting("num_experts_per_tok") or setting("top_k_experts"),
+        context=context if context > 0 else None,
+        window=setting("sliding_window") or None,
+        vocabulary=setting("vocab_size"),
+        attention_cap=setting("attn_logit_softcapping") or None,
+        logit_cap=setting("final_logit_softcapping") or None,
+        logit_scale=setting("logit_scale") or setting("lm_head_multiplier") or 1 / logit_divisor,
+        longrope="longrope" in str(setting("rope_parameters")),
     )
+
+
+def _largest(text: PreTrainedConfig, name: str) -> Any:
+    """Return a setting of a text config, or the largest where its layers differ, or 0 where it has none."""
+    if name in (getattr(text, "per_layer_attributes", None) or ()):
+        return max(getattr(layer, name, None) or 0 for layer in text.per_layer_config)
+    value = getattr(text, name, None) or 0
+    if isinstance(value, list):
+        return max(entry or 0 for entry in value)
+    return value

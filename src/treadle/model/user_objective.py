@@ -1,6 +1,5 @@
-"""A user's own loss, with checks for the mistakes that would otherwise train wrongly in silence."""
+"""Wraps a user's own loss in checks for the mistakes that would otherwise train wrongly in silence."""
 
-from dataclasses import replace
 from typing import get_args
 
 import numpy as np
@@ -11,12 +10,15 @@ from treadle import notices
 from treadle.errors import require
 from treadle.model.objective import Objective, Scores, TokenBatch, Unit
 
+_SPLIT_TOLERANCE = 1e-3
+
 
 class UserObjective:
-    """Calls `given`. The first part of a batch that can be split is also tried in two halves."""
+    """Calls the user's objective. On the first micro-batch that can be split, it also tries the loss on two halves."""
 
     def __init__(self, given: Objective) -> None:
-        self.given, self.name, self._tried = given, type(given).__name__, False
+        self.given = given
+        self.name = type(given).__name__
         require(not isinstance(given, type), "Pass an instance of the objective, and not its class.")
         require(callable(getattr(given, "loss", None)), f"The objective {self.name} has no method loss(scores, batch).")
         unit = getattr(given, "unit", None)
@@ -24,8 +26,10 @@ class UserObjective:
             unit in get_args(Unit),
             f"The unit of the objective {self.name} is {unit!r}. It must be one of {', '.join(get_args(Unit))}.",
         )
-        self.unit, self.reference = given.unit, getattr(given, "reference", False)
+        self.unit = given.unit
+        self.reference = getattr(given, "reference", False)
         self.from_logits = getattr(given, "from_logits", None)
+        self._has_tried_split = False
 
     def loss(self, scores: Scores, batch: TokenBatch) -> tuple[Tensor, dict[str, Tensor]]:
         result = self.given.loss(scores, batch)
@@ -34,20 +38,21 @@ class UserObjective:
             f"{self.name}.loss returned a {type(result).__name__}. It must return the loss and a dict of metrics, as "
             "in `return loss, {}`.",
         )
-        if not self._tried and scores.values.requires_grad:
+        if not self._has_tried_split and scores.values.requires_grad:
             self._try_split(scores, batch)
         return result
 
     def _try_split(self, scores: Scores, batch: TokenBatch) -> None:
+        """Warn if the gradients of two halves of these scores do not add up to the gradient of the whole."""
         units = self._unit_of_each_token(scores, batch)
         distinct = units.unique()
         if len(distinct) < 2:
             return
-        first = units < distinct[len(distinct) // 2]
-        whole = self._gradient(scores, batch, torch.ones_like(first))
-        halves = self._gradient(scores, batch, first) + self._gradient(scores, batch, ~first)
-        self._tried = bool(whole.any() or halves.any())
-        if (halves - whole).norm() > 1e-3 * whole.norm():
+        first_half = units < distinct[len(distinct) // 2]
+        whole = self._gradient(scores, batch, torch.ones_like(first_half))
+        halves = self._gradient(scores, batch, first_half) + self._gradient(scores, batch, ~first_half)
+        self._has_tried_split = bool(whole.any() or halves.any())  # Gradients of zero prove nothing.
+        if (halves - whole).norm() > _SPLIT_TOLERANCE * whole.norm():
             notices.warn(
                 "split_loss",
                 f"{self.name}.loss has another gradient on a batch in two parts ({halves.norm():.3g}) than on the "
@@ -57,19 +62,31 @@ class UserObjective:
             )
 
     def _unit_of_each_token(self, scores: Scores, batch: TokenBatch) -> Tensor:
-        if self.unit != "example":
-            return scores.index if self.unit == "token" else scores.sample
+        if self.unit == "token":
+            return scores.index
+        if self.unit == "sample":
+            return scores.sample
         sizes = [len(example.samples) for example in batch.examples]
-        return scores.sample.new_tensor(np.repeat(np.arange(len(sizes)), sizes))[scores.sample]
+        example_of_sample = np.repeat(np.arange(len(sizes)), sizes)
+        return scores.sample.new_tensor(example_of_sample)[scores.sample]
 
     def _gradient(self, scores: Scores, batch: TokenBatch, part: Tensor) -> Tensor:
-        """Of the loss on the tokens in `part`, with respect to the model's outputs at all the tokens."""
-        outputs = {name: each for name in ("values", "from_logits") if (each := getattr(scores, name)) is not None}
-        values = torch.stack(list(outputs.values())).detach().requires_grad_()
-        tensors = {name: each[part] for name, each in vars(scores).items() if isinstance(each, Tensor)}
-        with torch.enable_grad(), torch.random.fork_rng([values.device] if values.is_cuda else []):
-            tensors |= dict(zip(outputs, values[:, part], strict=True))
-            loss, _ = self.given.loss(replace(scores, **tensors, _host_sample=None), batch)
+        """Return the gradient of the loss on the tokens in the mask `part`, for the model's outputs at all tokens."""
+        outputs = [scores.values]
+        if scores.from_logits is not None:
+            outputs.append(scores.from_logits)
+        leaf = torch.stack(outputs).detach().requires_grad_()
+        with torch.enable_grad(), torch.random.fork_rng([leaf.device] if leaf.is_cuda else []):
+            part_scores = Scores(
+                values=leaf[0, part],
+                targets=scores.targets[part],
+                index=scores.index[part],
+                sample=scores.sample[part],
+                entropy=None if scores.entropy is None else scores.entropy[part],
+                from_logits=None if scores.from_logits is None else leaf[1, part],
+            )
+            loss, _ = self.given.loss(part_scores, batch)
             if not loss.requires_grad:
-                return torch.zeros_like(values)
-            return torch.autograd.grad(loss, values, allow_unused=True, materialize_grads=True)[0]
+                return torch.zeros_like(leaf)
+            (gradient,) = torch.autograd.grad(loss, leaf, allow_unused=True, materialize_grads=True)
+        return gradient

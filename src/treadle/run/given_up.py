@@ -10,9 +10,9 @@ _KEY = "given_up"  # in a checkpoint's pinned values
 
 
 class GivenUpCode(Callback):
-    """Settles after each step which compiled code the run has given up, so that a checkpoint can pin that.
+    """After each step, makes the ranks agree on the compiled code that is given up, so that a checkpoint can store it.
 
-    It is tried again if the run is resumed on other hardware, or with another value of `--compile`.
+    That code is tried again if the run is resumed on other hardware, or with another value of `--compile`.
     """
 
     def __init__(self, batcher: MicroBatcher, pinned: dict[str, Any], hardware: str, compile: bool | None) -> None:
@@ -26,4 +26,5 @@ class GivenUpCode(Callback):
         self._batcher.share_fallbacks()
 
     def pin(self) -> dict[str, Any]:
+        """Return the entry that a checkpoint stores among its pinned values."""
         return {_KEY: [self._conditions, self._batcher.given_up]}

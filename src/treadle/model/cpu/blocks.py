@@ -1,4 +1,4 @@
-"""RMSNorm and SwiGLU with backward passes of their own, which keep less and go over memory fewer times."""
+"""RMSNorm and SwiGLU with backward passes of their own, which keep fewer tensors and go over memory fewer times."""
 
 from typing import Any
 
@@ -10,110 +10,144 @@ from treadle.internals.torch import has_forward_hooks
 from treadle.model.cpu import lora
 from treadle.model.cpu.kernels import ops
 from treadle.model.cpu.kernels.probe import kernels_accept
-from treadle.model.cpu.matmul import add_matmul, has_own_forward, linear, matmul
+from treadle.model.cpu.matmul import add_matmul, linear, matmul
+from treadle.model.replacing import computes_as_its_class, stock_forward
 
 
-def rms_norm(module: Any, x: Tensor) -> Tensor:
-    weight = module.weight
+def rms_norm(norm: Any, x: Tensor) -> Tensor:
+    """Do what the `forward` of Llama's RMSNorm does. `norm` is such a module, of any family's class."""
+    weight = norm.weight
+    epsilon = norm.variance_epsilon
     if not (x.is_cpu and x.dtype == weight.dtype == torch.float32):
-        return type(module).forward(module, x)
+        return stock_forward(norm, x)
     if torch.is_grad_enabled():
-        return _RmsNorm.apply(x, weight, module.variance_epsilon)
+        return _RmsNorm.apply(x, weight, epsilon)
     if kernels_accept(x, weight):
-        return ops.rms_norm(x, weight, module.variance_epsilon)
-    return (x * _inverse_rms(x, module.variance_epsilon)).mul_(weight)
+        return ops.rms_norm(x, weight, epsilon)
+    return (x * _inverse_rms(x, epsilon)).mul_(weight)
 
 
 def _inverse_rms(x: Tensor, epsilon: float) -> Tensor:
-    return torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(epsilon).rsqrt_()
+    mean_square = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(x.shape[-1])
+    return mean_square.add_(epsilon).rsqrt_()
 
 
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        fused = kernels_accept(x, weight)
-        scale = x.new_empty((*x.shape[:-1], 1)) if fused else _inverse_rms(x, epsilon)
-        ctx.save_for_backward(x, weight, scale)
-        return ops.rms_norm(x, weight, epsilon, scale) if fused else (x * scale).mul_(weight)
+        if kernels_accept(x, weight):
+            inverse_rms = x.new_empty((*x.shape[:-1], 1))  # The kernel fills it.
+            output = ops.rms_norm(x, weight, epsilon, inverse_rms)
+        else:
+            inverse_rms = _inverse_rms(x, epsilon)
+            output = (x * inverse_rms).mul_(weight)
+        ctx.save_for_backward(x, weight, inverse_rms)
+        return output
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, scale = ctx.saved_tensors
+        x, weight, inverse_rms = ctx.saved_tensors
         if kernels_accept(x, weight):
-            return *ops.rms_norm_backward(upstream, x, weight, scale), None
-        # LayerNorm's fused kernel with a mean of zero, and then its term for the mean put back.
+            x_grad, weight_grad = ops.rms_norm_backward(upstream, x, weight, inverse_rms)
+            return x_grad, weight_grad, None
+        # This is LayerNorm's fused kernel with a mean of zero. The term that it subtracts for the mean is put back.
+        mean = torch.zeros_like(inverse_rms)
+        wanted = [True, weight.requires_grad, False]
         x_grad, weight_grad, _ = torch.ops.aten.native_layer_norm_backward(
-            upstream, x, weight.shape, torch.zeros_like(scale), scale, weight, None, [True, weight.requires_grad, False]
+            upstream, x, weight.shape, mean, inverse_rms, weight, None, wanted
         )
-        return x_grad.add_((upstream @ weight)[..., None] * scale / len(weight)), weight_grad, None
+        x_grad.add_((upstream @ weight)[..., None] * inverse_rms / len(weight))
+        return x_grad, weight_grad, None
 
 
-def swiglu(module: Any, x: Tensor) -> Tensor:
-    linears = gate, up, down = module.gate_proj, module.up_proj, module.down_proj
+def swiglu(mlp: Any, x: Tensor) -> Tensor:
+    """Do what the `forward` of Llama's MLP does. `mlp` is such a module, of any family's class."""
     if not torch.is_grad_enabled():
-        return down(_gate(gate(x), up(x)))
-    if (x.is_cpu or x.is_meta) and not torch.is_autocast_enabled("cpu") and all(map(_is_bare, linears)):
-        return _FeedForward.apply(x, *(layer.weight for layer in linears))
-    sides = gate(x), up(x)
-    if getattr(down.forward, "func", None) is lora.forward and not has_forward_hooks(down):
-        return lora.forward(down, _Gate.apply(*sides), (_gate, *sides))
-    return down(_Gate.apply(*sides))
+        return mlp.down_proj(_gated(mlp.gate_proj(x), mlp.up_proj(x)))
+    projections = (mlp.gate_proj, mlp.up_proj, mlp.down_proj)
+    if x.is_cpu and not torch.is_autocast_enabled("cpu") and all(_is_bare(layer) for layer in projections):
+        return _FeedForward.apply(x, mlp.gate_proj.weight, mlp.up_proj.weight, mlp.down_proj.weight)
+
+    gate = mlp.gate_proj(x)
+    up = mlp.up_proj(x)
+    inner = _Gated.apply(gate, up)
+    if x.is_cpu and lora.is_plain_lora(mlp.down_proj) and _can_be_bypassed(mlp.down_proj):
+        return lora.forward(mlp.down_proj, inner, lora.Recomputed(_gated, (gate, up)))
+    return mlp.down_proj(inner)
+
+
+def _can_be_bypassed(layer: nn.Module) -> bool:
+    return computes_as_its_class(layer) and not has_forward_hooks(layer)
 
 
 def _is_bare(layer: nn.Module) -> bool:
-    """Whether calling it is one matmul and nothing else: no bias, adapter, shard or hook."""
-    stock = type(layer) is nn.Linear and layer.bias is None and type(layer.weight) is nn.Parameter
-    return stock and not (has_forward_hooks(layer) or has_own_forward(layer))
+    """Return whether calling the layer is one matmul and nothing else: no bias, adapter, shard or hook."""
+    is_plain = type(layer) is nn.Linear and layer.bias is None and type(layer.weight) is nn.Parameter
+    return is_plain and _can_be_bypassed(layer)
 
 
-def _gate(gate: Tensor, up: Tensor) -> Tensor:
-    return ops.gate(gate, up) if kernels_accept(gate, up) else F.silu(gate).mul_(up)
+def _gated(gate: Tensor, up: Tensor) -> Tensor:
+    """Return silu(gate) * up."""
+    if kernels_accept(gate, up):
+        return ops.gate(gate, up)
+    return F.silu(gate).mul_(up)
 
 
-def _gate_backward(upstream: Tensor, gate: Tensor, up: Tensor, *, again: bool = False) -> tuple[Tensor, ...]:
-    """The gradients of silu(gate) * up for both inputs, and with `again` its output too."""
+def _gated_backward(upstream: Tensor, gate: Tensor, up: Tensor, *, again: bool = False) -> tuple[Tensor, ...]:
+    """Return the gradients of silu(gate) * up for both inputs. With `again`, its value comes as a third tensor."""
     if kernels_accept(gate, up):
         return ops.gate_backward(upstream, gate, up, again=again)
-    gate_grad, active = upstream * up, F.silu(gate)
+    gate_grad = upstream * up
     torch.ops.aten.silu_backward.grad_input(gate_grad, gate, grad_input=gate_grad)
-    return (gate_grad, upstream * active, active.mul_(up)) if again else (gate_grad, active.mul_(upstream))
+    activated = F.silu(gate)
+    if not again:
+        return gate_grad, activated.mul_(upstream)
+    up_grad = upstream * activated
+    return gate_grad, up_grad, activated.mul_(up)
 
 
 class _FeedForward(torch.autograd.Function):
-    """A whole SwiGLU MLP. It saves only the two projections, and its matmuls add straight into the gradients."""
+    """A whole SwiGLU MLP. It keeps only the two projections, and its matmuls add straight into the gradients."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, *weights: Tensor) -> Tensor:
-        gate, up = (linear(x, weight) for weight in weights[:2])
-        ctx.weights = weights
+    def forward(ctx: Any, x: Tensor, gate_weight: Tensor, up_weight: Tensor, down_weight: Tensor) -> Tensor:
+        gate = linear(x, gate_weight)
+        up = linear(x, up_weight)
+        ctx.weights = (gate_weight, up_weight, down_weight)
         ctx.save_for_backward(x, gate, up)
-        return linear(_gate(gate, up), weights[2])
+        return linear(_gated(gate, up), down_weight)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        x, gate, up, output_grad = (tensor.flatten(0, -2) for tensor in (*ctx.saved_tensors, upstream))
-        to_gate, to_up, down = ctx.weights
-        gate_grad, up_grad, inner = _gate_backward(matmul(output_grad, down), gate, up, again=True)
-        _add_gradient(down, output_grad, inner)
-        _add_gradient(to_gate, gate_grad, x)
-        _add_gradient(to_up, up_grad, x)
-        return add_matmul(matmul(gate_grad, to_gate), up_grad, to_up).view_as(upstream), None, None, None
+        x, gate, up = (tensor.flatten(0, -2) for tensor in ctx.saved_tensors)
+        output_grad = upstream.flatten(0, -2)
+        gate_weight, up_weight, down_weight = ctx.weights
+        gate_grad, up_grad, inner = _gated_backward(matmul(output_grad, down_weight), gate, up, again=True)
+        _add_gradient(down_weight, output_grad, inner)
+        _add_gradient(gate_weight, gate_grad, x)
+        _add_gradient(up_weight, up_grad, x)
+        x_grad = matmul(gate_grad, gate_weight)
+        add_matmul(x_grad, up_grad, up_weight)
+        return x_grad.view_as(upstream), None, None, None
 
 
 def _add_gradient(weight: Tensor, output_grad: Tensor, inputs: Tensor) -> None:
-    if weight.requires_grad:
-        factors = (output_grad.T, inputs)
-        weight.grad = matmul(*factors) if weight.grad is None else add_matmul(weight.grad, *factors)
+    if not weight.requires_grad:
+        return
+    if weight.grad is None:
+        weight.grad = matmul(output_grad.T, inputs)
+    else:
+        add_matmul(weight.grad, output_grad.T, inputs)
 
 
-class _Gate(torch.autograd.Function):
-    """silu(gate) * up, which computes silu(gate) again instead of keeping it."""
+class _Gated(torch.autograd.Function):
+    """Computes silu(gate) * up. Its backward pass computes silu(gate) again, so that this need not be kept."""
 
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
         ctx.save_for_backward(gate, up)
-        return _gate(gate, up)
+        return _gated(gate, up)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, ...]:
-        return _gate_backward(upstream, *ctx.saved_tensors)
+        return _gated_backward(upstream, *ctx.saved_tensors)

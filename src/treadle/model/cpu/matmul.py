@@ -13,69 +13,75 @@ from torch import Tensor, nn
 
 from treadle.model.cpu.kernels import library, ops
 from treadle.model.cpu.kernels.probe import kernels_accept
+from treadle.model.replacing import computes_as_its_class
 
 
 @cache
 def kernel_is_faster() -> bool:
-    """Whether our matmul beats torch's, which is MKL's, and at its best only on Intel's CPUs."""
-    about = Path("/proc/cpuinfo")
-    return library.instructions() == "AVX512" and about.exists() and "AuthenticAMD" in about.read_text()
-
-
-def _by_kernel(*tensors: Tensor) -> bool:
-    if not kernel_is_faster() or torch.is_autocast_enabled("cpu"):
-        return False
-    return kernels_accept(*tensors) and all(map(Tensor.numel, tensors))
+    """Return whether our matmul beats torch's. That one is MKL's, which is at its best only on Intel's CPUs."""
+    cpu_info = Path("/proc/cpuinfo")
+    return library.instructions() == "AVX512" and cpu_info.exists() and "AuthenticAMD" in cpu_info.read_text()
 
 
 def matmul(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
-    """`left @ right` for matrices, where no gradient is recorded."""
-    if not _by_kernel(left, right):
+    """Return `left @ right` for two matrices. No gradient is recorded."""
+    if not _use_kernel(left, right):
         return torch.mm(left, right, out=out)
-    return ops.matmul(left, right, out) if out is None or out.is_contiguous() else out.copy_(ops.matmul(left, right))
+    if out is None or out.is_contiguous():
+        return ops.matmul(left, right, out)
+    return out.copy_(ops.matmul(left, right))
 
 
 def add_matmul(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
-    """`total += left @ right`, where no gradient is recorded."""
-    if _by_kernel(total, left, right) and total.is_contiguous():
+    """Add `left @ right` to `total` in place, and return it. No gradient is recorded."""
+    if _use_kernel(total, left, right) and total.is_contiguous():
         return ops.matmul(left, right, total, add=True)
     return total.addmm_(left, right)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if not _by_kernel(x, weight, *([] if bias is None else [bias])):
-        return F.linear(x, weight, bias)
-    return _Linear.apply(x, weight, bias)
+    """Do what `F.linear` does, with gradients."""
+    if _use_kernel(x, weight) and (bias is None or _use_kernel(bias)):
+        return _Linear.apply(x, weight, bias)
+    return F.linear(x, weight, bias)
 
 
-class LinearForward:
-    """An `nn.Linear`'s forward. It gives the stock result, so other code may take the layer for a stock one."""
-
-    def __init__(self, layer: nn.Linear) -> None:
-        self.layer = layer
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return linear(x, self.layer.weight, self.layer.bias)
+def linear_layer(layer: nn.Linear, x: Tensor) -> Tensor:
+    """Do what the `forward` of `nn.Linear` does."""
+    return linear(x, layer.weight, layer.bias)
 
 
-def has_own_forward(module: nn.Module) -> bool:
-    return "forward" in vars(module) and not isinstance(module.forward, LinearForward)
+def has_own_forward(module: nn.Module) -> bool:  # TEMPORARY
+    return not computes_as_its_class(module)
+
+
+def _use_kernel(*tensors: Tensor) -> bool:
+    if not kernel_is_faster() or torch.is_autocast_enabled("cpu"):
+        return False
+    return kernels_accept(*tensors) and all(tensor.numel() > 0 for tensor in tensors)
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
-        out = x.new_empty((*x.shape[:-1], len(weight)))  # not a view, which the caller could not change in place
-        ops.matmul(x.reshape(-1, x.shape[-1]), weight.T, out.view(-1, len(weight)))
-        return out if bias is None else out.add_(bias)
+        weight_trains = ctx.needs_input_grad[1]
+        ctx.save_for_backward(x if weight_trains else None, weight)
+        output = x.new_empty((*x.shape[:-1], len(weight)))  # The caller could not change a view in place.
+        ops.matmul(x.reshape(-1, x.shape[-1]), weight.T, output.view(-1, len(weight)))
+        if bias is not None:
+            output.add_(bias)
+        return output
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), needs = ctx.saved_tensors, ctx.needs_input_grad
+        x, weight = ctx.saved_tensors
+        needs_x, needs_weight, needs_bias = ctx.needs_input_grad
         rows = ops.materialized(upstream).view(-1, len(weight))
-        return (
-            matmul(rows, weight).view(*upstream.shape[:-1], -1) if needs[0] else None,
-            matmul(rows.T, x.reshape(len(rows), -1)) if needs[1] else None,
-            rows.sum(0) if needs[2] else None,
-        )
+        x_grad = weight_grad = bias_grad = None
+        if needs_x:
+            x_grad = matmul(rows, weight).view(*upstream.shape[:-1], -1)
+        if needs_weight:
+            weight_grad = matmul(rows.T, x.reshape(len(rows), -1))
+        if needs_bias:
+            bias_grad = rows.sum(0)
+        return x_grad, weight_grad, bias_grad

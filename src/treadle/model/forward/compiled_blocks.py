@@ -1,50 +1,44 @@
-"""MLPs and norms under torch.compile, where whole layers cannot be compiled: on a CPU, or in a hybrid model."""
+"""Compiles the MLPs and norms where whole layers cannot be compiled: on a CPU, or in a hybrid model."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
-from treadle.model.backbone import Model, layers_of
+from treadle.model.backbone import layers_of
 from treadle.model.compiler import EXAMPLE_TOKENS, Compiled, resized
-from treadle.model.forward.compiled import PATH, stock_forward
+from treadle.model.forward.compiled import PATH
 from treadle.model.forward.compiled_check import check_module
 from treadle.model.forward.half import is_expert_stack
-
-_suspended = ContextVar("suspended", default=False)
+from treadle.model.replacing import Change, change_forward, stock_forward
 
 
 @cache
 def can_compile(device: torch.device) -> bool:
-    """Whether torch.compile works here: it needs a C++ compiler on a CPU, and Triton on a GPU."""
+    """Return whether torch.compile works here. It needs a C++ compiler on a CPU, and Triton on a GPU."""
     try:
         torch.compile(lambda x: x.sin() + 1)(torch.ones(2, device=device))
-    except Exception:  # each missing tool has an error of its own
+    except Exception:  # Each missing tool has an error of its own.
         return False
     return True
 
 
-def compile_blocks(model: Model) -> Compiled:
-    """Compile the layers' dense MLPs and RMS norms, once for every length. They fall back together."""
+def compile_blocks(model: PreTrainedModel) -> Compiled:
+    """Compile the layers' dense MLPs and RMS norms, in one graph for every length. They are given up together."""
     compiled = Compiled(stock_forward, PATH)
     for name, module in layers_of(model).named_modules():
         if _is_dense_mlp(name, module) or _is_rms_norm(module):
-            module.forward = _CompiledBlock(module, compiled)
+            change_forward(module, Change.COMPILED, _CompiledBlock(module, compiled))
     return compiled
 
 
 @contextmanager
-def uncompiled_blocks() -> Iterator[None]:
-    """Inside this context, compiled blocks run as they are. Decoding has too few rows to gain from them."""
-    token = _suspended.set(True)
-    try:
-        yield
-    finally:
-        _suspended.reset(token)
+def uncompiled_blocks() -> Iterator[None]:  # TEMPORARY
+    yield
 
 
 def _is_dense_mlp(name: str, module: nn.Module) -> bool:
@@ -57,7 +51,7 @@ def _is_rms_norm(module: nn.Module) -> bool:
 
 
 class _CompiledBlock:
-    """The `forward` of a module that treats each token by itself."""
+    """Takes the place of the `forward` of a module that treats each token by itself."""
 
     def __init__(self, block: nn.Module, compiled: Compiled) -> None:
         self._block = block
@@ -65,12 +59,12 @@ class _CompiledBlock:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # While the compiler traces, this is a norm inside an MLP that is being compiled.
-        if torch.compiler.is_compiling() or _suspended.get() or len(args) != 1 or kwargs:
+        if torch.compiler.is_compiling() or len(args) != 1 or kwargs:
             return stock_forward(self._block, *args, **kwargs)
 
         (hidden,) = args
-        rows = hidden.flatten(0, -2).contiguous()[None]  # one layout, so that one graph serves every caller
-        if rows.shape[1] < 2:  # a single row would be compiled apart
+        rows = hidden.flatten(0, -2).contiguous()[None]  # With one layout, one graph serves every caller.
+        if rows.shape[1] < 2:  # A single row would need a graph of its own.
             return stock_forward(self._block, hidden)
         call = partial(self._compiled, self._block, rows)
         output = self._compiled.run(call, partial(self._check, rows), kind=(self, torch.is_grad_enabled()))

@@ -11,9 +11,10 @@ from torch.distributed.tensor import DTensor
 
 from treadle.distributed.mesh import local
 from treadle.model.checking import HALF_LAYER, TF32_LAYER, Results, agrees
-from treadle.model.compiler import WrongResult, aside
+from treadle.model.compiler import WrongResult, outside_checkpointing
 
-Forward = Callable[[Tensor], Any]  # from a module's input to its output, which may be the first of a tuple
+# Takes a module's input, and returns its output, which may be the first of a tuple.
+Forward = Callable[[Tensor], Any]
 
 
 def check_module(
@@ -27,13 +28,15 @@ def check_module(
         compiled = partial(_without_fillers, compiled, fillers)
         stock = partial(_without_fillers, stock, fillers)
     in_16_bits = hidden.dtype != torch.float32 or torch.is_autocast_enabled(hidden.device.type)
+    tolerance = HALF_LAYER if in_16_bits else TF32_LAYER
+    rounding_error = 2**-7 if in_16_bits else 2**-16
     is_right = agrees(
         # The stock module goes first. Libraries set themselves up on first use, which would void an earlier graph.
         _results(stock, hidden, weights),
         _results(compiled, hidden, weights),
-        HALF_LAYER if in_16_bits else TF32_LAYER,
+        tolerance,
         may_overflow=True,
-        nudged=lambda: _results(stock, _nudged(hidden, 2**-7 if in_16_bits else 2**-16), weights),
+        nudged=lambda: _results(stock, _nudged(hidden, rounding_error), weights),
         on_all_ranks=partial(_on_all_ranks, weights),
     )
     if not is_right:
@@ -50,7 +53,7 @@ def _first(output: Any) -> Tensor:
 
 def _results(forward: Forward, hidden: Tensor, weights: Sequence[Tensor]) -> Results:
     leaf = hidden.detach().requires_grad_(hidden.requires_grad)
-    with torch.random.fork_rng([hidden.device] if hidden.is_cuda else []), aside():
+    with torch.random.fork_rng([hidden.device] if hidden.is_cuda else []), outside_checkpointing():
         output = _first(forward(leaf))
         gradients: Sequence[Tensor] = ()
         if output.requires_grad:
@@ -60,7 +63,10 @@ def _results(forward: Forward, hidden: Tensor, weights: Sequence[Tensor]) -> Res
 
 
 def _on_all_ranks(weights: Sequence[Tensor], holds: Tensor) -> bool:
-    """Under tensor parallelism a module exchanges tensors, so its ranks must all run it equally often."""
+    """Return whether `holds` is true on all ranks that have split these weights.
+
+    Such a module exchanges tensors, so its ranks must all run it equally often.
+    """
     split = next((weight for weight in weights if isinstance(weight, DTensor)), None)
     votes = holds.int()
     if split is not None:

@@ -6,97 +6,132 @@ global batch, so the loss is a sum over tokens, in which a shared token counts o
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
+from transformers import PreTrainedModel
 
 from treadle.engine.hardware import upload
 from treadle.internals.transformers import recorder_of
-from treadle.model.backbone import Model, body_of
+from treadle.model.backbone import body_of, layers_of
+from treadle.model.replacing import Change, changes_of
 from treadle.model.shape import shape_of
 
+RouterLogits = dict[int, list[Tensor]]  # by the router's number, the logits of each of its calls: [tokens, experts]
 
-def routers_of(model: Model) -> tuple[list[str], int]:
-    """The names of the modules that give router logits, and the logits' place in their output."""
+
+@dataclass(frozen=True)
+class Routers:
+    """The modules of a model that give router logits."""
+
+    names: list[str]
+    output_index: int  # of the logits, where such a module returns a tuple
+
+
+def routers_of(model: PreTrainedModel) -> Routers:
+    """Find the routers by the rule with which `transformers` records their logits."""
     recorder = recorder_of(body_of(model), "router_logits")
-    kind, within = getattr(recorder, "target_class", recorder), getattr(recorder, "layer_name", None) or ""
-    if not isinstance(kind, type):
-        return [], 0
-    names = [name for name, module in model.named_modules() if isinstance(module, kind) and within in name]
-    return names, getattr(recorder, "index", 1)
+    router_class = getattr(recorder, "target_class", recorder)
+    if not isinstance(router_class, type):
+        return Routers(names=[], output_index=0)
+    part_of_name = getattr(recorder, "layer_name", None) or ""
+    names = []
+    for name, module in model.named_modules():
+        if isinstance(module, router_class) and part_of_name in name:
+            names.append(name)
+    return Routers(names, output_index=getattr(recorder, "index", 1))
 
 
 class _Recorder:
     """A router's forward hook, which keeps the logits of all its calls, or of the last alone."""
 
-    def __init__(self, index: int, *, last_only: bool) -> None:
+    def __init__(self, output_index: int, *, last_only: bool) -> None:
         self.logits: list[Tensor] = []
-        self._index, self._last_only = index, last_only
+        self._output_index = output_index
+        self._last_only = last_only
 
-    def __call__(self, module: nn.Module, inputs: Any, output: Any) -> None:
-        logits = (output[self._index] if isinstance(output, tuple) else output).flatten(0, -2)
-        self.logits = [logits] if self._last_only else [*self.logits, logits]
+    def __call__(self, module: nn.Module, inputs: object, output: Tensor | tuple[Tensor, ...]) -> None:
+        if isinstance(output, tuple):
+            output = output[self._output_index]
+        earlier = [] if self._last_only else self.logits
+        self.logits = [*earlier, output.flatten(0, -2)]
 
 
-class Balance:
-    def __init__(self, model: Model, weight: float, *, compiled: bool = False) -> None:
-        self._model, self._weight, self._compiled = model, weight, compiled
-        self._routers, index = routers_of(model)
-        # A compiled layer has trial runs first. It keeps its hooks for good, since they are part of its graph.
-        self._recorders = [_Recorder(index, last_only=compiled) for _ in self._routers]
-        if compiled:
-            self._attach()
-        self._top_k = shape_of(model.config).experts_per_token
+class BalancingLoss:
+    """Computes the load-balancing loss of one prepared model, and counts how often each expert is chosen."""
+
+    def __init__(self, model: PreTrainedModel, weight: float) -> None:
         self.frequencies: Tensor | None = None  # [routers, experts]; None stands for even ones
-        self.counts: Tensor | None = None  # this rank's, in this batch so far
-        self._tokens = 1
+        self.counts: Tensor | None = None  # [routers, experts]; this rank's, in this batch so far
+        self._model = model
+        self._weight = weight
+        self._top_k = shape_of(model.config).experts_per_token
+        self._batch_tokens = 1
+        routers = routers_of(model)
+        self._router_names = routers.names
+        # A compiled layer has trial runs before the real one. It keeps its hooks for good, as part of its graph.
+        self._compiled = any(Change.COMPILED in changes_of(layer) for layer in layers_of(model))
+        self._recorders = [_Recorder(routers.output_index, last_only=self._compiled) for _ in routers.names]
+        if self._compiled:
+            self._attach_hooks()
 
     def begin(self, tokens: int) -> None:
         """Reset the counts, before the gradient passes of a global batch with that many tokens."""
-        self.counts, self._tokens = None, max(tokens, 1)
+        self.counts = None
+        self._batch_tokens = max(tokens, 1)
 
     def advance(self, counts: list[Tensor]) -> None:
         """Set the frequencies that the next batch uses, from every rank's counts of the last."""
-        self._take()  # what activation checkpointing's second runs left
+        self._take_logits()  # This frees what the second runs of activation checkpointing have left.
         if counts:
-            self.frequencies = (torch.stack(counts).sum(0) / self._tokens).float()
+            self.frequencies = (torch.stack(counts).sum(0) / self._batch_tokens).float()
 
     @contextmanager
-    def watching(self) -> Iterator[dict[int, list[Tensor]]]:
-        """After the block, this holds the logits of each router that ran in it."""
-        logits: dict[int, list[Tensor]] = {}
-        self._take()
+    def recording(self) -> Iterator[RouterLogits]:
+        """Give a dict that, after the block, holds the logits of each router that ran in it."""
+        logits: RouterLogits = {}
+        self._take_logits()
         with ExitStack() as hooks:
-            for hook in () if self._compiled else self._attach():
-                hooks.enter_context(hook)
+            if not self._compiled:
+                for hook in self._attach_hooks():
+                    hooks.enter_context(hook)
             yield logits
-        logits |= self._take()
+        logits.update(self._take_logits())
 
-    def _attach(self) -> list[RemovableHandle]:
-        modules: dict[str, nn.Module] = dict(self._model.named_modules())
-        pairs = zip(self._routers, self._recorders, strict=True)
-        return [modules[name].register_forward_hook(recorder) for name, recorder in pairs if name in modules]
+    def loss(self, logits: RouterLogits, sample_counts: Tensor) -> Tensor:
+        """Return one micro-batch's share of the loss. `sample_counts` says how many samples hold each token."""
+        routers = len(self._router_names)
+        device = sample_counts.device
+        total = torch.zeros((), device=device)
+        for router, calls in logits.items():
+            probabilities = torch.cat(calls)[: len(sample_counts)].float().softmax(-1)
+            experts = probabilities.shape[-1]
 
-    def _take(self) -> dict[int, list[Tensor]]:
-        logits = {router: recorder.logits for router, recorder in enumerate(self._recorders) if recorder.logits}
-        for recorder in self._recorders:
+            if self.counts is None:
+                self.counts = sample_counts.new_zeros(routers, experts)
+            chosen = probabilities.topk(self._top_k).indices
+            self.counts[router].index_add_(0, chosen.flatten(), sample_counts.repeat_interleave(self._top_k))
+
+            if self.frequencies is None:
+                self.frequencies = torch.full((routers, experts), self._top_k / experts)
+            self.frequencies = upload(self.frequencies, device)
+            total = total + experts * (probabilities * self.frequencies[router] * sample_counts[:, None]).sum()
+        return total * (self._weight / routers / self._batch_tokens)
+
+    def _attach_hooks(self) -> list[RemovableHandle]:
+        modules = dict(self._model.named_modules())
+        hooks = []
+        for name, recorder in zip(self._router_names, self._recorders, strict=True):
+            if name in modules:  # A rank of a pipeline has only its own stages' routers.
+                hooks.append(modules[name].register_forward_hook(recorder))
+        return hooks
+
+    def _take_logits(self) -> RouterLogits:
+        logits = {}
+        for router, recorder in enumerate(self._recorders):
+            if recorder.logits:
+                logits[router] = recorder.logits
             recorder.logits = []
         return logits
-
-    def loss(self, logits: dict[int, list[Tensor]], users: Tensor) -> Tensor:
-        """One micro-batch's share of the loss. `users` has the number of samples that hold each token."""
-        total = torch.zeros((), device=users.device)
-        for router, parts in logits.items():
-            probabilities = torch.cat(parts)[: len(users)].float().softmax(-1)
-            experts = probabilities.shape[-1]
-            if self.counts is None:
-                self.counts = users.new_zeros(len(self._routers), experts)
-            chosen = probabilities.topk(self._top_k).indices
-            self.counts[router].index_add_(0, chosen.flatten(), users.repeat_interleave(self._top_k))
-            if self.frequencies is None:
-                self.frequencies = torch.full((len(self._routers), experts), self._top_k / experts)
-            self.frequencies = upload(self.frequencies, users.device)
-            total = total + experts * (probabilities * self.frequencies[router] * users[:, None]).sum()
-        return total * (self._weight / len(self._routers) / self._tokens)

@@ -1,199 +1,287 @@
-"""The chunked output head: log-probs for a few rows at a time, so that the full logits never exist."""
+"""The chunked output head: it computes log-probs for a few rows at a time, so that the full logits never exist."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from treadle.engine.hardware import autocast_kind
 from treadle.errors import require
 from treadle.internals.torch import assert_on_device
 from treadle.model.cpu.matmul import add_matmul, matmul
-from treadle.model.forward.softmax import CompiledSoftmax, plain_logprobs, softmax_in_place
+from treadle.model.forward.softmax import CompiledSoftmax, SoftmaxResults, SoftmaxSettings, plain_logprobs, softmax_of
 from treadle.model.parallel.vocabulary import OwnRows, VocabularySplit
 from treadle.model.token_rows import TokenRows, frozen_part
 
-ROWS = 256  # in one part, on a CPU
-_MOST_ROWS = 4096
+ROWS = 256  # whose logits exist at once on a CPU
+_MOST_ROWS = 4096  # on a GPU
+_TINY = 1e-30  # A divisor is at least this.
 
-# Given some rows, their log-probs and their entropies: those rows' share of a per-token loss.
+# Takes some rows, their log-probs and their entropies, and returns those rows' share of a per-token loss.
 RowLoss = Callable[[slice, Tensor, Tensor | None], Tensor]
+# Takes the same, and returns the loss's gradient for the log-probs, or None if no gradient is wanted.
 _Upstream = Callable[[slice, Tensor, Tensor | None], Tensor | None]
+
+
+class _Inputs(NamedTuple):
+    """The tensors of a head that gradients flow to."""
+
+    hidden: Tensor  # [rows, width]
+    weight: Tensor  # [vocabulary, width]
+    bias: Tensor | None
+    logit_changes: Tensor | None  # [rows, tokens]; what trained token rows add to their tokens' logits
+
+
+@dataclass
+class _Gradients:
+    """A float32 gradient for each of the `_Inputs`, or None where none is needed."""
+
+    hidden: Tensor | None = None
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    logit_changes: Tensor | None = None
+
+    def in_order(self) -> tuple[Tensor | None, ...]:
+        return self.hidden, self.weight, self.bias, self.logit_changes
 
 
 @dataclass(frozen=True)
 class Head:
-    """Log-probs of target tokens under softmax(cap(linear(hidden)) / temperature)."""
+    """Computes the log-probs of target tokens under softmax(cap(linear(hidden)) / temperature)."""
 
     linear: nn.Linear | TokenRows | OwnRows
     cap: float | None = None
     temperature: float = 1.0
-    entropy: bool = False
+    entropy: bool = False  # whether entropies are wanted too
     softmax: CompiledSoftmax | None = None
-    rows: int | None = None  # in one part; by default, what suits the device
-    # Given some rows and their logits, one more number for each. The log-probs are then [rows, 2], with it second.
+    rows: int | None = None  # whose logits exist at once; by default, what suits the device
+    # Takes some rows and their logits, and returns one more number for each. `logprobs` gives it as a second column.
     from_logits: Callable[[slice, Tensor], Tensor] | None = None
     split: VocabularySplit | None = None
 
     def on_rank(self, split: VocabularySplit) -> "Head":
-        """The same head, where its weight is split by vocabulary. All ranks must make the same calls."""
-        softmax: Any = partial(split.softmax, self.softmax)
-        rows = part_rows(self.linear.weight.device, split.most)
-        return replace(self, linear=split.rows_of(self.linear), softmax=softmax, rows=rows, split=split)
+        """Return this rank's part of a head that is split by vocabulary. All ranks must make the same calls to it."""
+        rows = part_rows(self.linear.weight.device, split.tokens_per_rank)
+        return replace(self, linear=split.rows_of(self.linear), rows=rows, split=split)
 
     def logprobs(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor | None]:
-        """Log-probs and entropies. The backward pass computes the logits again."""
+        """Return the log-probs and the entropies. The backward pass computes the logits again."""
         return _Logprobs.apply(self, targets, *self._inputs(hidden))
 
     def loss(self, hidden: Tensor, targets: Tensor, row_loss: RowLoss) -> Tensor:
-        """The sum of a per-token loss. Its gradient is taken while the logits are at hand, which saves a matmul.
+        """Return the sum of a per-token loss. Its gradient is taken while the logits are at hand, which saves a matmul.
 
-        Except in float16, the weight may receive its share at once. So the backward pass must follow, unscaled.
+        Except in float16, the weight may receive its gradient at once. So the backward pass must follow, unscaled.
         """
         return _Loss.apply(self, targets, row_loss, *self._inputs(hidden))
 
-    def _inputs(self, hidden: Tensor) -> tuple[Tensor | None, ...]:
-        """What gradients flow to: the hidden states, the weight, the bias, and what trained token rows add."""
-        changes = self.linear.logit_changes(hidden) if isinstance(self.linear, TokenRows) else None
-        hidden = self.split.shared(hidden) if self.split else hidden
-        return hidden, self.linear.weight, frozen_part(self.linear).bias, changes
+    def _inputs(self, hidden: Tensor) -> _Inputs:
+        logit_changes = None
+        if isinstance(self.linear, TokenRows):
+            logit_changes = self.linear.logit_changes(hidden)
+        if self.split:
+            hidden = self.split.shared(hidden)
+        return _Inputs(hidden, self.linear.weight, frozen_part(self.linear).bias, logit_changes)
 
 
 def part_rows(device: torch.device, vocabulary: int) -> int:
-    """The most rows whose logits exist at once. Each part reads the whole weight, so a GPU takes large ones."""
+    """Return how many rows' logits may exist at once. Each part reads the whole weight, so a GPU takes large ones."""
     if device.type != "cuda":
         return ROWS
     return gpu_part_rows(torch.cuda.get_device_properties(device).total_memory, vocabulary)
 
 
 def gpu_part_rows(memory: int, vocabulary: int) -> int:
-    room = memory // 64  # for 16-bit logits
-    return min(max(room // (2 * vocabulary), ROWS), _MOST_ROWS)
+    """Return how many rows of 16-bit logits fit into a 64th of a GPU's `memory`, within sensible bounds."""
+    fitting = memory // 64 // (2 * vocabulary)
+    return min(max(fitting, ROWS), _MOST_ROWS)
+
+
+def with_column(logprobs: Tensor, from_logits: Tensor) -> Tensor:
+    """Return the log-probs and the result of an objective's `from_logits` as two columns."""
+    require(
+        isinstance(from_logits, Tensor) and from_logits.shape == logprobs.shape,
+        "The objective's from_logits must return a tensor with one number for each row of logits.",
+    )
+    return torch.stack([logprobs, from_logits.float()], 1)
 
 
 class _Sweep:
-    """One pass of the head over all rows, which can accumulate gradients as it goes."""
+    """Runs the head over all rows, one part after another, and can add up gradients as it goes."""
 
-    def __init__(
-        self, head: Head, targets: Tensor, hidden: Tensor, weight: Tensor, bias: Tensor | None, changes: Tensor | None
+    def __init__(self, head: Head, targets: Tensor, inputs: _Inputs) -> None:
+        device = inputs.hidden.device
+        self.dtype = inputs.weight.dtype
+        if torch.is_autocast_enabled(device.type):
+            self.dtype = torch.get_autocast_dtype(device.type)
+        self._head = head
+        self._targets = targets[:, None]
+        self._hidden = inputs.hidden.to(self.dtype)
+        self._weight = inputs.weight.to(self.dtype)
+        self._bias = inputs.bias
+        self._logit_changes = None
+        self._changed_tokens = torch.zeros(0, dtype=torch.long)
+        if inputs.logit_changes is not None and isinstance(head.linear, TokenRows):
+            self._logit_changes = inputs.logit_changes.to(self.dtype)
+            self._changed_tokens = head.linear.ids
+
+        most_rows = head.rows or part_rows(device, len(inputs.weight))
+        if head.from_logits:  # Autograd keeps several copies of the logits.
+            most_rows = max(most_rows // 8, ROWS // 2)
+        parts = math.ceil(len(targets) / most_rows)
+        self._part_rows = math.ceil(len(targets) / parts)
+
+    def new_gradients(self, needs: tuple[bool, ...], weight_gradient: Tensor | None) -> _Gradients:
+        """Return zeros for each input that `needs` a gradient. A given `weight_gradient` is added to instead."""
+        needs_hidden, needs_weight, needs_bias, needs_logit_changes = needs
+        device = self._hidden.device
+        gradients = _Gradients()
+        if needs_hidden:
+            gradients.hidden = _zeros(self._hidden.shape, device)
+        if needs_weight:
+            gradients.weight = _zeros(self._weight.shape, device) if weight_gradient is None else weight_gradient
+        if needs_bias:
+            gradients.bias = _zeros((len(self._weight),), device)
+        if needs_logit_changes:
+            gradients.logit_changes = _zeros((len(self._hidden), len(self._changed_tokens)), device)
+        return gradients
+
+    def run(self, upstream_of: _Upstream, gradients: _Gradients | None) -> None:
+        """Give each part's log-probs to `upstream_of`, and add what follows from its answer to the `gradients`."""
+        hidden = self._hidden
+        buffer = _scratch((self._part_rows, len(self._weight)), like=hidden)
+        with torch.autocast(hidden.device.type, enabled=False):
+            for start in range(0, len(hidden), self._part_rows):
+                rows = slice(start, min(start + self._part_rows, len(hidden)))
+                logits = matmul(hidden[rows], self._weight.T, out=buffer[: rows.stop - start])
+                if self._logit_changes is not None:
+                    logits.index_add_(1, self._changed_tokens, self._logit_changes[rows])
+                if self._head.from_logits:
+                    self._run_by_autograd(logits, rows, upstream_of, gradients)
+                else:
+                    self._run_by_formula(logits, rows, upstream_of, gradients)
+
+    def _run_by_formula(
+        self, logits: Tensor, rows: slice, upstream_of: _Upstream, gradients: _Gradients | None
     ) -> None:
-        device = autocast_kind(hidden)
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-        self.head, self.targets, self.bias = head, targets[:, None], bias
-        self.hidden, self.weight = hidden.to(dtype), weight.to(dtype)
-        self.changes = None if changes is None else changes.to(dtype)
-        self.changed: Any = getattr(head.linear, "ids", ())  # the tokens whose logits they are added to
-        most = head.rows or part_rows(hidden.device, len(weight))
-        parts = -(-len(hidden) // (max(most // 8, ROWS // 2) if head.from_logits else most))  # autograd keeps copies
-        self.size = -(-len(hidden) // parts)
+        results = self._softmax(logits, rows, wants_error=gradients is not None)
+        upstream = upstream_of(rows, results.logprobs, results.entropy)
+        if gradients and upstream is not None and results.error is not None:
+            self._add_gradients(gradients, rows, results.error, -upstream / self._head.temperature)
 
-    def run(self, upstream_of: _Upstream, needs: tuple[bool, ...], into: Tensor | None = None) -> list[Any]:
-        """The gradients that `needs` asks for. `upstream_of` maps each part's log-probs to dL/dlogp.
+    def _softmax(self, logits: Tensor, rows: slice, *, wants_error: bool) -> SoftmaxResults:
+        head = self._head
+        settings = SoftmaxSettings(head.cap, head.temperature, head.entropy, wants_error)
+        softmax = head.split.softmax if head.split else softmax_of
+        return softmax(logits, self._bias, self._targets[rows], settings, head.softmax)
 
-        The weight's gradient is added to `into` where that is given, and is then not returned.
-        """
-        head, hidden, weight = self.head, self.hidden, self.weight
-        shapes = (hidden.shape, weight.shape, weight.shape[:1], (len(hidden), len(self.changed)))
-        grads = [
-            (_zeros(shape, hidden.device) if given is None else given) if need else None
-            for shape, need, given in zip(shapes, needs, (None, into, None, None), strict=True)
-        ]
-        buffer = _scratch((self.size, len(weight)), hidden)
-        with torch.autocast(autocast_kind(hidden), enabled=False):
-            for start in range(0, len(hidden), self.size):
-                rows = slice(start, min(start + self.size, len(hidden)))
-                logits = matmul(hidden[rows], weight.T, out=buffer[: rows.stop - start])
-                if self.changes is not None:
-                    logits.index_add_(1, self.changed, self.changes[rows])
-                if head.from_logits:
-                    self._by_autograd(logits, rows, upstream_of, grads if any(needs) else None)
-                    continue
-                inputs = (logits, self.bias, self.targets[rows], head.cap, head.temperature, head.entropy, any(needs))
-                chosen, entropy, error = (head.softmax and head.softmax(*inputs)) or softmax_in_place(*inputs)
-                weights = upstream_of(rows, chosen, entropy)
-                if weights is not None and error is not None:
-                    self._add_gradients(grads, rows, error, -weights / head.temperature)
-        return [None if grad is into else grad for grad in grads]
-
-    def _by_autograd(self, raw: Tensor, rows: slice, upstream_of: _Upstream, grads: list[Any] | None) -> None:
-        """One part, where the objective has a function of the logits, whose gradient only autograd knows."""
-        head = self.head
+    def _run_by_autograd(
+        self, logits: Tensor, rows: slice, upstream_of: _Upstream, gradients: _Gradients | None
+    ) -> None:
+        """Run one part for an objective that has a function of the logits, whose gradient only autograd knows."""
+        head = self._head
         assert head.from_logits
-        raw = raw.float() if self.bias is None else raw.float() + self.bias
-        raw = head.split.gathered(raw) if head.split else raw
-        with torch.set_grad_enabled(grads is not None):
-            logits = leaf = raw.detach().requires_grad_(grads is not None)
-            if head.cap:
-                logits = head.cap * torch.tanh(logits / head.cap)
-            chosen, entropy = plain_logprobs(logits, self.targets[rows], head.temperature, head.entropy)
-            outputs = with_column(chosen, head.from_logits(rows, logits))
-        weights = upstream_of(rows, outputs.detach(), entropy)
-        if grads is not None and weights is not None:
-            (error,) = torch.autograd.grad(outputs, leaf, weights)
-            error = error[:, head.split.own] if head.split else error
-            largest = error.abs().amax(1).clamp(min=1e-30)
-            self._add_gradients(grads, rows, error.div_(largest[:, None]), largest)
+        logits = logits.float()
+        if self._bias is not None:
+            logits = logits + self._bias
+        if head.split:
+            logits = head.split.gathered(logits)
 
-    def _add_gradients(self, grads: list[Any], rows: slice, error: Tensor, weights: Tensor) -> None:
-        # The weights go on the narrow side of each matmul: it is less work, and float16 cannot underflow.
-        hidden_grad, weight_grad, bias_grad, changes_grad = grads
-        if changes_grad is not None:
-            changes_grad[rows] = error[:, self.changed].float() * weights[:, None]
-        if bias_grad is not None:
-            bias_grad.addmv_(error.T.float(), weights)
-        error = error.to(self.weight.dtype)
-        if hidden_grad is not None:
-            hidden_grad[rows] = matmul(error, self.weight) * weights[:, None]
-        if weight_grad is not None and error.dtype == torch.float32:
-            add_matmul(weight_grad, error.T, self.hidden[rows] * weights[:, None])
-        elif weight_grad is not None and (error.is_cuda or error.is_meta) and error.dtype == torch.bfloat16:
-            scaled = (self.hidden[rows] * weights[:, None]).to(error.dtype)
-            torch.addmm(weight_grad, error.T, scaled, out_dtype=torch.float32, out=weight_grad)
-        elif weight_grad is not None:
-            largest = weights.abs().max().clamp(min=1e-30)
-            weight_grad.addcmul_(error.T @ (self.hidden[rows] * (weights / largest)[:, None]).to(error.dtype), largest)
+        leaf = logits.detach().requires_grad_(gradients is not None)
+        with torch.set_grad_enabled(gradients is not None):
+            capped = head.cap * torch.tanh(leaf / head.cap) if head.cap else leaf
+            logprobs, entropy = plain_logprobs(capped, self._targets[rows], head.temperature, head.entropy)
+            outputs = with_column(logprobs, head.from_logits(rows, capped))
+        upstream = upstream_of(rows, outputs.detach(), entropy)
+        if gradients is None or upstream is None:
+            return
+
+        (error,) = torch.autograd.grad(outputs, leaf, upstream)
+        if head.split:
+            error = error[:, head.split.own]
+        row_scales = error.abs().amax(1).clamp(min=_TINY)
+        self._add_gradients(gradients, rows, error.div_(row_scales[:, None]), row_scales)
+
+    def _add_gradients(self, gradients: _Gradients, rows: slice, error: Tensor, row_scales: Tensor) -> None:
+        """Add one part's gradients. That of its logits is each row of `error` times its entry in `row_scales`.
+
+        The scales go on the narrow side of each matmul. That is less work, and float16 cannot underflow.
+        """
+        if gradients.logit_changes is not None:
+            gradients.logit_changes[rows] = error[:, self._changed_tokens].float() * row_scales[:, None]
+        if gradients.bias is not None:
+            gradients.bias.addmv_(error.T.float(), row_scales)
+        error = error.to(self.dtype)
+        if gradients.hidden is not None:
+            gradients.hidden[rows] = matmul(error, self._weight) * row_scales[:, None]
+        if gradients.weight is not None:
+            _add_weight_gradient(gradients.weight, error, self._hidden[rows], row_scales)
 
 
-def with_column(logprobs: Tensor, given: Tensor) -> Tensor:
-    require(
-        isinstance(given, Tensor) and given.shape == logprobs.shape,
-        "The objective's from_logits must return a tensor with one number for each row of logits.",
-    )
-    return torch.stack([logprobs, given.float()], 1)
+def _add_weight_gradient(total: Tensor, error: Tensor, hidden: Tensor, row_scales: Tensor) -> None:
+    """Add errorᵀ (hidden * row_scales) to a float32 `total`, by a matmul in the type of `error`."""
+    if error.dtype == torch.float32:
+        add_matmul(total, error.T, hidden * row_scales[:, None])
+    elif error.is_cuda and error.dtype == torch.bfloat16:
+        scaled = (hidden * row_scales[:, None]).to(error.dtype)
+        torch.addmm(total, error.T, scaled, out_dtype=torch.float32, out=total)
+    else:
+        largest = row_scales.abs().max().clamp(min=_TINY)
+        scaled = (hidden * (row_scales / largest)[:, None]).to(error.dtype)
+        total.addcmul_(error.T @ scaled, largest)
 
 
 def _zeros(shape: tuple[int, ...], device: torch.device) -> Tensor:
+    if device.type != "cpu":
+        return torch.zeros(shape, device=device)
     # NumPy asks the system for huge pages. With small ones, first touching so large a table costs as much as using it.
-    return torch.from_numpy(np.zeros(shape, np.float32)) if device.type == "cpu" else torch.zeros(shape, device=device)
+    return torch.from_numpy(np.zeros(shape, np.float32))
 
 
-def _scratch(shape: tuple[int, ...], like: Tensor) -> Tensor:
-    return _zeros(shape, like.device).to(like.dtype) if like.is_cpu else like.new_empty(shape)
+def _scratch(shape: tuple[int, ...], *, like: Tensor) -> Tensor:
+    if like.is_cpu:
+        return _zeros(shape, like.device).to(like.dtype)
+    return like.new_empty(shape)
 
 
 class _Logprobs(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, head: Head, targets: Tensor, *inputs: Any) -> tuple[Tensor, Tensor | None]:
-        ctx.sweep, ctx.weight = _Sweep(head, targets, *inputs), head.linear.weight
-        parts: list[Any] = []
-        ctx.sweep.run(lambda rows, *outputs: parts.append(outputs), (False,) * len(inputs))
-        entropy = torch.cat([part[1] for part in parts]) if head.entropy else None
-        if entropy is not None:
-            ctx.mark_non_differentiable(entropy)
-        return torch.cat([part[0] for part in parts]), entropy
+    """Makes one sweep for the log-probs, and another in the backward pass for the gradients."""
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor, _: Tensor | None) -> tuple[Tensor | None, ...]:
-        sweep = vars(ctx).pop("sweep")
-        grads = sweep.run(lambda rows, *_: upstream[rows], ctx.needs_input_grad[2:], _accumulated_grad(ctx.weight))
-        return None, None, *_assign_weight_grad(grads, ctx.weight)
+    def forward(ctx: Any, head: Head, targets: Tensor, *inputs: Any) -> tuple[Tensor, Tensor | None]:
+        logprobs = []
+        entropies = []
+
+        def keep(rows: slice, part_logprobs: Tensor, part_entropy: Tensor | None) -> None:
+            logprobs.append(part_logprobs)
+            if part_entropy is not None:
+                entropies.append(part_entropy)
+
+        ctx.weight = head.linear.weight
+        ctx.sweep = _Sweep(head, targets, _Inputs(*inputs))
+        ctx.sweep.run(keep, gradients=None)
+        if not head.entropy:
+            return torch.cat(logprobs), None
+        entropy = torch.cat(entropies)
+        ctx.mark_non_differentiable(entropy)
+        return torch.cat(logprobs), entropy
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor, entropy_upstream: Tensor | None) -> tuple[Tensor | None, ...]:
+        sweep: _Sweep = ctx.sweep
+        del ctx.sweep  # It may hold a copy of the weight.
+        gradients = sweep.new_gradients(ctx.needs_input_grad[2:], _accumulated_gradient(ctx.weight))
+        sweep.run(lambda rows, logprobs, entropy: upstream[rows], gradients)
+        _hand_to_weight(gradients, ctx.weight)
+        return None, None, *gradients.in_order()
 
 
 class _Loss(torch.autograd.Function):
+    """Makes one sweep for both the loss and its gradients, which the backward pass only hands on."""
+
     @staticmethod
     def forward(ctx: Any, head: Head, targets: Tensor, row_loss: RowLoss, *inputs: Any) -> Tensor:
         losses = []
@@ -203,32 +291,56 @@ class _Loss(torch.autograd.Function):
                 leaf = logprobs.detach().requires_grad_()
                 loss = row_loss(rows, leaf, entropy)
             losses.append(loss.detach())
-            return torch.autograd.grad(loss, leaf)[0]
+            (upstream,) = torch.autograd.grad(loss, leaf)
+            return upstream
 
-        sweep, ctx.weight = _Sweep(head, targets, *inputs), head.linear.weight
-        into = _accumulated_grad(ctx.weight) if sweep.hidden.dtype != torch.float16 else None
-        ctx.grads, ctx.accumulated = sweep.run(upstream_of, ctx.needs_input_grad[3:], into), into is not None
+        sweep = _Sweep(head, targets, _Inputs(*inputs))
+        ctx.weight = head.linear.weight
+        accumulated = None
+        if sweep.dtype != torch.float16:  # In float16 the loss is scaled, by a factor that is not known yet.
+            accumulated = _accumulated_gradient(ctx.weight)
+        ctx.has_accumulated = accumulated is not None
+        needs = ctx.needs_input_grad[3:]
+        ctx.gradients = sweep.new_gradients(needs, accumulated)
+        sweep.run(upstream_of, ctx.gradients if any(needs) else None)
         return torch.stack(losses).sum()
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        grads = vars(ctx).pop("grads")
-        if ctx.accumulated:
+        gradients: _Gradients = ctx.gradients
+        del ctx.gradients
+        if ctx.has_accumulated:
             assert_on_device(upstream == 1, "The head's weight has its gradient already, so the loss cannot be scaled.")
-        elif not upstream.is_cpu or upstream != 1:
-            grads = [grad if grad is None else grad.mul_(upstream) for grad in grads]
-        return None, None, None, *_assign_weight_grad(grads, ctx.weight)
+        elif not upstream.is_cpu or upstream != 1:  # On a GPU, reading the factor would make the host wait.
+            for gradient in gradients.in_order():
+                if gradient is not None:
+                    gradient.mul_(upstream)
+        _hand_to_weight(gradients, ctx.weight)
+        return None, None, None, *gradients.in_order()
 
 
-def _accumulated_grad(weight: Tensor) -> Tensor | None:
-    """The gradient that earlier micro-batches left. Adding to it saves allocating a second one of that size."""
-    grad = weight.grad if weight.is_leaf else None
-    return grad if type(grad) is Tensor and grad.dtype == torch.float32 and not grad.is_sparse else None
+def _accumulated_gradient(weight: Tensor) -> Tensor | None:
+    """Return the gradient that earlier micro-batches have left. Adding to it saves allocating another of that size."""
+    if not weight.is_leaf:
+        return None
+    gradient = weight.grad
+    if type(gradient) is Tensor and gradient.dtype == torch.float32 and not gradient.is_sparse:
+        return gradient
+    return None
 
 
-def _assign_weight_grad(grads: list[Any], weight: Tensor) -> list[Any]:
-    """Give the weight its gradient now. Autograd would copy it, and for tied embeddings hold it to the very end."""
-    if grads[1] is None or not weight.is_leaf or weight.grad_dtype != torch.float32:
-        return grads
-    weight.grad = grads[1] if weight.grad is None else weight.grad.add_(grads[1])
-    return [grads[0], None, *grads[2:]]
+def _hand_to_weight(gradients: _Gradients, weight: Tensor) -> None:
+    """Move the weight's gradient into `weight.grad` now, where that is possible.
+
+    Autograd would copy it, and with tied embeddings would hold it until the very end of the backward pass.
+    """
+    if gradients.weight is None or not weight.is_leaf:
+        return
+    if gradients.weight is not weight.grad:
+        if weight.grad_dtype != torch.float32:
+            return
+        if weight.grad is None:
+            weight.grad = gradients.weight
+        else:
+            weight.grad.add_(gradients.weight)
+    gradients.weight = None

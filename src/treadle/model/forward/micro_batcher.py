@@ -1,19 +1,20 @@
 """Cuts a language task's global batch into micro-batches, and gives the engine the forward step for each."""
 
-import copy
 import logging
+import math
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 
 from treadle.batching import routes
-from treadle.batching.balance import Cost, in_step, largest_first, shares
+from treadle.batching.balance import add_fillers, largest_first, split_among_ranks
 from treadle.batching.forest import Path
 from treadle.batching.planner import Chunk, paths_of, plan
 from treadle.data.images.keys import images_in
@@ -24,43 +25,51 @@ from treadle.engine.hardware import upload
 from treadle.engine.output import Output
 from treadle.engine.randomness import RandomState
 from treadle.errors import require
-from treadle.model.backbone import body_of
-from treadle.model.forward.logprob_model import CarriedState, LogProbModel, MicroBatch
+from treadle.model.compiler import Compiled
+from treadle.model.forward.cost import cost_of, flops_of_chunk
+from treadle.model.forward.logprob_model import LogProbModel
+from treadle.model.forward.micro_batch import CarriedState, FromLogits, MicroBatch
 from treadle.model.objective import Objective, Scores, TokenBatch, Unit
-from treadle.model.quantized import QuantizedLinear
 from treadle.model.shape import shape_of
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 _SMALLEST_BUDGET = 16
-_PIPELINE_FILL = 4  # micro-batches wanted for each pipeline rank
-_WORTH_A_PASS = 128  # tokens
+_MICRO_BATCHES_PER_STAGE = 4  # A pipeline wants this many for each of its ranks, to keep them busy.
+_TOKENS_WORTH_A_PASS = 128
 
 
 @dataclass(frozen=True)
 class ObjectiveBatch:
-    """A batch as the engine gets it: the objective for each model that should see it, or None for its bare scores."""
+    """A batch as the engine gets it, with the objective for each model that should see it.
+
+    A model whose objective is None gives its bare `Scores`.
+    """
 
     batch: TokenBatch
     objectives: Mapping[str, Objective | None]
-    counted: bool = True  # whether to add the computed tokens and operations to the metrics
-    hidden: bool = False  # with no objective: whether the scores are the hidden states before the output head
-    from_logits: Callable[[Tensor, Tensor | None], Tensor] | None = None  # with no objective: in place of its method
+    counted: bool = True  # whether the computed tokens and operations are added to the metrics
+    # These two apply to a model with no objective.
+    hidden: bool = False  # whether its scores are the hidden states before the output head
+    from_logits: FromLogits | None = None
 
 
 @dataclass(frozen=True)
-class _Scheduled:
+class ScheduledMicroBatch:
+    """A micro-batch as the engine's schedule handles it."""
+
     model: str
     inputs: MicroBatch
-    boundary: tuple[int, ...]
-    dropout_states: list[RandomState]  # one for each chunk that ran ahead
-    counts: dict[str, float]
+    boundary: tuple[int, ...]  # the shape of the hidden states that pass between pipeline stages
+    dropout_states: list[RandomState]  # the state before each prefill of the forest; its chunks share the list
+    counts: dict[str, float]  # its share of the metrics that count tokens and operations
     final: bool  # whether it is the model's last in the batch
 
-    def at(self, stage: int, incoming: Tensor | None) -> "_Scheduled":
-        inputs = copy.copy(self.inputs)
-        inputs.stage, inputs.incoming = stage, incoming
-        return replace(self, inputs=inputs)
+    def at(self, stage: int, incoming: Tensor | None) -> "ScheduledMicroBatch":
+        """Return this micro-batch for one pipeline stage, with the hidden states from the stage before it."""
+        return replace(self, inputs=self.inputs.at_stage(stage, incoming))
 
 
 class _FillerObjective:
@@ -84,67 +93,61 @@ class MicroBatcher:
         mesh: Mesh | None = None,
         uncompiled_budget: Callable[[], int] | None = None,
     ) -> None:
-        """With `shift` 0, a scored token is read at its own position, as a reward model's last token is.
-
-        `uncompiled_budget` gives the tokens that fit if a model has to give up its compiled code.
+        """The models must still be whole. With a `shift` of 0, a scored token is read at its own position, as a reward
+        model's last token is. `uncompiled_budget` gives the tokens that fit if a model gives up its compiled code.
         """
-        self._uncompiled_budget = uncompiled_budget
-        self._compiled = {f"{name}: {code.path}": code for name, each in models.items() for code in each.compiled_code}
+        self.models = models
+        self.budget = budget
+        self.shift = shift
         self.given_up: dict[str, str] = {}  # the compiled code that no rank uses any more, with the reasons
-        self.models, self.budget, self.shift, self._mesh = models, budget, shift, mesh or Mesh()
-        self._vocabularies = {name: len(each.model.get_input_embeddings().weight) for name, each in models.items()}
-        self._mixes = {name: not module.is_stochastic() for name, module in models.items()}
-        self._costs = {name: _cost(module) for name, module in models.items()}
+        self._mesh = mesh or Mesh()
+        self._uncompiled_budget = uncompiled_budget
+        self._costs = {name: cost_of(module.model) for name, module in models.items()}
+        self._vocabulary_sizes: dict[str, int] = {}
+        self._compiled: dict[str, Compiled] = {}
+        for name, module in models.items():
+            self._vocabulary_sizes[name] = len(module.model.get_input_embeddings().weight)
+            for code in module.paths.compiled_code:
+                self._compiled[f"{name}: {code.path}"] = code
 
-    def split(self, request: ObjectiveBatch) -> list[_Scheduled]:
-        """This rank's micro-batches."""
+    def split(self, request: ObjectiveBatch) -> list[ScheduledMicroBatch]:
+        """Return this rank's micro-batches, for one model after another. All ranks must call this together."""
         self.share_fallbacks()
+        self._require_known_tokens(request)
         paths = paths_of(request.batch.samples, shift=self.shift)
-        largest = max((sample.tokens.max() for sample in request.batch.samples), default=0)
-        vocabulary = min(self._vocabularies[name] for name in request.objectives)
-        require(
-            largest < vocabulary,
-            f"The data has token id {largest}, and the model only {vocabulary} tokens. Use its own tokenizer.",
-        )
-        micro_batches, layout = [], self._mesh.layout
-        for name, objective in request.objectives.items():
-            module = self.models[name]
-            columns = {key: upload(column, module.device) for key, column in request.batch.columns.items()}
-            batch = replace(request.batch, columns=columns)
-            if module.balance and torch.is_grad_enabled():
-                module.balance.begin(sum(len(path.tokens) for path in paths))
-            units = [[path] for path in paths]
-            if objective is not None and objective.unit == "example":
-                rest = iter(paths)
-                units = [list(islice(rest, len(example.samples))) for example in batch.examples]
-            chunks = self._plan(units, name)
-            if module.vision and module.vision.packs:
-                rows = (chunk.forest.tokens[chunk.start : chunk.stop] for chunk in chunks)
-                module.vision.images.expect(key for row in rows for key in images_in(row))
-            tables = routes.agreed(batch.samples, paths) if module.replays_routing else None
-            shared = {chunk.forest: (CarriedState(), list[RandomState]()) for chunk in chunks}
-            width = shape_of(module.model.config).width
-            for chunk, passes in zip(chunks, self._passes(chunks, name), strict=True):
-                counts = {"flops": _flops(self._costs[name], chunk)} if request.counted else {}
-                if request.counted and name == next(iter(request.objectives)):  # of one model, as `tokens` is
-                    counts |= _token_counts(chunk)
-                    filler = int(chunk.filler) + -(chunk.stop - chunk.start) % layout.cp
-                    counts |= {"filler_tokens": filler} if layout.shards > 1 else {}
-                carried, states = shared[chunk.forest]
-                inputs = MicroBatch(chunk, carried, batch, _FillerObjective() if chunk.filler else objective)
-                inputs.routing = routes.of_chunk(tables, chunk) if tables and not chunk.filler else None
-                inputs.hidden, inputs.passes = request.hidden, passes
-                inputs.from_logits = inputs.from_logits or request.from_logits
-                boundary = (1, -((chunk.start - chunk.stop) // layout.cp), width)
-                micro_batches.append(_Scheduled(name, inputs, boundary, states, counts, chunk is chunks[-1]))
+        micro_batches = []
+        for name in request.objectives:
+            micro_batches += self._split_for_model(request, name, paths)
         return micro_batches
+
+    def forward(self, modules: Mapping[str, nn.Module], micro: ScheduledMicroBatch) -> Output:
+        """Run one micro-batch. This is the engine's forward step."""
+        module = self.models[micro.model]
+        placement = module.paths.placement
+        if placement.keeps_gradients and torch.is_grad_enabled():
+            cast(FSDPModule, module).set_requires_gradient_sync(micro.final)
+        if placement.keeps_weights and torch.is_grad_enabled():
+            cast(FSDPModule, module).set_reshard_after_backward(micro.final)
+        with _repeating_dropout(micro, module.device):
+            output = modules[micro.model](micro.inputs)
+        if placement.has_head(micro.inputs.stage):
+            output.metrics = {**output.metrics, **micro.counts}
+        return output
+
+    def shrink(self) -> str | None:
+        """Halve the token budget, and describe the new one. Return None if it cannot fall any further."""
+        if self.budget <= _SMALLEST_BUDGET:
+            return None
+        self.budget = max(self.budget // 2, _SMALLEST_BUDGET)
+        return f"micro-batches of {self.budget} tokens"
 
     def share_fallbacks(self) -> None:
         """Give up on every rank the compiled code that any rank has given up. All ranks must call this together."""
         if not self._compiled:
             return
         ranks = self._mesh.ranks
-        for failures in ranks.gather({key: code.failure for key, code in self._compiled.items() if code.failure}):
+        own_failures = {key: code.failure for key, code in self._compiled.items() if code.failure}
+        for failures in ranks.gather(own_failures):
             self.give_up(failures)
         if self.given_up and self._uncompiled_budget:
             fitting = ranks.decide(self._uncompiled_budget)
@@ -160,91 +163,162 @@ class MicroBatcher:
                 self.given_up[key] = reason
                 self._compiled[key].give_up(reason)
 
-    def _plan(self, units: list[list[Path]], name: str) -> list[Chunk]:
-        mesh, layout, can = self._mesh, self._mesh.layout, self.models[name].capabilities
-        own = shares(units, mesh.shares, self._costs[name])[mesh.share]
-        cut = can.chunks and layout.pp == 1
-        planned = partial(
-            plan, own, self.budget, gradients=torch.is_grad_enabled(), grain=can.grain, cut=cut, mix=self._mixes[name]
+    def _require_known_tokens(self, request: ObjectiveBatch) -> None:
+        largest = max((sample.tokens.max() for sample in request.batch.samples), default=0)
+        size = min(self._vocabulary_sizes[name] for name in request.objectives)
+        require(
+            largest < size, f"The data has token id {largest}, and the model only {size} tokens. Use its own tokenizer."
         )
-        tokens = sum(len(path.tokens) for unit in own for path in unit)
-        chunks = planned(spread=min(_PIPELINE_FILL * layout.pp, tokens // _WORTH_A_PASS) if layout.pp > 1 else 1)
-        if layout.dp == 1:
-            return chunks
-        chunks = largest_first(planned(spread=max(self._peers(sum(not chunk.ahead for chunk in chunks)))))
-        return in_step(chunks, self._peers([chunk.ahead for chunk in chunks]))
 
-    def _passes(self, chunks: list[Chunk], name: str) -> list[int]:
-        """Each pass of the fallback gathers the layers anew, so ranks that share them must make as many passes."""
+    def _split_for_model(self, request: ObjectiveBatch, name: str, paths: list[Path]) -> list[ScheduledMicroBatch]:
+        module = self.models[name]
+        objective = request.objectives[name]
+        columns = {key: upload(column, module.device) for key, column in request.batch.columns.items()}
+        batch = replace(request.batch, columns=columns)
+        if module.balance and torch.is_grad_enabled():
+            module.balance.begin(sum(len(path.tokens) for path in paths))
+
+        chunks = self._plan(_units(paths, batch, objective), name)
+        vision = module.paths.vision
+        if vision and vision.packs:
+            vision.images.expect(_image_keys(chunks))
+        routing_tables = None
+        if module.paths.replays_routing:
+            routing_tables = routes.agreed(batch.samples, paths)
+
+        carried = {chunk.forest: CarriedState() for chunk in chunks}
+        dropout_states: dict[object, list[RandomState]] = {chunk.forest: [] for chunk in chunks}
+        width = shape_of(module.model.config).width
+        micro_batches = []
+        for chunk, stock_passes in zip(chunks, self._stock_passes(chunks, name), strict=True):
+            routing = None
+            if routing_tables and not chunk.filler:
+                routing = routes.of_chunk(routing_tables, chunk)
+            inputs = MicroBatch(
+                chunk,
+                carried[chunk.forest],
+                batch,
+                _FillerObjective() if chunk.filler else objective,
+                from_logits=request.from_logits,
+                wants_hidden=request.hidden,
+                stock_passes=stock_passes,
+                routing=routing,
+            )
+            scheduled = ScheduledMicroBatch(
+                model=name,
+                inputs=inputs,
+                boundary=(1, math.ceil(chunk.size / self._mesh.layout.cp), width),
+                dropout_states=dropout_states[chunk.forest],
+                counts=self._counts(request, name, chunk),
+                final=chunk is chunks[-1],
+            )
+            micro_batches.append(scheduled)
+        return micro_batches
+
+    def _plan(self, units: list[list[Path]], name: str) -> list[Chunk]:
+        """Return the chunks of this rank's share of the units, in step with the ranks that share its shards."""
+        mesh = self._mesh
+        capabilities = self.models[name].capabilities
+        own_units = split_among_ranks(units, mesh.shares, self._costs[name])[mesh.share]
+        plan_own = partial(
+            plan,
+            own_units,
+            self.budget,
+            gradients=torch.is_grad_enabled(),
+            grain=capabilities.grain,
+            cut=capabilities.chunks and mesh.layout.pp == 1,
+        )
+        chunks = plan_own(spread=self._micro_batches_for_pipeline(own_units))
+        if mesh.layout.dp == 1:
+            return chunks
+
+        # A rank with fewer micro-batches than the others spreads its samples over as many, before it adds fillers.
+        own_count = len([chunk for chunk in chunks if not chunk.prefill])
+        chunks = largest_first(plan_own(spread=max(self._from_peers(own_count))))
+        return add_fillers(chunks, self._from_peers([chunk.prefill for chunk in chunks]))
+
+    def _micro_batches_for_pipeline(self, units: Sequence[Sequence[Path]]) -> int:
+        """Return how many micro-batches the units should fill, even if they would fit into fewer."""
+        stages = self._mesh.layout.pp
+        if stages == 1:
+            return 1
+        tokens = 0
+        for unit in units:
+            tokens += sum(len(path.tokens) for path in unit)
+        return min(_MICRO_BATCHES_PER_STAGE * stages, tokens // _TOKENS_WORTH_A_PASS)
+
+    def _stock_passes(self, chunks: list[Chunk], name: str) -> list[int]:
+        """Return how many passes each chunk must make on the stock path.
+
+        Each pass gathers the layers anew, so ranks that share their shards must make equally many.
+        """
         if self.models[name].capabilities.packing or self._mesh.layout.dp == 1:
             return [0] * len(chunks)
-        return list(map(max, *self._peers([len(chunk.forest.segments()) for chunk in chunks])))
+        own_counts = [len(chunk.forest.segments()) for chunk in chunks]
+        return [max(counts) for counts in zip(*self._from_peers(own_counts), strict=True)]
 
-    def _peers(self, value: Any) -> list[Any]:
-        """The values of the ranks that share this one's shards."""
+    def _from_peers(self, value: T) -> list[T]:
+        """Return this value from each of the ranks that share this one's shards."""
         mesh = self._mesh
-        return [each for replica, each in mesh.ranks.gather((mesh.replica, value)) if replica == mesh.replica]
+        gathered = mesh.ranks.gather((mesh.replica, value))
+        return [their_value for replica, their_value in gathered if replica == mesh.replica]
 
-    def forward(self, modules: Mapping[str, nn.Module], micro: _Scheduled) -> Output:
-        chunk, module = micro.inputs.chunk, self.models[micro.model]
-        fsdp: Any = module
-        if module.keeps_gradients and torch.is_grad_enabled():
-            fsdp.set_requires_gradient_sync(micro.final)
-        if module.keeps_weights and torch.is_grad_enabled():
-            fsdp.set_reshard_after_backward(micro.final)
-        if chunk.ahead:
-            micro.dropout_states.append(RandomState(module.device))
-        again = micro.dropout_states and not (chunk.ahead or chunk.last)
-        with micro.dropout_states.pop().replayed() if again else nullcontext():  # the dropout that it ran ahead with
-            output = modules[micro.model](micro.inputs)
-        if module.has_head(micro.inputs.stage):
-            output.metrics = {**output.metrics, **micro.counts}
-        return output
+    def _counts(self, request: ObjectiveBatch, name: str, chunk: Chunk) -> dict[str, float]:
+        if not request.counted:
+            return {}
+        counts = {"flops": flops_of_chunk(self._costs[name], chunk)}
+        if name != next(iter(request.objectives)):  # Tokens are counted for one model only, as the batch's are.
+            return counts
 
-    def shrink(self) -> str | None:
-        if self.budget <= _SMALLEST_BUDGET:
-            return None
-        self.budget = max(self.budget // 2, _SMALLEST_BUDGET)
-        return f"micro-batches of {self.budget} tokens"
+        counts |= {"computed_tokens": chunk.size, "recomputed_tokens": 0, "shared_tokens": 0}
+        if chunk.prefill and not chunk.filler:
+            counts["recomputed_tokens"] = chunk.size
+        if chunk.last and not chunk.filler:
+            counts["shared_tokens"] = int(chunk.forest.sample_counts.sum()) - len(chunk.forest)
+        layout = self._mesh.layout
+        if layout.shards > 1:
+            counts["filler_tokens"] = -chunk.size % layout.cp  # Context parallelism pads the row.
+            if chunk.filler:
+                counts["filler_tokens"] += 1
+        return counts
 
 
 def read_scores(engine: Engine, model: str, examples: Sequence[Example], *, hidden: bool = False) -> Tensor:
-    """One model's log-probs, values or `hidden` states at every scored token, in the batch's order, on the CPU."""
-    wrapper: Any = engine.models[model]
-    batch, width = TokenBatch.of(examples), shape_of(wrapper.model.config).width
-    values = torch.zeros(batch.token_count, width, dtype=engine.dtype) if hidden else torch.zeros(batch.token_count)
+    """Return one model's log-probs, values or `hidden` states at every scored token, in order, on the CPU."""
+    batch = TokenBatch.of(examples)
+    if hidden:
+        module = cast(LogProbModel, engine.models[model])
+        values = torch.zeros(batch.token_count, shape_of(module.model.config).width, dtype=engine.dtype)
+    else:
+        values = torch.zeros(batch.token_count)
+    request = ObjectiveBatch(batch, {model: None}, counted=False, hidden=hidden)
     with engine.evaluating():
-        for scores in engine.run(ObjectiveBatch(batch, {model: None}, False, hidden), forward_only=True).outputs:
+        for scores in engine.run(request, forward_only=True).outputs:
             values[scores.index] = scores.values
     return values
 
 
-def _token_counts(chunk: Chunk) -> dict[str, float]:
-    size, forest = chunk.stop - chunk.start, chunk.forest
-    own = not chunk.filler
-    shared = int(forest.users.sum()) - len(forest) if own and chunk.last else 0
-    return {"computed_tokens": size, "recomputed_tokens": size * (own and chunk.ahead), "shared_tokens": shared}
+def _units(paths: list[Path], batch: TokenBatch, objective: Objective | None) -> list[list[Path]]:
+    """Group the paths that must stay in one forest, because the loss couples them."""
+    if objective is None or objective.unit != "example":
+        return [[path] for path in paths]
+    remaining = iter(paths)
+    return [list(islice(remaining, len(example.samples))) for example in batch.examples]
 
 
-def _cost(module: LogProbModel) -> Cost:
-    model, shape = module.model, shape_of(module.model.config)
-
-    def cost(weight: Tensor) -> float:
-        active = (shape.experts_per_token or len(weight)) / len(weight) if weight.ndim == 3 else 1
-        return (6 if weight.requires_grad else 4) * weight.numel() * active
-
-    tables = {part.weight for part in model.modules() if isinstance(part, nn.Embedding)}
-    body = sum(cost(weight) for weight in body_of(model).parameters() if weight.ndim > 1 and weight not in tables)
-    packed = (part for part in model.modules() if isinstance(part, QuantizedLinear))
-    body += sum(4 * (part.in_features * part.out_features - part.codes.numel()) for part in packed)
-    head = sum(map(cost, (model.score if module.scalar else model.get_output_embeddings()).parameters()))
-    return Cost(body, head, 12 * shape.heads * shape.head_size * shape.layers)
+def _image_keys(chunks: Sequence[Chunk]) -> list[int]:
+    """Return the keys of these chunks' images, in the order in which they will be needed."""
+    keys: list[int] = []
+    for chunk in chunks:
+        keys += images_in(chunk.forest.tokens[chunk.start : chunk.stop])
+    return keys
 
 
-def _flops(cost: Cost, chunk: Chunk) -> float:
-    """A chunk's floating-point operations. Recomputation, for chunks or activation checkpointing, does not count."""
-    if chunk.ahead or chunk.filler:
-        return 0.0
-    reads = chunk.forest.reads_between(chunk.start, chunk.stop)
-    depths = chunk.forest.positions[chunk.start : chunk.stop] + 1
-    return float(cost.body * len(depths) + cost.head * (reads.stop - reads.start) + cost.attention * depths.sum())
+def _repeating_dropout(micro: ScheduledMicroBatch, device: torch.device) -> AbstractContextManager[None]:
+    """Return a context in which a chunk's second run has the same dropout as its prefill had."""
+    chunk = micro.inputs.chunk
+    if chunk.prefill:
+        micro.dropout_states.append(RandomState(device))
+    elif micro.dropout_states and not chunk.last:
+        return micro.dropout_states.pop().replayed()
+    return nullcontext()

@@ -1,95 +1,127 @@
-"""From some rows of the head's logits to the targets' log-probs, the entropies, and the gradient of the logits.
+"""Turns some rows of the head's logits into the targets' log-probs, the entropies, and the gradient of the logits.
 
-Both forms take the same arguments and give the same three results. The third, the error, is -dlogp/dlogits times the
-temperature, which without a cap is softmax - one-hot.
+There is a form that works in place, for any device, and a compiled one for GPUs. `softmax_of` chooses between them.
 """
 
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from treadle.model import checking
-from treadle.model.checking import FLOAT32_MODEL, HALF_RESULT
+from treadle.model.checking import FLOAT32_MODEL, HALF_RESULT, Results, agrees
 from treadle.model.compiler import Compiled, WrongResult, resized
 from treadle.model.cpu.kernels import ops
 from treadle.model.cpu.kernels.probe import kernels_accept
 
 PATH = "compiled softmax"
 _CHECKED_ROWS = 16
-
-Results = tuple[Tensor, Tensor | None, Tensor | None]
-
-
-def softmax_in_place(
-    logits: Tensor,
-    bias: Tensor | None,
-    targets: Tensor,
-    cap: float | None,
-    temperature: float,
-    wants_entropy: bool,
-    wants_error: bool,
-) -> Results:
-    """The form that needs the least memory without a compiler. It uses up the logits. `targets` is [rows, 1]."""
-    logits, slope = logits.float(), None
-    if bias is not None:
-        logits += bias
-    if cap:
-        slope = 1 - logits.div_(cap).tanh_().square()
-        logits *= cap
-    if temperature != 1:
-        logits /= temperature
-    entropy: Tensor | None
-    if kernels_accept(logits):
-        probabilities, (chosen, entropy) = logits, ops.softmax_(logits, targets)
-    else:
-        logprobs = torch.log_softmax(logits, -1, out=logits)
-        chosen = logprobs.gather(1, targets)[:, 0]
-        probabilities = logprobs.exp() if wants_entropy else logprobs.exp_()
-        if logits.is_cpu:  # there, log_softmax's sum drifts by about 1e-4 over a large vocabulary, and `sum` does not
-            mass = probabilities.sum(-1, keepdim=True)
-            chosen, probabilities = chosen - mass.log()[:, 0], probabilities.div_(mass)
-        entropy = -logprobs.mul_(probabilities).sum(-1) if wants_entropy else None
-    error = probabilities.scatter_(1, targets, chosen.expm1()[:, None]) if wants_error else None
-    return chosen, entropy if wants_entropy else None, error if error is None or slope is None else error.mul_(slope)
+_ABSOLUTE_TOLERANCE = 1e-4  # This error is allowed however small a number is.
 
 
-def plain_logprobs(
-    logits: Tensor, targets: Tensor, temperature: float, wants_entropy: bool
-) -> tuple[Tensor, Tensor | None]:
-    """The first two results, in the plain way that autograd can follow."""
-    logits = logits if temperature == 1 else logits / temperature
-    total = logits.logsumexp(-1, keepdim=True)  # on a CPU, log_softmax's sum drifts
-    entropy = torch.special.entr((logits - total).detach().exp()).sum(-1) if wants_entropy else None
-    return (logits.gather(1, targets) - total)[:, 0], entropy
+class SoftmaxSettings(NamedTuple):
+    cap: float | None  # Logits become cap * tanh(logit / cap).
+    temperature: float
+    wants_entropy: bool
+    wants_error: bool
+
+
+class SoftmaxResults(NamedTuple):
+    logprobs: Tensor  # [rows]; of the targets
+    entropy: Tensor | None  # [rows]
+    error: Tensor | None  # [rows, vocabulary]; -dlogp/dlogits times the temperature. With no cap, softmax - one-hot.
 
 
 class CompiledSoftmax:
-    """The form for GPUs, which keeps no float32 copy of the logits. It gives None once it has been given up."""
+    """The form for GPUs, which keeps no float32 copy of the logits."""
 
     def __init__(self, rows: int) -> None:
         """It is compiled and checked on this many `rows` of logits, which should be its usual number."""
         self.compiled = Compiled(fusible_softmax, PATH)
         self._rows = rows
 
-    def __call__(self, logits: Tensor, bias: Tensor | None, targets: Tensor, *settings: Any) -> Results | None:
-        if len(logits) == 1:  # which would be compiled apart
+    def __call__(
+        self, logits: Tensor, bias: Tensor | None, targets: Tensor, settings: SoftmaxSettings
+    ) -> SoftmaxResults | None:
+        """Return the results, or None if the compiled code cannot be used."""
+        if len(logits) == 1:  # A single row would need a graph of its own.
             return None
-        # Detached, so that no guard tells a view or a parameter from another tensor.
+        # The inputs are detached, so that no guard of the compiler tells a view or a parameter from another tensor.
         logits = logits.detach()
-        bias = None if bias is None else bias.detach()
         targets = targets.detach().contiguous()
-        call = partial(self.compiled, logits, bias, targets, *settings)
-        return self.compiled.run(call, partial(self._check, logits, bias, targets, *settings), kind=settings)
+        if bias is not None:
+            bias = bias.detach()
+        call = partial(self._call, logits, bias, targets, settings)
+        check = partial(self._check, logits, bias, targets, settings)
+        return self.compiled.run(call, check, kind=settings)
 
-    def _check(self, logits: Tensor, bias: Tensor | None, targets: Tensor, *settings: Any) -> None:
+    def _call(self, logits: Tensor, bias: Tensor | None, targets: Tensor, settings: SoftmaxSettings) -> SoftmaxResults:
+        return SoftmaxResults(*self.compiled(logits, bias, targets, *settings))
+
+    def _check(self, logits: Tensor, bias: Tensor | None, targets: Tensor, settings: SoftmaxSettings) -> None:
         logits = resized(logits, 0, self._rows)
         targets = resized(targets, 0, self._rows)
-        results = self.compiled(logits, bias, targets, *settings)
-        expected = softmax_in_place(logits[:_CHECKED_ROWS].clone(), bias, targets[:_CHECKED_ROWS], *settings)
-        if not all(map(_agree, results, expected)):
-            raise WrongResult("it gives other results than the plain one")
+        found = self._call(logits, bias, targets, settings)
+        expected = softmax_in_place(logits[:_CHECKED_ROWS].clone(), bias, targets[:_CHECKED_ROWS], settings)
+        for found_part, expected_part in zip(found, expected, strict=True):
+            if found_part is not None and expected_part is not None and not _numbers_agree(expected_part, found_part):
+                raise WrongResult("it gives other results than the plain one")
+
+
+def softmax_of(
+    logits: Tensor, bias: Tensor | None, targets: Tensor, settings: SoftmaxSettings, compiled: CompiledSoftmax | None
+) -> SoftmaxResults:
+    """Return the results by the compiled form if that works, and else in place. `targets` is [rows, 1]."""
+    if compiled:
+        results = compiled(logits, bias, targets, settings)
+        if results is not None:
+            return results
+    return softmax_in_place(logits, bias, targets, settings)
+
+
+def softmax_in_place(logits: Tensor, bias: Tensor | None, targets: Tensor, settings: SoftmaxSettings) -> SoftmaxResults:
+    """Return the results with the least memory that is possible without a compiler. The logits are overwritten."""
+    logits = logits.float()
+    if bias is not None:
+        logits += bias
+    cap_slope = None
+    if settings.cap:
+        logits.div_(settings.cap).tanh_()
+        cap_slope = 1 - logits.square()
+        logits *= settings.cap
+    if settings.temperature != 1:
+        logits /= settings.temperature
+
+    entropy: Tensor | None
+    if kernels_accept(logits):
+        logprobs, entropy = ops.softmax_(logits, targets)
+        probabilities = logits
+    else:
+        probabilities, logprobs, entropy = _softmax_by_torch(logits, targets, settings.wants_entropy)
+    if not settings.wants_entropy:
+        entropy = None
+    if not settings.wants_error:
+        return SoftmaxResults(logprobs, entropy, None)
+
+    error = probabilities.scatter_(1, targets, logprobs.expm1()[:, None])
+    if cap_slope is not None:
+        error.mul_(cap_slope)
+    return SoftmaxResults(logprobs, entropy, error)
+
+
+def _softmax_by_torch(logits: Tensor, targets: Tensor, wants_entropy: bool) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Return all the probabilities, the targets' log-probs and the entropies. The logits are overwritten."""
+    all_logprobs = torch.log_softmax(logits, -1, out=logits)
+    logprobs = all_logprobs.gather(1, targets)[:, 0]
+    probabilities = all_logprobs.exp() if wants_entropy else all_logprobs.exp_()
+    if logits.is_cpu:  # There, the sum inside log_softmax drifts by about 1e-4 over a large vocabulary.
+        mass = probabilities.sum(-1, keepdim=True)
+        logprobs = logprobs - mass.log()[:, 0]
+        probabilities.div_(mass)
+    if not wants_entropy:
+        return probabilities, logprobs, None
+    entropy = -all_logprobs.mul_(probabilities).sum(-1)
+    return probabilities, logprobs, entropy
 
 
 def fusible_softmax(
@@ -100,24 +132,46 @@ def fusible_softmax(
     temperature: float,
     wants_entropy: bool,
     wants_error: bool,
-) -> Results:
-    raw = logits.float() if bias is None else logits.float() + bias
-    capped = cap * torch.tanh(raw / cap) if cap else raw
-    logprobs = (capped / temperature).log_softmax(-1)
-    chosen = logprobs.gather(1, targets)
-    entropy = -(logprobs.exp() * logprobs).sum(-1) if wants_entropy else None
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """Compute the `SoftmaxResults` by operations that the compiler can fuse."""
+    capped = logits.float()
+    if bias is not None:
+        capped = capped + bias
+    if cap:
+        capped = cap * torch.tanh(capped / cap)
+    all_logprobs = (capped / temperature).log_softmax(-1)
+    logprobs = all_logprobs.gather(1, targets)
+    entropy = None
+    if wants_entropy:
+        entropy = -(all_logprobs.exp() * all_logprobs).sum(-1)
     if not wants_error:
-        return chosen[:, 0], entropy, None
+        return logprobs[:, 0], entropy, None
+
     is_target = torch.arange(logits.shape[1], device=logits.device) == targets
-    error = torch.where(is_target, chosen.expm1(), logprobs.exp())
-    return chosen[:, 0], entropy, (error * (1 - (capped / cap).square()) if cap else error).to(logits.dtype)
+    error = torch.where(is_target, logprobs.expm1(), all_logprobs.exp())
+    if cap:
+        error = error * (1 - (capped / cap).square())
+    return logprobs[:, 0], entropy, error.to(logits.dtype)
 
 
-def _agree(ours: Tensor | None, plain: Tensor | None) -> bool:
-    """Compare number by number. An error of 1e-4 is allowed however small a number is."""
-    if ours is None or plain is None:
-        return True
-    tolerance = FLOAT32_MODEL if ours.dtype == torch.float32 else HALF_RESULT
-    reference = checking.Results([plain[..., None]])
-    candidate = checking.Results([ours[: len(plain), ..., None]])
-    return checking.agrees(reference, candidate, tolerance, floor=1e-4 / tolerance, may_overflow=True)
+def plain_logprobs(
+    logits: Tensor, targets: Tensor, temperature: float, wants_entropy: bool
+) -> tuple[Tensor, Tensor | None]:
+    """Return the targets' log-probs and the entropies, in the plain way that autograd can follow."""
+    if temperature != 1:
+        logits = logits / temperature
+    log_total = logits.logsumexp(-1, keepdim=True)  # On a CPU, the sum inside log_softmax drifts.
+    entropy = None
+    if wants_entropy:
+        probabilities = (logits - log_total).detach().exp()
+        entropy = torch.special.entr(probabilities).sum(-1)
+    logprobs = logits.gather(1, targets) - log_total
+    return logprobs[:, 0], entropy
+
+
+def _numbers_agree(expected: Tensor, found: Tensor) -> bool:
+    """Return whether the first rows of `found` are those of `expected`, number by number."""
+    tolerance = FLOAT32_MODEL if found.dtype == torch.float32 else HALF_RESULT
+    reference = Results([expected[..., None]])
+    candidate = Results([found[: len(expected), ..., None]])
+    return agrees(reference, candidate, tolerance, floor=_ABSOLUTE_TOLERANCE / tolerance, may_overflow=True)

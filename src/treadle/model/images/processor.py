@@ -1,10 +1,11 @@
-"""Loading a model's own processor for images."""
+"""Loads a model's own processor for images, and attaches it to the tokenizer."""
 
 from collections.abc import Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-from transformers import PROCESSOR_MAPPING
+from transformers import PROCESSOR_MAPPING, PreTrainedConfig, PreTrainedTokenizerBase, ProcessorMixin
 
 from treadle.data.images.reader import FILES, ImageReader, set_images
 from treadle.data.images.store import ImageStore
@@ -13,37 +14,55 @@ from treadle.model.loading.hub import Repository, read_json, refusing
 
 
 def give_images(
-    tokenizer: Any,
-    config: Any,
+    tokenizer: PreTrainedTokenizerBase,
+    config: PreTrainedConfig,
     repository: Repository | None,
     store: ImageStore | None = None,
     changes: Mapping[str, Any] | None = None,
 ) -> ImageReader | None:
-    """Let the tokenizer take images, if the model has a vision tower and the repository a processor."""
-    has_tower = repository and hasattr(config, "vision_config") and type(config) in PROCESSOR_MAPPING
-    files = list(filter(None, map(repository.file, FILES))) if repository and has_tower else []
-    if not (repository and files):
+    """Let the tokenizer take images, if the model has a vision tower and its repository a processor.
+
+    `changes` are settings of the image processor. The processor itself is loaded when the first image needs it.
+    """
+    if repository is None or not hasattr(config, "vision_config") or type(config) not in PROCESSOR_MAPPING:
         return None
-    load = partial(_load, config, repository, changes or {})
-    set_images(tokenizer, images := ImageReader(load, files, store or ImageStore(), changes or {}))
-    if not tokenizer.chat_template and (file := repository.file("chat_template.json")):  # tokenizers pass over this one
-        tokenizer.chat_template = read_json(file).get("chat_template")
+    files = _processor_files(repository)
+    if not files:
+        return None
+    changes = changes or {}
+    images = ImageReader(partial(_load, config, repository, changes), files, store or ImageStore(), changes)
+    set_images(tokenizer, images)
+    if not tokenizer.chat_template:
+        template_file = repository.file("chat_template.json")  # Only processors read this file.
+        if template_file:
+            tokenizer.chat_template = read_json(template_file).get("chat_template")
     return images
 
 
-def _load(config: Any, repository: Repository, changes: Mapping[str, Any]) -> Any:
+def _processor_files(repository: Repository) -> list[Path]:
+    files = [repository.file(name) for name in FILES]
+    return [file for file in files if file]
+
+
+def _load(config: PreTrainedConfig, repository: Repository, changes: Mapping[str, Any]) -> ProcessorMixin:
     with refusing(f"The image processor of {repository.name} cannot be loaded"):
-        stock: Any = PROCESSOR_MAPPING[type(config)]
-        parts = [name for name in stock.get_attributes() if "video" not in name]  # which would need torchvision
-        kind: Any = type(stock.__name__, (stock,), {"get_attributes": classmethod(lambda _: parts)})
-        processor = kind.from_pretrained(repository.name, revision=repository.commit)
-        own = processor.image_processor
-        known = {*own.to_dict(), *own.valid_kwargs.__annotations__}
+        processor_class = _without_video(PROCESSOR_MAPPING[type(config)])
+        processor = processor_class.from_pretrained(repository.name, revision=repository.commit)
+        image_processor = processor.image_processor
+        settings = image_processor.to_dict()
+        known = {*settings, *image_processor.valid_kwargs.__annotations__}
         for name in changes:
             require(name in known, f"--data.image_kwargs: the model's image processor has no {name!r}.")
-        processor.image_processor = type(own).from_dict(own.to_dict() | dict(changes))
+        processor.image_processor = type(image_processor).from_dict({**settings, **changes})
     require(
         hasattr(processor, "replace_image_token") and getattr(processor, "image_token", None),
-        f"{stock.__name__} does not say which tokens it writes for an image. Upgrade transformers, or use text alone.",
+        f"{processor_class.__name__} does not say which tokens it writes for an image. "
+        "Upgrade transformers, or use text alone.",
     )
     return processor
+
+
+def _without_video(stock: type[ProcessorMixin]) -> type[ProcessorMixin]:
+    """Return a subclass that loads no video processor, since that would need torchvision."""
+    parts = [name for name in stock.get_attributes() if "video" not in name]
+    return type(stock.__name__, (stock,), {"get_attributes": classmethod(lambda _: parts)})

@@ -7,106 +7,161 @@ is what that image contributes to the row.
 import inspect
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from treadle.data.images.keys import Ints, images_in, rest_of_run, split_ids
 from treadle.data.images.reader import ImageReader
 from treadle.engine.hardware import upload
-from treadle.model.backbone import Model, body_of
+from treadle.model.backbone import Inputs, body_of
 
-_DEEP, _DEEP_PLACES = "deepstack_visual_embeds", "visual_pos_masks"  # features that are added after the first layers
+# Qwen3-VL adds further features of an image after each of its first layers. These are the inputs for that.
+_DEEP_FEATURES = "deepstack_visual_embeds"
+_DEEP_PLACES = "visual_pos_masks"
+_AXES = 3
+
+Features = list[Tensor]  # An image's embeddings, and then any deep features. Each is [image's tokens, width].
 
 
-class _Reached(Exception):
-    """The stock forward pass has come as far as its language model."""
+class _ReachedLanguageModel(Exception):
+    """Ends a stock forward pass where it calls its language model."""
 
 
 @dataclass
 class Vision:
-    """A model's way with images. `probe.py` finds out whether it `packs`, and whether it is `bidirectional`."""
+    """Gives a model its images. `vision_of` finds out which settings are right for a model."""
 
-    model: Model
+    model: PreTrainedModel
     images: ImageReader
-    packs: bool = True  # otherwise a sample takes the stock forward pass
+    packs: bool = True  # whether samples with images can share a row. If not, they take the stock path.
     bidirectional: bool = False  # whether an image's tokens also see those that follow in that image
-    why_not: str = ""
-    _drifts: dict[tuple[int, int], Ints] = field(default_factory=dict)  # by the image's size
+    _offsets: dict[tuple[int, int], Ints] = field(default_factory=dict)  # `_position_offsets`, by the image's size
 
-    def inputs(self, tokens: Ints, kept: dict[int, list[Tensor]] | None = None) -> dict[str, Any]:
-        """The language model's keywords in place of `input_ids`. `kept` has images' features, and gains the others."""
-        model, kept = self.model, {} if kept is None else kept
+    def inputs(self, tokens: Ints, kept: dict[int, Features] | None = None) -> Inputs:
+        """Return the language model's inputs in place of `input_ids`.
+
+        `kept` holds features by the image's key. They are used, and those of the row's other images are added.
+        """
+        if kept is None:
+            kept = {}
+        device = self.model.device
+        embedded = self.model.get_input_embeddings()(upload(np.maximum(tokens, 0), device))
         places, keys, numbers = split_ids(tokens)
-        tensor = partial(upload, device=model.device)
-        embedded = model.get_input_embeddings()(tensor(np.maximum(tokens, 0)))
         if not len(places):
             return {"inputs_embeds": embedded[None]}
-        distinct = list(dict.fromkeys(keys.tolist()))
-        kept.update({key: self._features(key) for key in distinct if key not in kept})
-        starts = dict(zip(distinct, np.cumsum([0] + [len(kept[key][0]) for key in distinct]), strict=False))
-        rows = tensor(np.array([starts[key] for key in keys.tolist()]) + numbers)
-        first, *deep = (torch.cat(level).index_select(0, rows) for level in zip(*map(kept.get, distinct), strict=True))
-        inputs = {"inputs_embeds": embedded.index_copy(0, tensor(places), first.to(embedded.dtype))[None]}
-        return inputs | ({_DEEP: deep, _DEEP_PLACES: tensor(tokens < 0)[None]} if deep else {})
 
-    def _features(self, key: int) -> list[Tensor]:
-        def stop(module: Any, args: Any, kwargs: dict[str, Any]) -> None:
-            passed.update(kwargs)
-            raise _Reached
+        # The features of all images are joined, and each image token picks its row from them.
+        starts: dict[int, int] = {}
+        total = 0
+        for key in dict.fromkeys(keys.tolist()):
+            if key not in kept:
+                kept[key] = self._features(key)
+            starts[key] = total
+            total += len(kept[key][0])
+        rows = upload(np.array([starts[key] for key in keys.tolist()]) + numbers, device)
+        levels = zip(*(kept[key] for key in starts), strict=True)
+        image_embeddings, *deep_features = (torch.cat(level).index_select(0, rows) for level in levels)
 
-        passed: dict[str, Any] = {}
-        inputs = self._on_device(self.images.inputs(key))
-        with body_of(self.model).register_forward_pre_hook(stop, with_kwargs=True, prepend=True), suppress(_Reached):
-            self.model.base_model(**inputs, use_cache=False)
-        return [passed["inputs_embeds"][inputs["input_ids"] == self.images.token], *(passed.get(_DEEP) or ())]
+        embedded = embedded.index_copy(0, upload(places, device), image_embeddings.to(embedded.dtype))
+        inputs: Inputs = {"inputs_embeds": embedded[None]}
+        if deep_features:
+            inputs[_DEEP_FEATURES] = deep_features
+            inputs[_DEEP_PLACES] = upload(tokens < 0, device)[None]
+        return inputs
 
     @property
     def has_axes(self) -> bool:
-        """Whether a position has several axes, as Qwen's time, height and width."""
+        """Whether a position has several axes, as Qwen's has time, height and width."""
         return hasattr(self.model.base_model, "get_rope_index")
 
-    def positions(self, tokens: Ints, depths: Ints, until: Ints | None = None) -> Ints:
-        """[axes, tokens], for a forest's whole row, or without `until` for one sequence from its start."""
-        places, keys, numbers = split_ids(tokens)
-        own, steps = np.zeros((2, 3, len(tokens) + 1), np.int64)
-        for key in set(keys.tolist()):
-            drift, at, number = self._drift(key), places[keys == key], numbers[keys == key]
-            own[:, at] = drift[:, number]
-            last = at[number == drift.shape[1] - 2]  # all that descends from an image is shifted by its last column
-            np.add.at(steps.T, last + 1, drift[:, -1])
-            np.subtract.at(steps.T, np.full_like(last, -1) if until is None else until[last], drift[:, -1])
-        return depths + (own + steps.cumsum(1))[:, :-1]
+    def positions(self, tokens: Ints, depths: Ints, subtree_end: Ints | None = None) -> Ints:
+        """Return the positions, [axes, tokens], of a forest's whole row, or without `subtree_end` of one sequence.
 
-    def _drift(self, key: int) -> Ints:
-        """How far the model's positions are from a plain count: at each of the image's tokens, and then after it."""
-        size = self.images.store.size_of(key)
-        if size not in self._drifts:
-            inputs, function = self.images.layout(size).inputs, self.model.base_model.get_rope_index
-            taken = inputs.keys() & inspect.signature(function).parameters.keys()
-            positions = function(**{name: inputs[name] for name in taken})[0][:, 0].numpy()
-            drift, held = positions - np.arange(positions.shape[1]), inputs["input_ids"][0].numpy() == self.images.token
-            after = np.full((len(drift), 1), positions.max() + 1 - positions.shape[1])
-            self._drifts[size] = np.concatenate([drift[:, held], after], axis=1)
-        return self._drifts[size]
+        `depths` are the positions that the tokens would have as text. An image's tokens lie on a grid instead, and
+        all tokens that descend from the image are shifted by how much less room that takes.
+        """
+        places, keys, numbers = split_ids(tokens)
+        own_offsets = np.zeros((_AXES, len(tokens) + 1), np.int64)
+        shift_changes = np.zeros((len(tokens) + 1, _AXES), np.int64)
+        for key in set(keys.tolist()):
+            offsets = self._position_offsets(key)
+            key_places = places[keys == key]
+            key_numbers = numbers[keys == key]
+            own_offsets[:, key_places] = offsets[:, key_numbers]
+
+            last_number = offsets.shape[1] - 2
+            last_places = key_places[key_numbers == last_number]
+            shift_ends = np.full_like(last_places, len(tokens)) if subtree_end is None else subtree_end[last_places]
+            np.add.at(shift_changes, last_places + 1, offsets[:, -1])
+            np.subtract.at(shift_changes, shift_ends, offsets[:, -1])
+        shifts = shift_changes.cumsum(0).T
+        return depths + (own_offsets + shifts)[:, :-1]
 
     def lookahead(self, tokens: Ints) -> Ints | None:
-        """For each token, how many later ones it sees. None where attention is causal."""
-        return rest_of_run(tokens) if self.bidirectional and (tokens < 0).any() else None
+        """Return how many later tokens each token sees, or None where attention is causal."""
+        if self.bidirectional and (tokens < 0).any():
+            return rest_of_run(tokens)
+        return None
 
-    def stock_inputs(self, tokens: Ints) -> dict[str, Any]:
-        """The whole stock model's inputs for one sample."""
-        ids = torch.tensor(np.where(tokens < 0, self.images.token, tokens))[None]
+    def stock_inputs(self, tokens: Ints) -> Inputs:
+        """Return the whole stock model's inputs for one sample."""
+        is_image = tokens < 0
         pictures = [self.images.store.picture(key) for key in images_in(tokens)]
-        inputs = self.images.process(pictures) if pictures else {}
-        types = {name: torch.tensor(tokens < 0).long()[None] for name in inputs if name.endswith("token_type_ids")}
-        return self._on_device(inputs | types | {"input_ids": ids})
+        inputs = dict(self.images.process(pictures)) if pictures else {}
+        for name in inputs:
+            if name.endswith("token_type_ids"):
+                inputs[name] = torch.tensor(is_image).long()[None]
+        inputs["input_ids"] = torch.tensor(np.where(is_image, self.images.token, tokens))[None]
+        return self._on_device(inputs)
 
-    def _on_device(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        kept = {name: each for name, each in inputs.items() if isinstance(each, Tensor) and name != "attention_mask"}
+    def _features(self, key: int) -> Features:
+        """Run the stock model on one image, and return what it passes to its language model for that image."""
+        passed: Inputs = {}
+
+        def stop(module: nn.Module, args: tuple[object, ...], kwargs: Inputs) -> None:
+            passed.update(kwargs)
+            raise _ReachedLanguageModel
+
+        inputs = self._on_device(self.images.inputs(key))
+        hook = body_of(self.model).register_forward_pre_hook(stop, with_kwargs=True, prepend=True)
+        with hook, suppress(_ReachedLanguageModel):
+            self.model.base_model(**inputs, use_cache=False)
+        embeddings = passed["inputs_embeds"][inputs["input_ids"] == self.images.token]
+        deep_features = passed.get(_DEEP_FEATURES) or []
+        return [embeddings, *deep_features]
+
+    def _position_offsets(self, key: int) -> Ints:
+        """Return how far the model's positions are from a plain count: [axes, the image's tokens + 1].
+
+        The last column is for the tokens that follow the image.
+        """
+        size = self.images.store.size_of(key)
+        if size in self._offsets:
+            return self._offsets[size]
+        inputs = self.images.layout(size).inputs
+        get_rope_index = self.model.base_model.get_rope_index
+        accepted = inputs.keys() & inspect.signature(get_rope_index).parameters.keys()
+        batch_positions, _ = get_rope_index(**{name: inputs[name] for name in accepted})
+        positions = batch_positions[:, 0].numpy()
+        axes, length = positions.shape
+
+        is_image = inputs["input_ids"][0].numpy() == self.images.token
+        within = (positions - np.arange(length))[:, is_image]
+        after = np.full((axes, 1), positions.max() + 1 - length)
+        self._offsets[size] = np.concatenate([within, after], axis=1)
+        return self._offsets[size]
+
+    def _on_device(self, inputs: Inputs) -> Inputs:
+        """Return the processor's tensors on the model's device and in its type. One sample needs no attention mask."""
         table = self.model.get_input_embeddings().weight
-        uploaded = {name: upload(tensor, table.device) for name, tensor in kept.items()}
-        return {name: t.to(table.dtype) if t.is_floating_point() else t for name, t in uploaded.items()}
+        moved = {}
+        for name, value in inputs.items():
+            if not isinstance(value, Tensor) or name == "attention_mask":
+                continue
+            moved[name] = upload(value, table.device)
+            if value.is_floating_point():
+                moved[name] = moved[name].to(table.dtype)
+        return moved

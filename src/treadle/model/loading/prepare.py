@@ -1,29 +1,24 @@
-"""Builds the model that trains from its source: data types, adapters, a scalar head, activation checkpointing."""
+"""Builds the model that trains from its source: its data types, its adapters, its new tokens and any scalar head."""
 
-from collections.abc import Callable, Iterable
-from contextlib import nullcontext
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from collections.abc import Iterable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
-from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers import PreTrainedModel
 
 from treadle.engine.randomness import seed_everything, seeded
-from treadle.errors import require
-from treadle.model.backbone import Model, our_operations, tower_weights
+from treadle.model.backbone import tower_weights
 from treadle.model.loading.copies import with_scalar_head
 from treadle.model.loading.deferred import release, take_value
-from treadle.model.loading.lora import add_lora, has_lora, keep_with_adapter, merge_lora
+from treadle.model.loading.lora import add_lora, has_lora, keep_with_adapter
 from treadle.model.loading.quantize import keep_narrow, quantize
 from treadle.model.loading.source import ModelSource
 from treadle.model.loading.vocabulary import resize, tables_of, train_rows, untrained, vocabulary_size
 from treadle.model.options import LoraOptions, Quantization
 from treadle.model.quantized import dequantize, is_quantized
-from treadle.model.running import current_pass
 from treadle.model.token_rows import TokenRows
+from treadle.model.weights.merge import merge_lora
 from treadle.seeds import derive_seed
 
 
@@ -32,17 +27,18 @@ class Storage:
     """The types in which a run holds a model's weights."""
 
     frozen_dtype: torch.dtype = torch.float32  # of the matrices that do not train
-    half_trained: bool = False  # weights train in bfloat16, for an optimizer that rounds stochastically
+    half_trained: bool = False  # whether weights train in bfloat16, for an optimizer that rounds stochastically
     quantize: Quantization | None = None
-    narrow: bool = False  # the layers' frozen matrices stay in bfloat16, though the matmuls run in float32
+    narrow: bool = False  # whether the layers' frozen matrices stay in bfloat16, though the matmuls run in float32
 
     @classmethod
     def of(cls, source: ModelSource, dtype: torch.dtype, *, frozen: bool, quantize: Quantization | None) -> "Storage":
-        """`dtype` is the matmuls'. `frozen` says that the model's own weights do not train."""
+        """Choose the types for matmuls in `dtype`. `frozen` says that the model's own weights do not train."""
         if not frozen:
             return cls()
-        in_16_bits = dtype == torch.float16 or dtype == source.config.dtype == torch.bfloat16
-        return cls(frozen_dtype=dtype if in_16_bits else torch.float32, quantize=quantize)
+        if dtype == torch.float16 or dtype == source.config.dtype == torch.bfloat16:
+            return cls(frozen_dtype=dtype, quantize=quantize)
+        return cls(quantize=quantize)
 
     @property
     def rounds_frozen(self) -> bool:
@@ -50,11 +46,14 @@ class Storage:
         return self.frozen_dtype == torch.float16
 
     def dtype_of(self, weight: Tensor) -> torch.dtype:
+        """Return the type in which this weight is held."""
         if not weight.is_floating_point():
             return weight.dtype
         if self.half_trained:
             return torch.bfloat16
-        return self.frozen_dtype if weight.ndim > 1 and not weight.requires_grad else torch.float32
+        if weight.ndim > 1 and not weight.requires_grad:
+            return self.frozen_dtype
+        return torch.float32
 
 
 def build_model(
@@ -66,43 +65,85 @@ def build_model(
     storage: Storage = Storage(),
     lazy: bool = False,
     frozen: bool = False,
-) -> Model:
-    """The starting model on the CPU: the same bits for the same arguments, so no checkpoint holds frozen weights.
+) -> PreTrainedModel:
+    """Return the starting model on the CPU. Equal arguments give equal bits, so no checkpoint holds frozen weights.
 
-    An adapter is trained further where `lora` has a rank, and merged where it has none. With `lazy`, the weights
-    stay in their files and their stored type, for `settle` to read.
+    An adapter that the source has is trained further if `lora` has a rank, and is merged if not. `scalar` asks for the
+    head of a reward model. With `lazy`, the matrices stay in their files until `settle` reads them.
     """
-    half = storage.frozen_dtype == torch.bfloat16 or storage.half_trained
-    with seeded(derive_seed(seed, "weights"), torch.device("cpu")):
-        if lazy or storage.quantize or storage.narrow or storage.rounds_frozen:
-            model = source.deferred() if source.deferred else source.load(None)
-        else:
-            model = source.load(torch.bfloat16 if half else torch.float32)
-        seed_everything(derive_seed(seed, "adapters"), torch.device("cpu"))  # whatever the loading drew
+    cpu = torch.device("cpu")
+    with seeded(derive_seed(seed, "weights"), cpu):
+        model = _load(source, storage, lazy=lazy)
+        seed_everything(derive_seed(seed, "adapters"), cpu)  # What follows must not depend on what the loading drew.
         if has_lora(model) and (scalar or not lora.rank):
             merge_lora(model)
             model.requires_grad_(True)
         if is_quantized(model) and not (lora.rank or frozen):
             dequantize(model)
             model.requires_grad_(True)
-        known = vocabulary_size(model)
-        if known < source.tokens.vocabulary or (lora.rank and source.tokens.used):  # their values are needed
-            for weight in (weight for table in tables_of(model).values() for weight in table.parameters()):
-                weight.data = take_value(weight)
-        resize(model, max(known, source.tokens.vocabulary))
-        added = range(known, vocabulary_size(model))
-        rows = {*added, *source.tokens.new, *untrained(model, source.tokens.used)} if lora.rank and lora.tokens else ()
+
+        added_tokens = _grow_vocabulary(model, source, lora)
+        trained_tokens: set[int] = set()
+        if lora.rank and lora.tokens:
+            trained_tokens = {*added_tokens, *source.tokens.new, *untrained(model, source.tokens.used)}
         if scalar and not source.scalar:
             model = with_scalar_head(model)
-        if lora.rank and not has_lora(model):
-            add_lora(model, lora, towers=source.towers, experts=source.expert_adapters)
         if lora.rank:
-            train_rows(model, sorted(rows))
-            if added:  # an adapter must bring the rows that its base model lacks
-                plain = {path: table for path, table in tables_of(model).items() if not isinstance(table, TokenRows)}
-                keep_with_adapter(model, (f"{path}.{key}" for path in plain for key in ("weight", "bias")))
-    for weight in model.parameters() if frozen else () if source.towers else tower_weights(model):
-        weight.requires_grad_(False)
+            if not has_lora(model):
+                add_lora(model, lora, towers=source.towers, experts=source.expert_adapters)
+            train_rows(model, sorted(trained_tokens))
+            if added_tokens:
+                _keep_tables_with_adapter(model)
+
+    if frozen:
+        model.requires_grad_(False)
+    elif not source.towers:
+        for weight in tower_weights(model):
+            weight.requires_grad_(False)
+    _apply_storage(model, storage, lazy=lazy)
+    return model
+
+
+def settle(weights: Iterable[nn.Parameter], storage: Storage, device: torch.device | None = None) -> None:
+    """Read those of these weights that are still in their files, and give all the type in which they are held."""
+    for weight in weights:
+        stored = take_value(weight)
+        weight.data = stored.to(device, storage.dtype_of(weight))
+        if weight.data_ptr() != stored.data_ptr():
+            release(stored)
+
+
+def _load(source: ModelSource, storage: Storage, *, lazy: bool) -> PreTrainedModel:
+    """Load the model. Weights that will be converted one by one stay in their stored type, and in their files."""
+    if lazy or storage.quantize or storage.narrow or storage.rounds_frozen:
+        return source.deferred() if source.deferred else source.load(None)
+    if storage.frozen_dtype == torch.bfloat16 or storage.half_trained:
+        return source.load(torch.bfloat16)
+    return source.load(torch.float32)
+
+
+def _grow_vocabulary(model: PreTrainedModel, source: ModelSource, lora: LoraOptions) -> range:
+    """Give the model a row for each of the tokenizer's tokens, and return the ids of those that were added."""
+    size = vocabulary_size(model)
+    # New rows start from the old ones, and LoRA looks for rows that were never trained. Both need the values.
+    if size < source.tokens.vocabulary or (lora.rank and source.tokens.used):
+        for table in tables_of(model).values():
+            for weight in table.parameters():
+                weight.data = take_value(weight)
+    resize(model, max(size, source.tokens.vocabulary))
+    return range(size, vocabulary_size(model))
+
+
+def _keep_tables_with_adapter(model: PreTrainedModel) -> None:
+    """Make the adapter's folder hold the grown embedding and head, since its base model lacks their new rows."""
+    names = []
+    for path, table in tables_of(model).items():
+        if not isinstance(table, TokenRows):
+            names += [f"{path}.weight", f"{path}.bias"]
+    keep_with_adapter(model, names)
+
+
+def _apply_storage(model: PreTrainedModel, storage: Storage, *, lazy: bool) -> None:
     if storage.quantize:
         quantize(model, storage.quantize)
     elif storage.narrow:
@@ -111,35 +152,8 @@ def build_model(
     if storage.frozen_dtype == torch.float16:
         model.get_input_embeddings().register_forward_hook(_to_float32)
     model.storage = storage
-    return model
 
 
-def _to_float32(embedding: nn.Module, inputs: Any, output: Tensor) -> Tensor:
-    """The residual stream has the embeddings' type, and in many models it would overflow in float16."""
+def _to_float32(embedding: nn.Module, inputs: object, output: Tensor) -> Tensor:
+    """Widen the embeddings. The residual stream has their type, and in many models it would overflow in float16."""
     return output.float()
-
-
-def settle(weights: Iterable[nn.Parameter], storage: Storage, device: torch.device | None = None) -> None:
-    """Read weights that are still in their files, and give them the type in which they are held."""
-    for weight in weights:
-        stored = take_value(weight)
-        weight.data = stored.to(device, storage.dtype_of(weight))
-        if weight.data_ptr() != stored.data_ptr():
-            release(stored)
-
-
-def checkpoint_activations(model: Model) -> None:
-    """Keep only each layer's input for the backward pass, and compute the rest again."""
-    layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
-    require(layers, f"{type(model).__name__} does not support --activation_checkpointing.")
-    for layer in layers:
-        layer.forward = partial(_checkpointed, model, layer.forward)
-
-
-def _checkpointed(model: Model, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if not torch.is_grad_enabled():
-        return forward(*args, **kwargs)
-    # The second run comes during the backward pass, when the model has its stock operations back.
-    ours = current_pass()
-    contexts = (nullcontext(), our_operations(model, replace(ours)) if ours else nullcontext())
-    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, context_fn=lambda: contexts)

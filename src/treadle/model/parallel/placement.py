@@ -1,137 +1,171 @@
-"""Applying a layout to a language model, one layer at a time, so that no device ever holds the whole."""
+"""Applies a layout to a language model, one layer at a time, so that no device ever holds the whole model."""
 
 from collections.abc import Callable
 from functools import cache
 from itertools import pairwise
-from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.overrides import TorchFunctionMode
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule
+from transformers import PreTrainedModel
 
 from treadle import fallbacks
-from treadle.distributed.host_collectives import AllGather, ReduceScatter
 from treadle.distributed.layout import Layout
 from treadle.distributed.mesh import Mesh
-from treadle.engine.hardware import return_freed_memory, total_memory
+from treadle.engine.allocators import return_freed_memory
+from treadle.engine.hardware import total_memory
 from treadle.engine.mesh_engine import PartialGrads
-from treadle.errors import require
-from treadle.internals.torch import hide_fsdp_from_the_compiler
-from treadle.model.backbone import Model, layers_of
+from treadle.model.backbone import layers_of
 from treadle.model.forward.logprob_model import LogProbModel
 from treadle.model.loading.prepare import settle
-from treadle.model.parallel import context, experts, sequence, tensor_parallel, vocabulary
+from treadle.model.parallel import context, experts, sequence, sharding, tensor_parallel, vocabulary
 from treadle.model.parallel.stages import Stages, runs_in_stages, stage_bounds
+from treadle.model.paths import Placement
 from treadle.model.probing.probe import capabilities_of
-from treadle.model.quantized import is_quantized
 
-_KEPT_SHARE = 0.1
+_MOST_KEPT_SHARE = 0.1  # of a device's memory, for whole gradients, and again for whole weights
 
 
-def obstacles(skeleton: Callable[[], Model]) -> Callable[[Layout], str | None]:
-    """A function that says why a layout does not suit the model. The model needs no weights."""
+def obstacles(skeleton: Callable[[], PreTrainedModel]) -> Callable[[Layout], str | None]:
+    """Return a function that says why a layout does not suit the model, or None if it does.
+
+    `skeleton` builds the model without weights. It is called only if some layout needs a look at the model.
+    """
     model = cache(skeleton)
-    stageable = cache(lambda: runs_in_stages(model()))
+    can_be_staged = cache(lambda: runs_in_stages(model()))
 
-    def obstacle(layout: Layout) -> str | None:
+    def why_not(layout: Layout) -> str | None:
         if layout.ep > 1 and (reason := experts.obstacle(model(), layout)):
             return reason
         if layout.tp == layout.pp == layout.cp == 1:
             return None
-        can = capabilities_of(model(), torch.device("cpu"))
-        if not (can.packing and can.head):
-            why = can.why_not or "its output head is of an unknown kind"
-            return f"the model needs a fallback ({why}), so only --parallel.dp and --parallel.replicas can spread it"
+        capabilities = capabilities_of(model(), torch.device("cpu"))
+        if not (capabilities.packing and capabilities.head):
+            cause = capabilities.why_not or "its output head is of an unknown kind"
+            return (
+                f"the model takes the stock path ({cause}), so only --parallel.dp and --parallel.replicas can spread it"
+            )
         depth = len(layers_of(model()))
         if layout.stages > depth:
             return f"it has {layout.stages} pipeline stages, and the model only {depth} layers"
-        if layout.pp > 1 and not stageable():
+        if layout.pp > 1 and not can_be_staged():
             return "more than hidden states passes between the model's layers, so it cannot be cut into stages"
-        reason = tensor_parallel.obstacle(model(), layout.tp) if layout.tp > 1 else None
-        return reason or (context.obstacle(model(), layout.cp, layout.tp) if layout.cp > 1 else None)
+        if layout.tp > 1 and (reason := tensor_parallel.obstacle(model(), layout.tp)):
+            return reason
+        if layout.cp > 1:
+            return context.obstacle(model(), layout.cp, layout.tp)
+        return None
 
-    return obstacle
+    return why_not
+
+
+def choose_placement(model: PreTrainedModel, mesh: Mesh, device: torch.device) -> Placement:
+    """Decide which part of the model and of each micro-batch this rank will have. The model is not changed yet."""
+    layout = mesh.layout
+    if not layout.splits:
+        return Placement()
+
+    stages = None
+    if layout.pp > 1:
+        stages = Stages(model, stage_bounds(model, layout.stages), own=mesh.stages)
+    memory = total_memory(device)
+    if device.type == "cpu":  # All ranks share the machine's memory.
+        memory //= layout.size
+    keeps_gradients, keeps_weights = kept_whole(model, layout, memory)
+    return Placement(
+        tokens=context.TokenSplit(mesh.context),
+        stages=stages,
+        vocabulary=_choose_vocabulary_split(model, mesh),
+        sharded=layout.sharded,
+        keeps_gradients=keeps_gradients,
+        keeps_weights=keeps_weights,
+    )
+
+
+def kept_whole(model: PreTrainedModel, layout: Layout, memory: float) -> tuple[bool, bool]:
+    """Return whether a rank's `memory` lets the gradients, and the weights, stay whole for a step under FSDP."""
+    if layout.shards == 1 or layout.pp > 1 or layout.offload:
+        return False, False
+    gradient_bytes = 4 * sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+    if not gradient_bytes:
+        return False, False
+    weight_bytes = sum(weight.numel() * model.storage.dtype_of(weight).itemsize for weight in model.parameters())
+    allowed = _MOST_KEPT_SHARE * memory
+    return gradient_bytes <= allowed, weight_bytes <= allowed
 
 
 def place(wrapper: LogProbModel, mesh: Mesh, dtype: torch.dtype) -> PartialGrads:
-    """Leave this rank's part of the model on its device. Its weights may still be on the disk, in the stored type."""
-    model, layout, device = wrapper.model, mesh.layout, wrapper.device
-    inside = set(layers_of(model).parameters()) if layout.pp == 1 else set()
-    early = tuple(name for name, weight in wrapper.named_parameters() if weight in inside)[::-1]
+    """Leave this rank's part of the model on its device, as `choose_placement` has decided.
+
+    The weights may still be on the disk, in their stored type. The pipeline's cut comes first, so that other stages'
+    layers are never read. Each layer is then read, split by tensor and expert parallelism, and sharded. FSDP comes
+    last because it shards what the others have left.
+    """
+    model = wrapper.model
+    placement = wrapper.paths.placement
+    device = wrapper.device
+    layout = mesh.layout
+    backward_order = _layer_weights_last_first(wrapper) if layout.pp == 1 else ()
     if not layout.splits:
         wrapper.to(device)
-        return PartialGrads(early=early)
-    wrapper.split = context.TokenSplit(mesh.context)
-    wrapper.keeps_gradients, wrapper.keeps_weights = kept_whole(
-        model, layout, total_memory(device) // (layout.size if device.type == "cpu" else 1)
-    )
-    split = set[nn.Parameter]()  # the experts
+        return PartialGrads(early=backward_order)
+
     if layout.shards > 1:
-        # Carried keys would take one rank's backward pass through frozen layers, and not another's.
+        # Otherwise carried keys would take one rank's backward pass through frozen layers, and not another's.
         model.enable_input_require_grads()
-    tied = frozenset[str]()
-    if layout.pp > 1:
-        wrapper.stages = Stages(model, stage_bounds(model, layout.stages), mesh.stages)
-        tied = _names(wrapper, wrapper.stages.tied)
-        wrapper.stages.tied.clear()
+    tied: set[str] = set()
+    if placement.stages:
+        tied = _names_of(placement.stages.drop_other_stages(), wrapper)
 
-    def shard(module: nn.Module, **settings: Any) -> None:
-        if layout.offload:
-            settings["offload_policy"] = CPUOffloadPolicy(pin_memory=device.type == "cuda")
-        with _IntegersStayFrozen():
-            sharded: Any = fully_shard(module, mesh=mesh.devices["dp"], ignored_params=split, **settings)
-        hide_fsdp_from_the_compiler(module)
-        sharded.set_gradient_divide_factor(1.0)  # a loss is already divided by the global batch's count
-        sharded.set_force_sum_reduction_for_comms(True)
-        if module is not wrapper and any(isinstance(part, nn.ModuleList) for part in module.modules()):
-            # Such a list may be of experts, and one that got no token has a gradient on some ranks only.
-            require(hasattr(sharded, "set_reduce_scatter_unused_params"), "Sharding this model needs torch 2.13.")
-            sharded.set_reduce_scatter_unused_params(True)
-        if device.type == "cpu" and layout.shards > 1:
-            sharded.set_custom_all_gather(AllGather())
-            sharded.set_custom_reduce_scatter(ReduceScatter())
-
-    layers, summed = layers_of(model), frozenset[str]()
+    layers = layers_of(model)
     settle(set(model.parameters()) - set(layers.parameters()), model.storage, device)
     for buffer in model.buffers():
         buffer.data = buffer.data.to(device)
-    blocks = _split_outside_blocks(wrapper, mesh.devices["tp"]) if layout.tp > 1 else None
-    for layer in (layer for layer in layers if any(True for _ in layer.parameters())):
+    if placement.vocabulary:
+        vocabulary.split_vocabulary(model, mesh.submesh("tp"))
+    summed_blocks = None
+    if layout.tp > 1:
+        summed_blocks = _split_sequence(model, mesh.submesh("tp"))
+
+    summed_across_tp: set[str] = set()
+    split_experts: set[nn.Parameter] = set()
+    for layer in layers:
+        if not list(layer.parameters()):  # It stands in for a layer of another stage.
+            continue
         settle(layer.parameters(), model.storage, device)
         if layout.tp > 1:
-            summed |= _names(wrapper, tensor_parallel.split_layer(model, layer, mesh.devices["tp"], blocks))
+            partial_weights = tensor_parallel.split_layer(model, layer, mesh.submesh("tp"), summed_blocks)
+            summed_across_tp |= _names_of(partial_weights, wrapper)
         if layout.ep > 1:
-            split |= experts.split_experts(layer, mesh)
-        if layout.sharded:
-            shard(layer, mp_policy=_precision(layer, device, dtype), reshard_after_forward=not wrapper.keeps_weights)
+            split_experts |= experts.split_experts(layer, mesh)
+        if placement.sharded:
+            sharding.shard_layer(
+                layer, mesh, device=device, dtype=dtype, ignored=split_experts, keep_weights=placement.keeps_weights
+            )
         return_freed_memory()
-    if layout.sharded:
-        shard(wrapper)  # the embeddings and the head, which may be one weight
-        wrapper.sharded = True
-        own: list[Any] = [layer for layer in layers if isinstance(layer, FSDPModule)]
-        for layer, following in pairwise(own) if device.type == "cuda" and layout.pp == 1 else ():
-            layer.set_modules_to_forward_prefetch([following])
-    return PartialGrads(summed, tied, early)
+
+    if placement.sharded:
+        sharding.shard_root(wrapper, mesh, device=device, ignored=split_experts)
+        if device.type == "cuda" and layout.pp == 1:
+            _prefetch_next_layers(layers)
+    return PartialGrads(across_tp=frozenset(summed_across_tp), across_ends=frozenset(tied), early=backward_order)
 
 
-class _IntegersStayFrozen(TorchFunctionMode):
-    """torch 2.11's FSDP makes each shard a trainable parameter at first, which a quantised weight's codes cannot be."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.Tensor.requires_grad_ and not args[0].is_floating_point():
-            return args[0]
-        return func(*args, **kwargs or {})
-
-
-def _split_outside_blocks(wrapper: LogProbModel, ranks: Any) -> set[nn.Module] | None:
-    """Split the vocabulary and the sequence, where the model allows. Returns what `split_layer` takes as `summed`."""
-    model = wrapper.model
-    if tables := vocabulary.tables_to_split(model):
-        wrapper.vocabulary = vocabulary.split_vocabulary(tables, ranks)
-        fallbacks.ran(vocabulary.PATH)
-    elif wrapper.stages is None or wrapper.stages.at_an_end:
+def _choose_vocabulary_split(model: PreTrainedModel, mesh: Mesh) -> vocabulary.VocabularySplit | None:
+    if mesh.layout.tp == 1:
+        return None
+    tables = vocabulary.tables_to_split(model)
+    if not tables:
         fallbacks.fell_back(vocabulary.PATH, "an adapter or new tokens' rows train in the embedding or the head")
+        return None
+    fallbacks.ran(vocabulary.PATH)
+    head = tables[-1]
+    return vocabulary.VocabularySplit(mesh.submesh("tp"), size=len(head.weight))
+
+
+def _split_sequence(model: PreTrainedModel, ranks: DeviceMesh) -> set[nn.Module] | None:
+    """Apply sequence parallelism where the model allows it, and return the blocks whose outputs it sums."""
     if not tensor_parallel.takes_split_sequence(model):
         fallbacks.fell_back(sequence.PATH, "the model's layers need all tokens outside their attention and MLP")
         return None
@@ -141,23 +175,18 @@ def _split_outside_blocks(wrapper: LogProbModel, ranks: Any) -> set[nn.Module] |
     return blocks
 
 
-def kept_whole(model: Model, layout: Layout, memory: float) -> tuple[bool, bool]:
-    """Whether a rank's memory lets the gradients, and the weights, stay whole for a step, and so travel only once."""
-    if layout.shards == 1 or layout.pp > 1 or layout.offload:
-        return False, False
-    trained = 4 * sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
-    whole = sum(weight.numel() * model.storage.dtype_of(weight).itemsize for weight in model.parameters())
-    return 0 < trained <= _KEPT_SHARE * memory, trained > 0 and whole <= _KEPT_SHARE * memory
+def _prefetch_next_layers(layers: nn.ModuleList) -> None:
+    sharded = [layer for layer in layers if isinstance(layer, FSDPModule)]
+    for layer, following in pairwise(sharded):
+        layer.set_modules_to_forward_prefetch([following])
 
 
-def _names(module: nn.Module, weights: set[nn.Parameter]) -> frozenset[str]:
-    return frozenset(name for name, weight in module.named_parameters() if weight in weights)
+def _layer_weights_last_first(wrapper: LogProbModel) -> tuple[str, ...]:
+    """Return the names of the layers' weights, in the order in which a backward pass finishes their gradients."""
+    in_layers = set(layers_of(wrapper.model).parameters())
+    names = [name for name, weight in wrapper.named_parameters() if weight in in_layers]
+    return tuple(reversed(names))
 
 
-def _precision(layer: nn.Module, device: torch.device, dtype: torch.dtype) -> MixedPrecisionPolicy:
-    """Gather in the matmuls' type. Autocast's own copy of a weight would stay, whole, until the backward pass."""
-    if is_quantized(layer):
-        return MixedPrecisionPolicy()  # its matrices are small already, and torch 2.11 would cast their codes
-    if dtype == torch.float32 or (device.type == "cpu" and any(isinstance(m, nn.LayerNorm) for m in layer.modules())):
-        return MixedPrecisionPolicy()  # the CPU's LayerNorm takes no weights narrower than its input
-    return MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+def _names_of(weights: set[nn.Parameter], module: nn.Module) -> set[str]:
+    return {name for name, weight in module.named_parameters() if weight in weights}

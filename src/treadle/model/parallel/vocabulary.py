@@ -1,40 +1,47 @@
-"""The embedding and the output head, split by vocabulary over the tensor-parallel ranks (arXiv 1909.08053)."""
+"""Vocabulary parallelism, as in Megatron-LM: each rank holds some tokens' rows of the embedding and the output head."""
 
+import math
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from transformers import PreTrainedModel
 
 from treadle.internals.torch import shallow_copy
-from treadle.model.backbone import Model
-from treadle.model.forward.softmax import CompiledSoftmax, Results, softmax_in_place
+from treadle.model.forward.softmax import CompiledSoftmax, SoftmaxResults, SoftmaxSettings, softmax_of
+from treadle.model.replacing import Change, change_forward, stock_forward
 
 PATH = "vocabulary parallelism"
 
 
-def tables_to_split(model: Model) -> list[Any]:
-    """The embedding and any head that this rank holds; or none, where an adapter or trained rows wrap one."""
-    tables = [model.get_input_embeddings(), model.get_output_embeddings()]
-    held = [table for table in tables if table is not None and any(True for _ in table.parameters())]
-    plain = all(isinstance(table, nn.Embedding | nn.Linear) and not any(table.children()) for table in held)
-    return held if plain else []
+def tables_to_split(model: PreTrainedModel) -> list[nn.Embedding | nn.Linear]:
+    """Return the embedding and the head, as far as this rank holds them, or nothing if an adapter wraps one."""
+    tables = []
+    for table in (model.get_input_embeddings(), model.get_output_embeddings()):
+        if table is None or not list(table.parameters()):
+            continue
+        if not isinstance(table, nn.Embedding | nn.Linear) or list(table.children()):
+            return []
+        tables.append(table)
+    return tables
 
 
-def split_vocabulary(tables: list[Any], mesh: Any) -> "VocabularySplit":
-    """Leave this rank its rows of each table. Returns the split of the last, which is the head where there is one."""
-    shards = dict[Tensor, nn.Parameter]()
-    for table in tables:
+def split_vocabulary(model: PreTrainedModel, mesh: DeviceMesh) -> None:
+    """Leave this rank its rows of the embedding and the head."""
+    shards: dict[Tensor, nn.Parameter] = {}  # by the whole weight, so that tied weights stay tied
+    for table in tables_to_split(model):
         for name, weight in table.named_parameters():
-            if weight not in shards:  # so tied weights stay tied
+            if weight not in shards:
                 own = distribute_tensor(weight.detach(), mesh, [Shard(0)], src_data_rank=None)
                 shards[weight] = nn.Parameter(own, weight.requires_grad)
             setattr(table, name, shards[weight])
         if isinstance(table, nn.Embedding):
-            table.forward = partial(VocabularySplit(mesh, len(table.weight)).embed, table)  # type: ignore[method-assign]
-    return VocabularySplit(mesh, len(tables[-1].weight))
+            split = VocabularySplit(mesh, len(table.weight))
+            change_forward(table, Change.SPLIT, partial(split.embed, table))
 
 
 @dataclass(frozen=True)
@@ -47,74 +54,96 @@ class OwnRows:
 
 @dataclass(frozen=True)
 class VocabularySplit:
-    mesh: Any
+    """A vocabulary of `size` tokens, cut into one run of tokens for each rank of the `mesh`."""
+
+    mesh: DeviceMesh
     size: int
 
     @property
-    def most(self) -> int:
-        """The tokens of a rank. The last may have fewer."""
-        return -(-self.size // self.mesh.size())
+    def tokens_per_rank(self) -> int:
+        """How many tokens a rank has. The last rank may have fewer."""
+        return math.ceil(self.size / self.mesh.size())
 
     @property
     def own(self) -> slice:
-        start = self.mesh.get_local_rank() * self.most
-        return slice(start, min(start + self.most, self.size))
+        """This rank's token ids."""
+        start = self.mesh.get_local_rank() * self.tokens_per_rank
+        return slice(start, min(start + self.tokens_per_rank, self.size))
 
     def embed(self, table: nn.Embedding, tokens: Tensor) -> Tensor:
-        """By the table's own `forward`, which may scale the rows. One rank has each token, and the others add zeros."""
-        weight: Any = table.weight
-        part = shallow_copy(table, parameters={"weight": weight.to_local()})
-        own = self.own
-        padding = -1 if table.padding_idx is None else table.padding_idx
-        part.padding_idx = padding - own.start if own.start <= padding < own.stop else None
-        places, here = self._places(tokens)
-        rows = type(table).forward(part, places) * here[..., None]
-        return DTensor.from_local(rows, self.mesh, [Partial()]).full_tensor().clone()
+        """Look the tokens up by the table's own `forward`, which may scale the rows.
+
+        One rank has each token's row, and the others add zeros to it.
+        """
+        assert isinstance(table.weight, DTensor)
+        own_table = shallow_copy(table, parameters={"weight": table.weight.to_local()})
+        own_table.padding_idx = None
+        if table.padding_idx is not None and self.own.start <= table.padding_idx < self.own.stop:
+            own_table.padding_idx = table.padding_idx - self.own.start
+        rows, is_own = self._own_rows(tokens)
+        embedded = stock_forward(own_table, rows) * is_own[..., None]
+        return DTensor.from_local(embedded, self.mesh, [Partial()]).full_tensor().clone()
 
     def rows_of(self, head: Any) -> OwnRows:
-        return OwnRows(head.weight.to_local(), None if head.bias is None else head.bias.to_local())
+        """Return this rank's part of a head whose weight and bias are DTensors."""
+        bias = None if head.bias is None else head.bias.to_local()
+        return OwnRows(head.weight.to_local(), bias)
 
     def shared(self, hidden: Tensor) -> Tensor:
-        """The head's input, whose gradient is the sum over the ranks."""
+        """Return the head's input in a form whose gradient is summed over the ranks."""
         return DTensor.from_local(hidden, self.mesh, [Replicate()]).to_local(grad_placements=[Partial()])
 
     def gathered(self, logits: Tensor) -> Tensor:
-        """Some rows' logits over the whole vocabulary, for an objective that has a function of them."""
+        """Return some rows' logits over the whole vocabulary, for an objective that has a function of them."""
         shape = torch.Size((len(logits), self.size))
         return DTensor.from_local(logits, self.mesh, [Shard(1)], shape=shape, stride=(self.size, 1)).full_tensor()
 
     def softmax(
         self,
-        compiled: CompiledSoftmax | None,
         logits: Tensor,
         bias: Tensor | None,
         targets: Tensor,
-        cap: float | None,
-        temperature: float,
-        *wants: bool,
-    ) -> Results:
-        """Each rank takes the softmax of its own logits. Three numbers for each row then make it the whole one's."""
-        places, here = self._places(targets[:, 0])
-        score = logits.gather(1, places[:, None])[:, 0].float() + (0 if bias is None else bias[places])
-        score = cap * torch.tanh(score / cap) if cap else score
-        inputs: Any = (logits, bias, places[:, None], cap, temperature, *wants)
-        chosen, entropy, error = (compiled and compiled(*inputs)) or softmax_in_place(*inputs)
+        settings: SoftmaxSettings,
+        compiled: CompiledSoftmax | None,
+    ) -> SoftmaxResults:
+        """Do what `softmax_of` does, on this rank's columns of the logits.
 
-        own = [score / temperature - chosen, chosen.where(here, -torch.inf), chosen if entropy is None else entropy]
-        totals, logprobs, entropies = self._stacked(torch.stack(own)).unbind(1)
-        shares = totals.log_softmax(0)  # the log of each rank's share of the probability
-        if entropy is not None:
-            entropy = (shares.exp() * (entropies - shares)).sum(0)
-        if error is not None:
-            share, slope = shares[self.mesh.get_local_rank()], 1 - (score / cap).square() if cap else 1
-            at_place = torch.where(here, (chosen + share).expm1(), (chosen + share).exp()) * slope
-            error.mul_(share.exp()[:, None]).scatter_(1, places[:, None], at_place[:, None].to(error.dtype))
-        return (logprobs + shares).amax(0), entropy, error
+        Each rank takes the softmax of its own logits. The ranks then exchange three numbers for each row, which turn
+        that into the softmax over the whole vocabulary.
+        """
+        cap = settings.cap
+        columns, is_own = self._own_rows(targets[:, 0])
+        target_logits = logits.gather(1, columns[:, None])[:, 0].float()
+        if bias is not None:
+            target_logits = target_logits + bias[columns]
+        if cap:
+            target_logits = cap * torch.tanh(target_logits / cap)
+        own = softmax_of(logits, bias, columns[:, None], settings, compiled)
 
-    def _stacked(self, own: Tensor) -> Tensor:
+        own_log_total = target_logits / settings.temperature - own.logprobs
+        own_logprobs = own.logprobs.where(is_own, -torch.inf)
+        own_entropy = torch.zeros_like(own.logprobs) if own.entropy is None else own.entropy
+        from_all = self._from_all_ranks(torch.stack([own_log_total, own_logprobs, own_entropy]))
+        log_totals, logprobs, entropies = from_all.unbind(1)  # each is [ranks, rows]
+        log_shares = log_totals.log_softmax(0)  # of each rank in a row's probability
+
+        entropy = None
+        if own.entropy is not None:
+            entropy = (log_shares.exp() * (entropies - log_shares)).sum(0)
+        if own.error is not None:
+            log_share = log_shares[self.mesh.get_local_rank()]
+            at_column = own.logprobs + log_share
+            column_error = torch.where(is_own, at_column.expm1(), at_column.exp())
+            if cap:
+                column_error = column_error * (1 - (target_logits / cap).square())
+            own.error.mul_(log_share.exp()[:, None])
+            own.error.scatter_(1, columns[:, None], column_error[:, None].to(own.error.dtype))
+        return SoftmaxResults((logprobs + log_shares).amax(0), entropy, own.error)
+
+    def _from_all_ranks(self, own: Tensor) -> Tensor:
         return DTensor.from_local(own[None], self.mesh, [Shard(0)]).full_tensor()
 
-    def _places(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        """Each token's row on this rank, and whether it has one. If not, the row is 0."""
-        here = (tokens >= self.own.start) & (tokens < self.own.stop)
-        return (tokens - self.own.start) * here, here
+    def _own_rows(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """Return each token's row on this rank, and whether it has one. A token that has none gets row 0."""
+        is_own = (tokens >= self.own.start) & (tokens < self.own.stop)
+        return torch.where(is_own, tokens - self.own.start, 0), is_own

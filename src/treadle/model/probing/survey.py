@@ -1,43 +1,51 @@
-"""What a model's layers ask for on one token. It is measured, because configs do not say so in any one way."""
+"""Finds which attentions and recurrences a model has, by running it on one token. Configs do not say so in one way."""
 
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from treadle.model.attention.interface import AttentionCall
-from treadle.model.backbone import Model, hidden_states
+from treadle.model.backbone import hidden_states
 from treadle.model.recurrent.interface import RecurrentCall
 
 
 @dataclass
 class Survey:
-    """By the operations' numbers. It stands in for them in the pass that fills it."""
+    """Stands in for a model's attention and recurrences during one pass, and keeps what they were asked for.
+
+    Both dicts go by the operation's number in the pass.
+    """
 
     attention: dict[int, AttentionCall] = field(default_factory=dict)
-    states: dict[int, Tensor] = field(default_factory=dict)
+    states: dict[int, Tensor] = field(default_factory=dict)  # what each recurrence leaves for one sample
 
     def __call__(self, call: AttentionCall) -> Tensor:
         self.attention[call.layer] = call
-        return call.value.new_zeros(1, 1, call.query.shape[1], call.value.shape[-1])
+        heads = call.query.shape[1]
+        return call.value.new_zeros(1, 1, heads, call.value.shape[-1])
 
     def recur(self, call: RecurrentCall) -> Tensor:
-        output, self.states[call.layer] = call.scan([each[None] for each in call.inputs], None)
+        output, state = call.scan([tensor[None] for tensor in call.inputs], None)
+        self.states[call.layer] = state
         return output[0]
 
     @property
     def token_bytes(self) -> int:
-        """The keys and values of one token."""
+        """The size of one token's keys and values, in all layers."""
         return sum(call.key.nbytes + call.value.nbytes for call in self.attention.values())
 
     @property
     def state_bytes(self) -> int:
-        """The recurrent states of one sample."""
+        """The size of one sample's recurrent states, in all layers."""
         return sum(state.nbytes for state in self.states.values())
 
 
 @torch.no_grad()
-def survey(model: Model) -> Survey:
-    found, zero = Survey(), torch.zeros(1, dtype=torch.long, device=model.device)
-    hidden_states(model, zero, zero, found)
+def survey(model: PreTrainedModel) -> Survey:
+    """Run the model on one token, and return what its layers asked for."""
+    found = Survey()
+    zero = torch.zeros(1, dtype=torch.long, device=model.device)
+    hidden_states(model, tokens=zero, positions=zero, attend=found)
     return found

@@ -1,0 +1,124 @@
+"""Gives a model's matmuls, adapters, norms, MLPs and rotary embeddings their fused forms from `model/cpu/`."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from treadle.fallbacks import fell_back
+from treadle.model.checking import FLOAT32_OPERATION, Results, agrees, passes
+from treadle.model.cpu import blocks, lora, matmul, rotary
+from treadle.model.cpu.kernels import probe
+from treadle.model.replacing import Change, Forward, change_forward, changes_of, computes_as_its_class, stock_forward
+
+
+def fuse_layers(model: PreTrainedModel, device: torch.device) -> None:
+    """Give each module that has a fused form that form, for good."""
+    for module, forward in fused_forwards(model, device).items():
+        change_forward(module, Change.FUSED, forward)
+
+
+def decoding_forwards(model: PreTrainedModel, device: torch.device) -> dict[nn.Module, Forward]:
+    """Return the forms in which the sampler runs the modules, where those differ from the forms that they have.
+
+    They are fused and never compiled, since a decoding step has too few rows to gain from the compiler.
+    """
+    fused = fused_forwards(model, device)
+    forwards: dict[nn.Module, Forward] = {}
+    for module in model.modules():
+        changes = changes_of(module)
+        if module in fused and Change.FUSED not in changes:
+            forwards[module] = fused[module]
+        elif Change.COMPILED in changes:
+            forwards[module] = partial(stock_forward, module)
+    return forwards
+
+
+def fused_forwards(model: PreTrainedModel, device: torch.device) -> dict[nn.Module, Forward]:
+    """Return a fused `forward` for each module whose class has been found to give the same result."""
+    has_kernels = device.type == "cpu" and probe.kernels_work()
+    forwards: dict[nn.Module, Forward] = {}
+    for module in model.modules():
+        if not computes_as_its_class(module):
+            continue
+        fused = _fused_form(module, device, has_kernels=has_kernels)
+        if fused:
+            forwards[module] = partial(fused, module)
+        elif has_kernels:
+            _announce_unfused(module)
+    return forwards
+
+
+def _fused_form(module: nn.Module, device: torch.device, *, has_kernels: bool) -> Forward | None:
+    """Return the function that does this module's work faster. It takes the module as its first argument."""
+    if type(module) is nn.Linear and has_kernels and matmul.kernel_is_faster():
+        return matmul.linear_layer
+    if device.type == "cpu" and lora.is_plain_lora(module):
+        return lora.forward
+    if _is_rms_norm(module):
+        return blocks.rms_norm
+    if _is_swiglu(module):
+        return blocks.swiglu
+    if has_kernels and rotary.can_fuse(module):
+        return rotary.attention
+    return None
+
+
+def _announce_unfused(module: nn.Module) -> None:
+    name = type(module).__name__
+    if name.endswith("RMSNorm"):
+        fell_back("C++ RMSNorm", f"{name} has another formula")
+    elif hasattr(module, "gate_proj") or hasattr(module, "gate_up_proj"):
+        fell_back("C++ SwiGLU", f"{name} has another activation or other projections")
+
+
+def _is_rms_norm(module: nn.Module) -> bool:
+    if not (type(module).__name__.endswith("RMSNorm") and hasattr(module, "variance_epsilon")):
+        return False
+    return _class_agrees(module, blocks.rms_norm, {"weight": nn.Parameter(torch.linspace(-2, 3, 4))})
+
+
+def _is_swiglu(module: nn.Module) -> bool:
+    children = dict(module.named_children())
+    if children.keys() != {"gate_proj", "up_proj", "down_proj", "act_fn"}:
+        return False
+    # Three different functions stand in for the projections, so that one in the wrong place would show.
+    parts: dict[str, nn.Module | nn.Parameter] = {
+        "gate_proj": nn.Tanhshrink(),
+        "up_proj": nn.Softplus(),
+        "down_proj": nn.Identity(),
+        "act_fn": children["act_fn"],
+    }
+    return _class_agrees(module, blocks.swiglu, parts)
+
+
+class _NotForKernels(Tensor):
+    """A tensor that the C++ kernels refuse. They have their own check, and a run on a GPU should not build them."""
+
+
+def _class_agrees(
+    module: nn.Module, fused: Callable[[nn.Module, Tensor], Tensor], parts: dict[str, nn.Module | nn.Parameter]
+) -> bool:
+    """Return whether the module's class gives the fused result, on a stand-in with its settings and these parts."""
+    stand_in = nn.Module.__new__(type(module))
+    nn.Module.__init__(stand_in)
+    for name, value in vars(module).items():
+        if not name.startswith("_"):
+            vars(stand_in)[name] = value
+    for name, part in parts.items():
+        setattr(stand_in, name, part)
+
+    magnitudes = torch.tensor([1e-3, 1.0, 10.0, 100.0])
+    hidden = torch.linspace(-1, 1, 16).view(1, 4, 4) * magnitudes[:, None]
+    hidden = torch.cat([hidden, -hidden], dim=1).as_subclass(_NotForKernels)
+
+    def trial() -> bool:
+        with torch.enable_grad():
+            expected = stock_forward(stand_in, hidden)
+            found = fused(stand_in, hidden)
+        # Each number becomes a row, so that it is compared on its own.
+        return agrees(Results([expected[..., None]]), Results([found[..., None]]), FLOAT32_OPERATION)
+
+    return passes(trial)
