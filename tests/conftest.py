@@ -26,7 +26,7 @@ def pytest_unconfigure():
 @pytest.fixture
 def no_kernels(monkeypatch):
     """As on a machine with no compiler, or another processor."""
-    for module in ("model.cpu.kernels.probe", "run.language"):
+    for module in ("model.cpu.kernels.probe", "run.pins"):
         monkeypatch.setattr(f"treadle.{module}.kernels_work", lambda: False)
 
 
