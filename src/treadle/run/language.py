@@ -35,7 +35,7 @@ from treadle.run.model_files import ModelFiles
 from treadle.run.models import load_models
 from treadle.run.out_of_memory import restarting
 from treadle.run.pins import Pins, starting_budget
-from treadle.run.sizing.sizes import require_room
+from treadle.run.sizing.refusal import require_state_to_fit
 from treadle.run.special_tokens import announce_trained_rows
 from treadle.run.trained_model import LanguageResult
 from treadle.tasks.context import Context
@@ -105,7 +105,7 @@ def _train_on_rank(options: LanguageOptions, callbacks: Sequence[Callback], mesh
             return run.result()
 
         # 4. Load the weights of the task's models, and put them in the engine that updates them.
-        require_room(task, source)
+        require_state_to_fit(task, source)
         budget = starting_budget(run, task)
         with run.timers("setup/model"):
             models, batcher = load_models(task, source, optim, budget.tokens, aux_loss_weight(options, source))
