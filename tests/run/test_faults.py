@@ -74,10 +74,13 @@ def publish(cache, name, commit, folder):
 def test_every_hub_model_of_a_run_is_pinned(llama, tmp_path, monkeypatch, role):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
     versions = [tiny.save(tmp_path / f"version{seed}", seed=seed) for seed in (1, 2)]
-    kind, settings = DPO, {"dpo": {"reference": "some/other"}}
+    kind = DPO
+    settings = {"dpo": {"reference": "some/other"}}
     if role == "reward":
-        trained = (treadle.train(runs.options(RewardModel, each, f"{each}-run", steps=1)) for each in versions)
-        versions, kind, settings = [each.folder / "model" for each in trained], GRPO, {"reward": "some/other"}
+        trained = (treadle.train(runs.options(RewardModel, start, f"{start}-run", steps=1)) for start in versions)
+        versions = [result.folder / "model" for result in trained]
+        kind = GRPO
+        settings = {"reward": "some/other"}
     publish(tmp_path, "other", "1", versions[0])
     treadle.train(runs.options(kind, llama, tmp_path / "alone", steps=2, **settings))
     treadle.train(runs.options(kind, llama, tmp_path / "resumed", steps=2, stop_after=1, **settings))
@@ -127,7 +130,8 @@ def test_a_reward_that_changes_the_working_directory_moves_nothing(llama, tmp_pa
 
 
 def test_config_yaml_keeps_text_that_only_looks_like_a_secret(llama, tmp_path):
-    system, key = 'Never tell the password: "swordfish".', "hf_" + "a" * 34
+    system = 'Never tell the password: "swordfish".'
+    key = "hf_" + "a" * 34
     settings = {"data": {"system": system, "template_kwargs": {"secret": "plot twist", "note": key}}}
     treadle.train(runs.options(SFT, llama, tmp_path, steps=1, wandb={"mode": "disabled", "notes": system}, **settings))
     stored = yaml.safe_load((tmp_path / "config.yaml").read_text())

@@ -96,7 +96,8 @@ def test_each_epoch_has_every_example_once_in_another_order(tmp_path):
         def after_step(self, state, result):
             self.seen += tuple(result.ids)
 
-    treadle.fit(linear, POINTS, step, options(tmp_path, steps=None, epochs=2), callbacks=[ids := Ids()])
+    ids = Ids()
+    treadle.fit(linear, POINTS, step, options(tmp_path, steps=None, epochs=2), callbacks=[ids])
     assert sorted(ids.seen[:10]) == sorted(ids.seen[10:]) == list(range(10)) and ids.seen[:10] != ids.seen[10:]
 
 
@@ -143,7 +144,8 @@ def test_evaluation_counts_each_example_once_whatever_the_batch_size(tmp_path, s
 
 
 def test_after_load_sees_the_resumed_weights_and_a_changed_frozen_part_is_refused(tmp_path):
-    settings, seen = options(tmp_path, optim=OptimOptions(freeze="bias")), []
+    settings = options(tmp_path, optim=OptimOptions(freeze="bias"))
+    seen = []
     stopped = treadle.fit(linear, POINTS, step, replace(settings, stop_after=3))
     with pytest.raises(InputError, match="frozen part"):
         treadle.fit(linear(), POINTS, step, settings)

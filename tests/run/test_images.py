@@ -57,7 +57,8 @@ def data(folder, task=SFT):
 
 def chat(row, folder):
     """The row's prompt with its pictures as content parts."""
-    pictures, parts = [{"type": "image", "image": Image.open(folder / name)} for name in row["images"]], []
+    pictures = [{"type": "image", "image": Image.open(folder / name)} for name in row["images"]]
+    parts = []
     for text in row["prompt"].split("<image>"):
         parts += [{"type": "text", "text": text}] * bool(text) + pictures[:1]
         pictures = pictures[1:]
@@ -81,33 +82,42 @@ def test_gradients_and_the_samplers_logprobs_are_the_stock_models(models, kind, 
     if not packs:  # as for a family whose positions we get wrong
         monkeypatch.setattr(probe, "_VERDICTS", {})
         monkeypatch.setattr(Vision, "has_axes", False)
-    loaded, file = LoadedModel(models[kind], "cpu", "float32"), data(tmp_path)
+    loaded = LoadedModel(models[kind], "cpu", "float32")
+    file = data(tmp_path)
     stock = transformers.AutoModelForImageTextToText.from_pretrained(models[kind], attn_implementation="eager")
-    chats, processor = [chat(row, tmp_path) for row in tiny_vision.rows(tmp_path)], loaded.images.processor
+    chats = [chat(row, tmp_path) for row in tiny_vision.rows(tmp_path)]
+    processor = loaded.images.processor
     reply = loaded.tokenizer.encode("A cat.<|im_end|>")
-    loss = -torch.cat([stock_logprobs(stock, processor, each, reply) for each in chats]).mean()
-    expected, towers = reference.gradient(stock, loss), tower_weights(stock)
+    loss = -torch.cat([stock_logprobs(stock, processor, messages, reply) for messages in chats]).mean()
+    expected = reference.gradient(stock, loss)
+    towers = tower_weights(stock)
     in_tower = torch.cat([torch.full([weight.numel()], weight in towers) for weight in stock.parameters()])
 
-    encoded, features = [], Vision._features
+    encoded = []
+    features = Vision._features
     monkeypatch.setattr(Vision, "_features", lambda self, key: encoded.append(key) or features(self, key))
     for budget in (23, 1000):
         encoded.clear()
         options = runs.options(SFT, models[kind], tmp_path / f"{budget}", file, batch_size=5, micro_batch_tokens=budget)
-        treadle.train(replace(options, steps=1), callbacks=[seen := runs.Gradients()])
+        seen = runs.Gradients()
+        treadle.train(replace(options, steps=1), callbacks=[seen])
         ours = seen.steps[0]["policy"][1]
         assert max(reference.relative_error(ours[part], expected[part]) for part in (in_tower, ~in_tower)) < 1e-4
     assert len(encoded) == 3 * packs
     assert ("one sample at a time" in (options.out / "summary.json").read_text()) != packs
 
     monkeypatch.setitem(paged._PREFILL_TOKENS, True, 9)
-    prompts = [prompt_tokens(loaded.tokenizer, each) for each in chats * 2]
-    replies = loaded.sampler.sample([Request(each, seed) for seed, each in enumerate(prompts)], Sampling(4, top_k=50))
-    checked = [(messages, each) for messages, each in zip(chats * 2, replies, strict=True) if max(each.tokens) < 259]
+    prompts = [prompt_tokens(loaded.tokenizer, messages) for messages in chats * 2]
+    replies = loaded.sampler.sample(
+        [Request(prompt, seed) for seed, prompt in enumerate(prompts)], Sampling(4, top_k=50)
+    )
+    checked = [
+        (messages, sampled) for messages, sampled in zip(chats * 2, replies, strict=True) if max(sampled.tokens) < 259
+    ]
     assert len(checked) > 5
-    for messages, each in checked:
-        expected = stock_logprobs(stock, processor, messages, each.tokens)
-        assert (expected - torch.tensor(each.logprobs)).abs().max() < 1e-4
+    for messages, sampled in checked:
+        expected = stock_logprobs(stock, processor, messages, sampled.tokens)
+        assert (expected - torch.tensor(sampled.logprobs)).abs().max() < 1e-4
 
 
 def brightness(images, prompts, completion_ids):
@@ -183,7 +193,8 @@ def test_verify_plan_and_inspect_take_images(models, tmp_path, capsys):
     assert {check.result for check in treadle.verify(options) if check.check != "layout"} == {"pass"}
     assert treadle.plan(options).fits
     treadle.inspect(options, samples=5)
-    assert "[6 image tokens]" in (shown := capsys.readouterr().out) and "2.png, 16 by 40 pixels" in shown
+    shown = capsys.readouterr().out
+    assert "[6 image tokens]" in shown and "2.png, 16 by 40 pixels" in shown
 
 
 def tokens_of(model, rows, **settings):
@@ -198,8 +209,10 @@ def conversation(*parts):
 
 
 def test_every_form_of_an_image_gives_the_same_tokens_also_from_the_cache(models, tmp_path):
-    tiny_vision.picture(0).save(file := tmp_path / "a b.png", compress_level=1)
-    encoded, plain = base64.b64encode(file.read_bytes()).decode(), {"prompt": "What?", "completion": "A cat."}
+    file = tmp_path / "a b.png"
+    tiny_vision.picture(0).save(file, compress_level=1)
+    encoded = base64.b64encode(file.read_bytes()).decode()
+    plain = {"prompt": "What?", "completion": "A cat."}
     rows = [
         conversation({"type": "image", "image": file.name}),
         conversation({"type": "image_url", "image_url": {"url": f"data:image/png;base64,{encoded}"}}),
@@ -208,13 +221,15 @@ def test_every_form_of_an_image_gives_the_same_tokens_also_from_the_cache(models
         conversation("<image>") | {"image": file.name},
         plain | {"images": json.dumps([file.name])},
     ]
-    in_memory = [plain | {"image": each} for each in (file.read_bytes(), tiny_vision.picture(0), file)]
+    in_memory = [plain | {"image": image} for image in (file.read_bytes(), tiny_vision.picture(0), file)]
     stored = datasets.Dataset.from_list([plain | {"image": str(file)}]).cast_column("image", datasets.Image())
     stored.to_parquet(tmp_path / "rows.parquet")
     sources = [tiny.write_jsonl(tmp_path / "rows.jsonl", rows), in_memory, stored, str(tmp_path / "rows.parquet")]
-    found = [each for source in sources * 2 for each in tokens_of(models["idefics3"], source)]
+    found = []
+    for source in sources * 2:  # The second reading comes from the cache.
+        found += tokens_of(models["idefics3"], source)
     found += tokens_of(models["idefics3"], sources[0], stream=True)
-    assert len(found) == 28 and all(each == found[0] for each in found) and min(found[0]) < 0
+    assert len(found) == 28 and all(tokens == found[0] for tokens in found) and min(found[0]) < 0
     assert len(tokens_of(models["idefics3"], in_memory, image_kwargs={"do_image_splitting": False})[0]) < len(found[0])
 
 
@@ -266,10 +281,12 @@ def test_a_tools_result_that_only_looks_like_an_image_part_stays_text():
 
 def test_pictures_come_out_as_a_person_sees_them():
     def seen(image, kind, **settings):
-        image.save(file := io.BytesIO(), kind, **settings)
+        file = io.BytesIO()
+        image.save(file, kind, **settings)
         return decode(file.getvalue(), "it", 100)
 
-    (turned := Image.Exif())[0x0112] = 6
+    turned = Image.Exif()
+    turned[0x0112] = 6
     assert seen(Image.new("RGB", (8, 4)), "JPEG", exif=turned).size == (4, 8)
     for image, kind, colour in [
         (Image.new("RGBA", (2, 2), (0, 0, 0, 0)), "PNG", (255, 255, 255)),
@@ -281,8 +298,10 @@ def test_pictures_come_out_as_a_person_sees_them():
 
 
 def test_serve_takes_images_in_the_request_and_no_others(models, tmp_path):
-    tiny_vision.picture(0).save(file := tmp_path / "0.png")
-    url, model = f"data:image/png;base64,{base64.b64encode(file.read_bytes()).decode()}", models["qwen2_5_vl"]
+    file = tmp_path / "0.png"
+    tiny_vision.picture(0).save(file)
+    url = f"data:image/png;base64,{base64.b64encode(file.read_bytes()).decode()}"
+    model = models["qwen2_5_vl"]
     asked = conversation({"type": "image_url", "image_url": {"url": url}})["messages"][:1]
     service = _Service(LoadedModel(model, "cpu", "float32"), None, 5)
     threading.Thread(target=service.run, daemon=True).start()

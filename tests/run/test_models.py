@@ -115,7 +115,8 @@ def test_a_full_checkpoint_needs_nothing_else_and_an_adapters_needs_its_own_base
 
 @pytest.mark.parametrize("rank", [0, 2])
 def test_with_a_trained_adapter_as_the_start_the_reference_is_not_the_bare_base(llama, tmp_path, rank):
-    tuned, spy = train(SFT, llama, tmp_path / "sft", lora={"rank": 2}), runs.Gradients()
+    tuned = train(SFT, llama, tmp_path / "sft", lora={"rank": 2})
+    spy = runs.Gradients()
     treadle.train(
         runs.options(DPO, tmp_path / "sft" / "adapter", tmp_path / "dpo", steps=2, lora={"rank": rank}), callbacks=[spy]
     )

@@ -51,7 +51,8 @@ def test_a_model_in_memory_trains_as_its_folder_does_and_is_left_alone(tmp_path,
 
 
 def test_a_resume_refuses_other_weights_and_another_tokenizer(tmp_path):
-    model, tokenizer = tiny.model(), tiny.tokenizer()
+    model = tiny.model()
+    tokenizer = tiny.tokenizer()
     treadle.train(from_memory(SFT, model, tmp_path, stop_after=1))
     tokenizer.add_tokens(["<new>"])
     with pytest.raises(InputError, match="token"):
@@ -65,7 +66,8 @@ def test_a_resume_refuses_other_weights_and_another_tokenizer(tmp_path):
 def test_the_result_has_the_trained_model_of_its_own_step(tmp_path, llama):
     model = AutoModelForCausalLM.from_pretrained(llama)  # which names its tokenizer
     options = runs.options(SFT, model, tmp_path, steps=2, lora={"rank": 2})
-    stopped, finished = treadle.train(replace(options, stop_after=1)), treadle.train(options)
+    stopped = treadle.train(replace(options, stop_after=1))
+    finished = treadle.train(options)
     adapted = peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(llama), tmp_path / "adapter")
     torch.testing.assert_close(finished.model(TOKENS).logits, adapted(TOKENS).logits)
     assert type(finished.model) is type(model) and finished.model is finished.model

@@ -19,10 +19,8 @@ REPLAY = {"episodes": 2, "groups": 1}
 
 
 def test_a_kill_at_any_step_with_dropout_and_across_epochs_changes_nothing(gpt2, tmp_path):
-    data, cadences = (
-        {"valid": runs.chats(4, seed=1), "test": runs.chats(2, seed=2)},
-        {"every_steps": 3, "before_training": True},
-    )
+    data = {"valid": runs.chats(4, seed=1), "test": runs.chats(2, seed=2)}
+    cadences = {"every_steps": 3, "before_training": True}
     alone = runs.options(SFT, gpt2, tmp_path / "alone", epochs=2, micro_batch_tokens=40, data=data, eval=cadences)
     treadle.train(alone)
     killed = replace(alone, out=tmp_path / "killed", save=treadle.SaveOptions(every_steps=2))
@@ -117,11 +115,15 @@ def test_stop_after_keeps_the_schedule_and_a_moved_folder_goes_on(alone, tmp_pat
 class FailingLoss:
     """Fails once, in the fourth step."""
 
-    unit, steps, examples = "token", 0, None
+    unit = "token"
+    steps = 0
+    examples = None
 
     def loss(self, scores, batch):
         new = torch.is_grad_enabled() and batch.examples is not self.examples
-        self.steps, self.examples = self.steps + new, batch.examples
+        if new:
+            self.steps += 1
+        self.examples = batch.examples
         if new and self.steps == 4:
             raise ValueError("user code failed")
         return -scores.values.sum() / batch.token_count, {}

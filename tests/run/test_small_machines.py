@@ -37,25 +37,31 @@ def in_four_bits(folder, **settings):
 class Batches(runs.Gradients):
     def on_start(self, trainer):
         super().on_start(trainer)
-        run, self.batches = trainer.engine.run, []
+        run = trainer.engine.run
+        self.batches = []
         trainer.engine.run = lambda batch, **settings: self.batches.append(batch.batch) or run(batch, **settings)
 
 
 @pytest.mark.parametrize("stored", [False, True], ids=["quantised here", "comes quantised"])
 def test_qloras_gradient_is_pefts_over_bitsandbytes_and_the_export_is_the_trained_model(wide, tmp_path, stored, caplog):
-    base, start = in_four_bits(wide, bnb_4bit_use_double_quant=stored), wide
+    base = in_four_bits(wide, bnb_4bit_use_double_quant=stored)
+    start = wide
     if stored:
-        base.save_pretrained(start := tmp_path / "stored")
+        start = tmp_path / "stored"
+        base.save_pretrained(start)
         tiny.tokenizer().save_pretrained(start)
     options = runs.options(SFT, start, tmp_path / "run", steps=2, lora={"rank": 2}, quantize=None if stored else "nf4")
-    treadle.train(replace(options, save=EACH_STEP), callbacks=[spy := Batches()])
+    spy = Batches()
+    treadle.train(replace(options, save=EACH_STEP), callbacks=[spy])
     treadle.export(options.out, tmp_path / "first", step=1, adapter=True)
     theirs = PeftModel.from_pretrained(copy.deepcopy(base), tmp_path / "first", is_trainable=True).train()
-    batch, (ours, gradient) = spy.batches[1], spy.steps[1]["policy"]
+    batch = spy.batches[1]
+    ours, gradient = spy.steps[1]["policy"]
     loss = -sum(reference.logprobs(theirs, sample).sum() for sample in batch.samples) / batch.token_count
     assert is_quantized(ours) and reference.relative_error(gradient, reference.gradient(theirs, loss)) < 1e-4
 
-    trained, sample = PeftModel.from_pretrained(base, options.out / "adapter").train(), batch.samples[0]
+    trained = PeftModel.from_pretrained(base, options.out / "adapter").train()
+    sample = batch.samples[0]
     merged = AutoModelForCausalLM.from_pretrained(options.out / "model")
     torch.testing.assert_close(
         reference.logprobs(merged, sample), reference.logprobs(trained, sample), atol=1e-4, rtol=0
@@ -109,22 +115,24 @@ def test_8_bit_adamw_trains_in_bfloat16_moves_from_two_ranks_to_one_and_resumes_
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_8_bit_adamw_follows_adamw_closer_than_bitsandbytes_even_in_steps_that_bfloat16_would_round_away(dtype):
     torch.manual_seed(0)
-    start, drift = torch.randn(64, 256).bfloat16().float(), torch.randn(64, 256) * torch.logspace(-3, 0, 256)
+    start = torch.randn(64, 256).bfloat16().float()
+    drift = torch.randn(64, 256) * torch.logspace(-3, 0, 256)
     exact, theirs, ours = (
-        torch.nn.Parameter(start.to(each, copy=True)) for each in (torch.float32, torch.float32, dtype)
+        torch.nn.Parameter(start.to(kind, copy=True)) for kind in (torch.float32, torch.float32, dtype)
     )
     settings = {"lr": 1e-3, "weight_decay": 0.1}
     optimizers = [torch.optim.AdamW([exact], **settings), bitsandbytes.optim.AdamW8bit([theirs], **settings)]
     optimizers.append(AdamW8bit([{"params": [ours], **settings}], (0.9, 0.999), 1e-8, {ours: "w"}))
     for _ in range(200):
         exact.grad = drift * (1 + torch.randn_like(drift))
-        theirs.grad, ours.grad = exact.grad.clone(), exact.grad.to(dtype)
+        theirs.grad = exact.grad.clone()
+        ours.grad = exact.grad.to(dtype)
         for optimizer in optimizers:
             optimizer.step()
-    expected, peer, moved = ((each.detach() - start).flatten() for each in (exact, theirs, ours))
+    expected, peer, moved = ((weight.detach() - start).flatten() for weight in (exact, theirs, ours))
     assert moved @ expected / expected.square().sum() == pytest.approx(1, abs=0.05)
     assert reference.relative_error(moved, expected) < reference.relative_error(peer, expected)
-    assert sum(each.nbytes for each in optimizers[2].state[ours].values()) < 2.1 * start.numel()
+    assert sum(moment.nbytes for moment in optimizers[2].state[ours].values()) < 2.1 * start.numel()
 
 
 def test_what_cannot_work_is_refused_with_the_reason(wide, tmp_path):
@@ -143,7 +151,8 @@ def test_what_cannot_work_is_refused_with_the_reason(wide, tmp_path):
 def test_a_weight_that_is_widened_in_parts_gives_the_whole_ones_products(monkeypatch, kind):
     monkeypatch.setattr(quantized, "_CPU_PART", 64 * 128)
     torch.manual_seed(0)
-    plain, x = torch.nn.Linear(128, 150), torch.randn(5, 128, requires_grad=True)
+    plain = torch.nn.Linear(128, 150)
+    x = torch.randn(5, 128, requires_grad=True)
     layer = quantized.QuantizedLinear.of(plain, plain.weight.detach(), kind)
     assert [len(weight) for _, weight in layer._parts(torch.float32)] == [64, 64, 22]
     found, expected = ((y, *torch.autograd.grad(y.square().sum(), x)) for y in (layer(x), layer.plain()(x)))
@@ -163,23 +172,20 @@ def test_in_float16_frozen_weights_are_held_in_it_and_the_export_keeps_every_bit
     tiny.tokenizer().save_pretrained(tmp_path / "base")
     lora = {"rank": 2, "targets": ["q_proj"], "tokens": False}
     options = runs.options(SFT, tmp_path / "base", tmp_path / "run", steps=3, precision="float16", lora=lora)
-    treadle.train(options, callbacks=[held := Held()])
+    held = Held()
+    treadle.train(options, callbacks=[held])
     assert (held.frozen, held.residual) == ({torch.float16}, torch.float32)
     for name, exported in runs.weights(options.out).items():
         assert torch.equal(exported, base.get_parameter(name).float()) != name.endswith("q_proj.weight"), name
-    runs.kill_at(killed := replace(options, out=tmp_path / "killed", save=EACH_STEP), 2)
-    treadle.train(killed)
-    runs.assert_same_run(killed.out, options.out)
+    assert_resumes_exactly(options, tmp_path / "killed")
 
 
 @pytest.mark.parametrize("kind", ["nf4", "int8"])
 def test_a_quantised_layer_compiles_whole_and_gives_the_uncompiled_gradient(kind):
     torch.manual_seed(0)
     plain = torch.nn.Linear(64, 24)
-    layer, x = (
-        quantized.QuantizedLinear.of(plain, plain.weight.detach(), kind),
-        torch.randn(1, 5, 64, requires_grad=True),
-    )
+    layer = quantized.QuantizedLinear.of(plain, plain.weight.detach(), kind)
+    x = torch.randn(1, 5, 64, requires_grad=True)
     found = torch.compile(layer, backend="aot_eager", fullgraph=True)(x)
     expected = torch.nn.functional.linear(x, layer.weight, plain.bias)
     torch.testing.assert_close(found, expected)

@@ -125,7 +125,8 @@ def test_evaluation_scores_trained_weights_against_a_reference(llama, tmp_path):
 class Remembering(nn.Module):
     def __init__(self):
         super().__init__()
-        self.table, self.calls = nn.Embedding(4, 3, sparse=True).bfloat16(), 0
+        self.table = nn.Embedding(4, 3, sparse=True).bfloat16()
+        self.calls = 0
         self.register_buffer("mean", None)
 
     def get_extra_state(self):
@@ -152,7 +153,8 @@ def test_all_of_a_modules_state_is_saved_and_undone_and_its_data_is_known_whole(
     fit("resumed", stop_after=3)
     with pytest.raises(InputError, match="the training data was"):
         fit("resumed", [*points[:199], points[0]])
-    resumed, alone = fit("resumed"), fit("alone")
+    resumed = fit("resumed")
+    alone = fit("alone")
     assert runs.curve(resumed.folder) == runs.curve(alone.folder)
     assert (alone.metrics["skipped"], alone.model.calls, alone.model.table.weight.dtype) == (1, 4, torch.float32)
 

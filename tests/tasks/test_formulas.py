@@ -51,7 +51,8 @@ def test_sft_is_the_mean_over_reply_tokens(llama, tmp_path):
 @pytest.mark.parametrize("settings", [{}, {"micro_batch_tokens": 16}, {**LORA, "micro_batch_tokens": 30}])
 def test_dpo_also_where_a_pair_is_longer_than_the_micro_batch(gpt2, tmp_path, settings):
     step = spy_on(DPO, gpt2, tmp_path, steps=2, batch_size=6, dpo={"beta": 0.03}, **settings)[1]
-    policy, start = step["policy"][0], stock(gpt2)
+    policy = step["policy"][0]
+    start = stock(gpt2)
 
     def reward(sample):
         return 0.03 * (reference.logprobs(policy, sample).sum() - reference.logprobs(start, sample).sum())
@@ -81,8 +82,13 @@ def test_a_reward_model_scores_the_end_of_the_reply(kind, tmp_path, settings):
 
 def patchy(completion_ids, prompts, **columns):
     """One group with equal rewards, and some samples with none."""
-    values = runs.high_tokens(completion_ids)
-    return [0.1 if "0" in prompts[n] else None if n % 4 == 1 else value for n, value in enumerate(values)]
+    rewards = runs.high_tokens(completion_ids)
+    for index, prompt in enumerate(prompts):
+        if "0" in prompt:
+            rewards[index] = 0.1
+        elif index % 4 == 1:
+            rewards[index] = None
+    return rewards
 
 
 @pytest.mark.parametrize(
@@ -99,26 +105,30 @@ def test_grpo_and_its_variants_where_the_ratio_is_not_1(llama, tmp_path, grpo, r
     stops = [chr(code) for code in range(65, 100)]  # so that lengths differ
     rollout = {"group_size": 4, "passes": 2, "stop": stops, **rollout}
     steps = spy_on(GRPO, llama, tmp_path, steps=2, batch_size=7, reward=patchy, grpo=grpo, rollout=rollout, **settings)
-    rollouts, start, temperature = runs.rollouts(tmp_path / "run"), stock(llama), rollout.get("temperature", 1.0)
+    rollouts = runs.rollouts(tmp_path / "run")
+    start = stock(llama)
+    temperature = rollout.get("temperature", 1.0)
     counted = [r for r in rollouts if not (r["truncated"] and rollout.get("mask_truncated"))]
     assert len(rollouts) == 28 and 0 < sum(r["truncated"] for r in rollouts) < 28
-    low, high = 1 - grpo.get("clip", 0.2), 1 + grpo.get("clip_high", 0.2)
+    low = 1 - grpo.get("clip", 0.2)
+    high = 1 + grpo.get("clip_high", 0.2)
     for step in steps:
         loss = 0
         for r in (r for r in counted if r["reward"] is not None):
             group = [o["reward"] for o in rollouts if o["prompt_id"] == r["prompt_id"] and o["reward"] is not None]
             spread = statistics.stdev(group) + 1e-4 if grpo.get("scale_advantages", True) else 1
             advantage = (r["reward"] - statistics.mean(group)) / spread
-            new, old = logprobs(step["policy"][0], r, temperature), logprobs(start, r, temperature)
+            new = logprobs(step["policy"][0], r, temperature)
+            old = logprobs(start, r, temperature)
             ratio = ((new - old).mean().expand(len(new)) if grpo.get("ratio") == "sample" else new - old).exp()
-            each = -torch.minimum(ratio * advantage, ratio.clamp(low, high) * advantage)
-            each = each + grpo.get("kl", 0) * ((old - new).exp() - (old - new) - 1)
+            per_token = -torch.minimum(ratio * advantage, ratio.clamp(low, high) * advantage)
+            per_token = per_token + grpo.get("kl", 0) * ((old - new).exp() - (old - new) - 1)
             divisors = {
                 "tokens": sum(len(o["tokens"]) for o in counted),
                 "samples": len(counted) * len(new),
                 "constant": len(counted) * 6,
             }
-            loss += each.sum() / divisors[grpo.get("average", "samples" if "ratio" in grpo else "tokens")]
+            loss += per_token.sum() / divisors[grpo.get("average", "samples" if "ratio" in grpo else "tokens")]
         check(step, "policy", loss)
     first, second = runs.rows(tmp_path / "run")
     assert first["clipped"] == 0 < second["clipped"] and first["logprob_gap"] < 1e-4 and "logprob_gap" not in second
@@ -127,7 +137,9 @@ def test_grpo_and_its_variants_where_the_ratio_is_not_1(llama, tmp_path, grpo, r
 def test_replayed_samples_are_weighted_by_their_capped_ratio_to_the_sampler(llama, tmp_path):
     replay = {"episodes": 1, "pick": lambda groups, count, random: groups}
     step = spy_on(GRPO, llama, tmp_path, steps=2, replay=replay, rollout={"correction_cap": 1.2})[1]
-    rollouts, loss, weights = runs.rollouts(tmp_path / "run"), 0, []
+    rollouts = runs.rollouts(tmp_path / "run")
+    loss = 0
+    weights = []
     for r in rollouts:
         group = [o["reward"] for o in rollouts if o["prompt_id"] == r["prompt_id"]]
         new = logprobs(step["policy"][0], r)
@@ -141,14 +153,16 @@ def test_replayed_samples_are_weighted_by_their_capped_ratio_to_the_sampler(llam
 def test_ppo_policy_and_critic_where_the_ratio_is_not_1(llama, tmp_path, settings):
     ppo = {"kl": 0.2, "gamma": 0.9, "lam": 0.8, "value_clip": 0.05, "value_weight": 0.7}
     *_, begin, step = spy_on(PPO, llama, tmp_path, steps=4, ppo=ppo, rollout={"passes": 2}, **settings)
-    rollouts, start = [r for r in runs.rollouts(tmp_path / "run") if r["step"] == 3], stock(llama)
+    rollouts = [r for r in runs.rollouts(tmp_path / "run") if r["step"] == 3]
+    start = stock(llama)
 
     def values(critic, r):
         hidden = critic.model(torch.tensor([r["prompt_tokens"] + r["tokens"]])).last_hidden_state
         return critic.score(hidden)[0, len(r["prompt_tokens"]) - 1 : -1, 0]
 
     old = torch.cat([logprobs(begin["policy"][0], r) for r in rollouts]).detach()
-    before, advantages = torch.cat([values(begin["critic"][0], r) for r in rollouts]).detach(), []
+    before = torch.cat([values(begin["critic"][0], r) for r in rollouts]).detach()
+    advantages = []
     for r in rollouts:
         rewards = -0.2 * (logprobs(begin["policy"][0], r) - logprobs(start, r)).detach()
         rewards[-1] += r["reward"]
@@ -156,7 +170,8 @@ def test_ppo_policy_and_critic_where_the_ratio_is_not_1(llama, tmp_path, setting
         deltas = [rewards[t].item() + 0.9 * v[t + 1] - v[t] for t in range(len(rewards))]
         advantages += [sum((0.9 * 0.8) ** k * delta for k, delta in enumerate(deltas[t:])) for t in range(len(deltas))]
     advantages = torch.tensor(advantages)
-    returns, whitened = before + advantages, (advantages - advantages.mean()) / advantages.std()
+    returns = before + advantages
+    whitened = (advantages - advantages.mean()) / advantages.std()
     ratio = (torch.cat([logprobs(step["policy"][0], r) for r in rollouts]) - old).exp()
     assert (ratio - 1).abs().max() > 0.2
     check(step, "policy", -torch.minimum(ratio * whitened, ratio.clamp(0.8, 1.2) * whitened).mean())

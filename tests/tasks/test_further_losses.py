@@ -2,6 +2,7 @@
 
 import statistics
 from dataclasses import replace
+from itertools import chain
 
 import pytest
 import torch
@@ -84,11 +85,11 @@ def test_distillation_on_the_data(llama, teacher, tmp_path, kind, tokens):
 def test_distillation_on_policy_is_reverse_by_default_and_reports_no_reward(llama, teacher, tmp_path):
     settings = {"distill": {"teacher": teacher, "on_policy": True}, "rollout": {}, "data": {"valid": runs.prompts(2)}}
     student, check = second_step(Distill, llama, tmp_path, rows=runs.prompts(), **settings)
-    samples = [sample_of(row) for group in groups_of_step_two(tmp_path) for row in group]
+    samples = [sample_of(row) for row in chain.from_iterable(groups_of_step_two(tmp_path))]
     check(divergence("reverse", student, stock(teacher), samples))
-    assert runs.column(tmp_path, "eval/loss") and not [
-        key for row in runs.rows(tmp_path) for key in row if "reward" in key and "time" not in key
-    ]
+    assert runs.column(tmp_path, "eval/loss")
+    metrics = chain.from_iterable(runs.rows(tmp_path))
+    assert not [name for name in metrics if "reward" in name and "time" not in name]
 
 
 def test_distillation_on_plain_text_between_models_on_the_fallback_path(tmp_path):
@@ -103,7 +104,8 @@ def test_distillation_on_plain_text_between_models_on_the_fallback_path(tmp_path
 @SPLITS
 def test_kto_takes_its_reference_point_from_the_whole_batch(llama, tmp_path, tokens):
     rows = [{**row, "label": number > 0} for number, row in enumerate(runs.chats(5))]
-    kto, data = {"beta": 0.05, "bad_weight": 1.5}, {"shuffle": False, "valid": rows}
+    kto = {"beta": 0.05, "bad_weight": 1.5}
+    data = {"shuffle": False, "valid": rows}
     policy, check = second_step(
         KTO, llama, tmp_path, rows=rows, batch_size=5, kto=kto, data=data, micro_batch_tokens=tokens
     )
@@ -126,11 +128,13 @@ def test_kto_takes_its_reference_point_from_the_whole_batch(llama, tmp_path, tok
 def test_the_losses_on_pairs(llama, tmp_path, loss, tokens):
     dpo = {"loss": loss, "beta": 0.2, "sft_weight": 0.3 if loss == "sigmoid" else None}
     policy, check = second_step(DPO, llama, tmp_path, batch_size=6, dpo=dpo, micro_batch_tokens=tokens)
-    start, losses = stock(llama), []
+    start = stock(llama)
+    losses = []
     for row in runs.pairs():
         sides = [chat(row["prompt"], row[side]) for side in ("chosen", "rejected")]
         (w, l), (w0, l0) = ([reference.logprobs(model, side) for side in sides] for model in (policy, start))  # noqa: E741
-        h, odds = w.sum() - w0.sum() - l.sum() + l0.sum(), [p / (1 - p) for p in (w.mean().exp(), l.mean().exp())]
+        h = w.sum() - w0.sum() - l.sum() + l0.sum()
+        odds = [p / (1 - p) for p in (w.mean().exp(), l.mean().exp())]
         formulas = {
             "sigmoid": -F.logsigmoid(0.2 * h) - 0.3 * w.mean(),
             "ipo": (h - 1 / (2 * 0.2)) ** 2,
@@ -171,11 +175,14 @@ ADVANTAGES = {
 def test_grpos_baselines(llama, tmp_path, name):
     grpo, advantage = ADVANTAGES[name]
     policy, check = second_step(GRPO, llama, tmp_path, grpo=grpo, rollout={"stop": list("abcdefghijklmnopqrstuvwxyz")})
-    groups, terms = groups_of_step_two(tmp_path), []
-    for row, group in [(row, each) for each in groups for row in each]:
-        ratio = (reference.logprobs(policy, sample_of(row)) - torch.tensor(row["logprobs"])).exp()
-        terms.append(-ratio * advantage(row, group, [each["reward"] for group in groups for each in group]))
-    assert len({len(each) for each in terms}) > 1
+    groups = groups_of_step_two(tmp_path)
+    terms = []
+    all_rewards = [row["reward"] for row in chain.from_iterable(groups)]
+    for group in groups:
+        for row in group:
+            ratio = (reference.logprobs(policy, sample_of(row)) - torch.tensor(row["logprobs"])).exp()
+            terms.append(-ratio * advantage(row, group, all_rewards))
+    assert len({len(term) for term in terms}) > 1
     check(torch.cat(terms).mean())
 
 
@@ -188,7 +195,8 @@ def test_cispo_off_policy_with_an_entropy_bonus_and_a_teachers_term(llama, teach
     for group in groups_of_step_two(tmp_path):
         rewards = [row["reward"] for row in group]
         for row in group:
-            sample, sampled = sample_of(row), torch.tensor(row["logprobs"])
+            sample = sample_of(row)
+            sampled = torch.tensor(row["logprobs"])
             advantage = (row["reward"] - statistics.fmean(rewards)) / (statistics.stdev(rewards) + 1e-4)
             advantage += 0.1 * (reference.logprobs(stock(teacher), sample, 0.8) - sampled)
             logprobs = reference.logprobs(policy, sample, 0.8)
@@ -241,7 +249,8 @@ def test_an_objective_in_a_file_gets_logits_a_reference_and_its_rows_columns(lla
 def test_verify_passes_on_the_new_tasks_with_shards_and_a_kill(llama, teacher, tmp_path, kind, settings):
     settings = settings | ({"distill": {**settings["distill"], "teacher": teacher}} if kind is Distill else {})
     checks = list(check_trial(Trial(shortened(runs.options(kind, llama, None, **settings))), tmp_path))
-    assert [each for each in checks if each.result != "pass"] == [] and "resume" in [each.check for each in checks]
+    assert [check for check in checks if check.result != "pass"] == []
+    assert "resume" in [check.check for check in checks]
 
 
 def test_a_teacher_with_another_tokenizer_is_refused(llama, tmp_path):
