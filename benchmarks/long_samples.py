@@ -1,9 +1,9 @@
-"""Peak memory as a sample grows, with the micro-batch left as it is.
+"""Measure the peak memory of a training step as its one sample grows, while the micro-batch stays the same size.
 
     python benchmarks/long_samples.py small     # a 12M model from scratch, at 2,000 and at 20,000 tokens
     python benchmarks/long_samples.py smollm2   # SmolLM2-135M at 8,000 tokens
 
-Each length has a process of its own, and follows one short step, so that the optimizer's state is there.
+Each length runs in a process of its own. One short step comes first, so that the optimizer's state is counted.
 """
 
 import argparse
@@ -28,6 +28,7 @@ MODELS = {
 
 
 def measure(settings, length):
+    """Train on a short sample and then on one of this length, and return the last step's metrics."""
     import treadle
 
     rows = [{"input_ids": random.Random(0).choices(range(256), k=size)} for size in (16, length)]
@@ -51,10 +52,11 @@ def main():
     for length in lengths:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             metrics = process.submit(measure, settings, length).result()
-        peaks.append(metrics.get("memory/device_peak_gib", metrics["memory/host_peak_gib"]) * 2**30 / 1e9)
-        print(
-            f"{metrics['tokens']:,} tokens: {peaks[-1]:.2f} GB at the peak, {metrics['step_seconds']:.0f} s", flush=True
-        )
+        peak_gib = metrics.get("memory/device_peak_gib", metrics["memory/host_peak_gib"])
+        peak_gb = peak_gib * 2**30 / 1e9
+        peaks.append(peak_gb)
+        seconds = metrics["step_seconds"]
+        print(f"{metrics['tokens']:,} tokens: {peak_gb:.2f} GB at the peak, {seconds:.0f} s", flush=True)
     if len(peaks) > 1:
         print(f"{lengths[-1] // lengths[0]} times the length takes {peaks[-1] / peaks[0]:.2f} times the memory")
 

@@ -65,9 +65,8 @@ def uncompiled(monkeypatch):
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])
 def test_its_forward_pass_gives_the_stock_log_probs_across_chunks(kind, uncompiled, monkeypatch):
-    monkeypatch.setattr(
-        flex_probe, "_probe", lambda kernel: flex.Verdict()
-    )  # which needs a backward pass, and so a GPU
+    # The probe needs a backward pass, and so a GPU.
+    monkeypatch.setattr(flex_probe, "_probe", lambda variant: flex.Verdict())
     model, examples = tiny.model(kind), reference.chats()
     models = {"policy": LogProbModel(model, flex=True)}
     scoring = MicroBatcher(models, 30)
@@ -96,9 +95,8 @@ def test_the_probe_trusts_a_kernel_only_if_its_gradients_are_right_too(uncompile
 
 
 def test_a_kernel_that_fails_in_the_middle_of_a_run_is_given_up_aloud(uncompiled, monkeypatch):
-    monkeypatch.setattr(
-        flex_probe, "_probe", lambda kernel: flex.Verdict()
-    )  # and on a CPU it refuses to take gradients
+    # The kernel is trusted without its probe, and then refuses to take gradients on a CPU.
+    monkeypatch.setattr(flex_probe, "_probe", lambda variant: flex.Verdict())
     model, job = tiny.model(), ObjectiveBatch(TokenBatch.of(reference.chats()), {"policy": CrossEntropy()})
     gradients = []
     with notices.scope():

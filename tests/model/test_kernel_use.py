@@ -89,7 +89,7 @@ def first_use(monkeypatch, tmp_path):
 
     def start():
         monkeypatch.setattr(library, "library", functools.cache(library.library.__wrapped__))
-        monkeypatch.setattr(probe, "obstacle", functools.cache(probe.obstacle.__wrapped__))
+        monkeypatch.setattr(probe, "why_not", functools.cache(probe.why_not.__wrapped__))
         with notices.scope():
             return probe.kernels_work(), *(notice.message.partition(": ")[2] for notice in notices.given())
 
@@ -113,6 +113,22 @@ def test_kernels_that_give_wrong_results_are_not_used(first_use, monkeypatch):
     assert first_use() == (False, "as built here, it gives wrong results.")
 
 
+def test_an_attention_kernel_with_a_wrong_gradient_is_not_used(monkeypatch):
+    right = cpu_kernel.attend
+
+    def wrong(call, keys, values, table):
+        keys = [key + 0.001 * (key - key.detach()) for key in keys]
+        return right(call, keys, values, table)
+
+    monkeypatch.setattr(cpu_kernel, "attend", wrong)
+    monkeypatch.setattr(cpu_kernel, "why_not", cpu_kernel.why_not.__wrapped__)
+    ones = torch.ones(1, 1, 3, 8)
+    with notices.scope():
+        assert not cpu_kernel.accepts(AttentionCall(0, ones, ones, ones, 1.0, None, None, 0.0))
+        [notice] = notices.given()
+    assert notice.message == "C++ attention is not used: as built here, it gives wrong results."
+
+
 def test_a_damaged_build_is_replaced_and_a_good_one_needs_no_compiler(first_use, monkeypatch, tmp_path):
     assert first_use() == (True,)
     (built,) = (tmp_path / "treadle/kernels").iterdir()
@@ -126,7 +142,7 @@ def test_a_damaged_build_is_replaced_and_a_good_one_needs_no_compiler(first_use,
     assert first_use() == (True,)
 
 
-def test_a_cache_that_cannot_be_written_is_no_obstacle(first_use, monkeypatch, tmp_path):
+def test_a_cache_that_cannot_be_written_does_not_stop_the_kernels(first_use, monkeypatch, tmp_path):
     (tmp_path / "treadle").write_text("a file where the folder should be")
     trusted, remark = first_use()
     assert trusted and "Not a directory" in remark
@@ -153,7 +169,7 @@ def test_the_summary_has_each_kernel_as_run_or_as_fallen_back(monkeypatch, tmp_p
     run = treadle.train(runs.options(treadle.SFT, tiny.save(tmp_path, kind, **settings), tmp_path / "run", steps=1))
     summary = json.loads((run.folder / "summary.json").read_text())
     kernels = {"C++ attention", "C++ RMSNorm", "C++ SwiGLU", "C++ rotary", "C++ softmax"}
-    assert {each["name"] for each in summary["fallbacks"]} == unused
+    assert {fallback["name"] for fallback in summary["fallbacks"]} == unused
     assert set(summary["fast_paths"]) & kernels == kernels - unused
 
 
@@ -165,7 +181,7 @@ def test_another_processor_is_told_that_it_has_no_kernels(first_use, monkeypatch
 def test_a_run_on_another_device_does_not_ask_for_the_kernels(monkeypatch):
     asked = []
     monkeypatch.setattr(probe, "kernels_work", lambda: asked.append(1))
-    assert {type(each).__name__ for each in fused_forwards(tiny.model(), torch.device("cuda"))} == {
+    assert {type(module).__name__ for module in fused_forwards(tiny.model(), torch.device("cuda"))} == {
         "LlamaRMSNorm",
         "LlamaMLP",
     }

@@ -10,7 +10,10 @@ import torch.nn.functional as F
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from treadle.model.cpu.kernels import attention, library, ops, probe
+from treadle.model.attention import cpu_kernel
+from treadle.model.attention.interface import AttentionCall
+from treadle.model.attention.ranges import KeyRanges, Window
+from treadle.model.cpu.kernels import library, ops, probe
 
 pytestmark = pytest.mark.skipif(not (library.instructions() and shutil.which("g++")), reason="needs x86 Linux and g++")
 seeds, threads = st.integers(0, 1000), st.integers(1, 4)
@@ -49,8 +52,16 @@ def assert_near(ours, expected):
         assert (one - other).abs().max() <= 1e-5 * max(other.abs().max(), 1)
 
 
+def attend(ranges, query, key, value, *, lengths, window=None):
+    """Run the attention kernel with a scale of 0.3, on keys and values that are cut into parts of these lengths."""
+    call = AttentionCall(0, query, key, value, scale=0.3, window=window, softcap=None, dropout=0.0)
+    table = cpu_kernel.key_table(ranges, window and Window(window), lengths)
+    return cpu_kernel.attend(call, key.split(lengths, dim=2), value.split(lengths, dim=2), table)
+
+
 def test_the_kernels_are_in_use(build):
-    assert probe.obstacle.__wrapped__() is None
+    assert probe.why_not.__wrapped__() is None
+    assert cpu_kernel.why_not.__wrapped__() is None
 
 
 @given(st.integers(1, 70), st.integers(1, 300), st.integers(1, 60), st.booleans(), seeds, threads)
@@ -136,22 +147,15 @@ def test_attention_over_any_forest_is_that_of_a_dense_mask(
     mask, places = torch.zeros(size, size, dtype=torch.bool), np.arange(size)
     for token, path in enumerate(paths):
         mask[token, path[-window:] if window else path] = True
-    positions = [len(path) - 1 for path in paths]
+    positions = np.array([len(path) - 1 for path in paths])
     until = np.array([max(token for token, path in enumerate(paths) if key in path) + 1 for key in places])
-    ranges = attention.Ranges(
-        positions[cut:],
-        source=places >= cut,
-        slot=places - cut * (places >= cut),
-        first=places - cut,
-        until=until - cut,
-        position=positions,
-        narrow=narrow,
+    ranges = KeyRanges(
+        query_positions=positions[cut:], key_positions=positions, first=places - cut, until=until - cut, decoding=narrow
     )
     with seeded_on(seed, count):
         query = torch.randn(1, size - cut, heads[0] * heads[1], widths[0]).transpose(1, 2).requires_grad_()
         key, value = (torch.randn(1, heads[0], size, width, requires_grad=True) for width in widths)
-        sources = [side[:, :, part] for part in (slice(cut), slice(cut, None)) for side in (key, value)]
-        ours = attention.attend(ranges, query, sources, 0.3, window).transpose(1, 2)
+        ours = attend(ranges, query, key, value, lengths=[cut, size - cut], window=window).transpose(1, 2)
         upstream = torch.randn(ours.shape)
         grads, again = (torch.autograd.grad(ours, (query, key, value), upstream, retain_graph=True) for _ in range(2))
     inputs = exact(query, key, value)
@@ -165,8 +169,8 @@ def test_a_value_that_is_not_finite_is_never_hidden(build, bad):
     """The engine skips a step by its loss and its gradient norm."""
     x, ones, places = torch.ones(1, 1, 3, 24), torch.ones(1, 1, 3, 24), np.arange(3)
     x[0, 0, 1, 20] = bad
-    ranges = attention.Ranges(places, slot=places, first=places, until=3, position=places)
-    results = [attention.attend(ranges, x, (ones, ones), 1, None), attention.attend(ranges, ones, (x, ones), 1, None)]
+    ranges = KeyRanges(query_positions=places, key_positions=places, first=places, until=np.full(3, 3))
+    results = [attend(ranges, x, ones, ones, lengths=[3]), attend(ranges, ones, x, ones, lengths=[3])]
     results += [ops.gate(x, ones), ops.rms_norm(x, torch.ones(24), 1e-6)]
     results += [ops.softmax_(x[0, 0].clone(), torch.zeros(3))[0], ops.matmul(x[0, 0], ones[0, 0].T)]
     assert [bool(result.isfinite().all()) for result in results] == [False] * 6

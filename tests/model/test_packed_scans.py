@@ -30,14 +30,14 @@ def packed_running_sum(inputs, states, packing):
 def test_each_token_gets_the_state_of_its_own_ancestors(rows, budget):
     paths = paths_of([reference.sample(row[:1], row[1:]) for row in rows])
     carried = {}
-    for chunk in plan([[path] for path in paths], budget, gradients=False, mix=False):
+    for chunk in plan([[path] for path in paths], budget, gradients=False):
         forest = chunk.forest
         tokens = torch.from_numpy(forest.tokens[chunk.start : chunk.stop]).float()
         call = RecurrentCall(0, [tokens[:, None]], running_sum, packed_running_sum)
         found, states = ForestScan(chunk)(call, carried.setdefault(forest, []))
         carried[forest].append(states)
         places, keys = np.arange(chunk.start, chunk.stop)[:, None], np.arange(len(forest))
-        expected = ((keys <= places) & (places < forest.until)) @ forest.tokens
+        expected = ((keys <= places) & (places < forest.subtree_end)) @ forest.tokens
         assert found[:, 0].tolist() == expected.tolist()
 
 
@@ -52,15 +52,15 @@ def test_a_group_of_replies_to_each_of_many_prompts_takes_one_call_for_each_leve
     assert calls == [1, 6, 48]
 
 
-@pytest.mark.parametrize("reach", [1, 3])
-def test_a_spaced_row_has_each_segments_earlier_tokens_in_front_of_it(reach):
+@pytest.mark.parametrize("context", [1, 3])
+def test_a_spaced_row_has_each_segments_earlier_tokens_in_front_of_it(context):
     packing = Packing([4, 1, 2], torch.device("cpu"))
-    earlier, own = -torch.arange(1, 3 * reach + 1), torch.arange(7)
-    order, own_places, last_places = packing.spaced(reach)
-    row = torch.cat([earlier, own])[order]
-    whole = [torch.cat(pair) for pair in zip(earlier.split(reach), own.split([4, 1, 2]), strict=True)]
-    assert torch.equal(row, torch.cat(whole)) and torch.equal(row[own_places], own)
-    assert torch.equal(row[last_places], torch.cat([segment[-reach:] for segment in whole]))
+    earlier, own = -torch.arange(1, 3 * context + 1), torch.arange(7)
+    spaced = packing.spaced(context)
+    row = torch.cat([earlier, own])[spaced.order]
+    whole = [torch.cat(pair) for pair in zip(earlier.split(context), own.split([4, 1, 2]), strict=True)]
+    assert torch.equal(row, torch.cat(whole)) and torch.equal(row[spaced.own_places], own)
+    assert torch.equal(row[spaced.last_places], torch.cat([segment[-context:] for segment in whole]))
 
 
 def test_blocks_are_numbered_within_their_segment():

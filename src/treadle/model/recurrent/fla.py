@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -20,8 +21,8 @@ from treadle.model.recurrent.packed import Packing
 
 PATH = "flash-linear-attention"
 
-_DECIDED = "a configuration has won"
-_BLOCK = 64  # tokens that the kernels take at once
+_HAS_WINNER = "a configuration has won"
+_BLOCK = 64  # The kernels take this many tokens at once.
 _PROBED_LENGTHS = (2 * _BLOCK + 9, 1, _BLOCK - 3)
 
 
@@ -34,14 +35,14 @@ class DeltaRule:
     value_heads: int
     value_width: int
     decays_by_feature: bool  # as in Kimi's form; Gated DeltaNet has one decay for each head
-    normalizes: bool  # the queries and the keys
+    normalizes: bool  # whether the queries and the keys are scaled to unit length
     dtype: torch.dtype
     device: torch.device
 
     def scan(self, inputs: Sequence[Tensor], states: Tensor | None, packing: Packing) -> tuple[Tensor, Tensor]:
-        """Scan packed segments: this is a `PackedScan` over queries, keys, values, decays and betas."""
+        """Scan segments that lie end to end. The inputs are the queries, keys, values, decays and betas."""
         query, key, value, decay, beta = (tensor[None] for tensor in inputs)
-        output, last = _kernel(self.decays_by_feature)(
+        output, last_states = _kernel(self.decays_by_feature)(
             query,
             key,
             value,
@@ -52,10 +53,10 @@ class DeltaRule:
             use_qk_l2norm_in_kernel=self.normalizes,
             cu_seqlens=packing.device_bounds,
             cu_seqlens_cpu=packing.host_bounds,
-            chunk_indices=upload(packing.blocks(_BLOCK), self.device),  # the library would wait for its own upload
+            chunk_indices=upload(packing.blocks(_BLOCK), self.device),  # The library would wait for its own upload.
         )
         fallbacks.ran(PATH)
-        return output[0], last
+        return output[0], last_states
 
 
 _verdicts: dict[tuple[DeltaRule, bool], str | None] = {}
@@ -66,7 +67,8 @@ def can_run(rule: DeltaRule, plain: Scan) -> bool:
     key = (rule, torch.are_deterministic_algorithms_enabled())
     if key not in _verdicts:
         _verdicts[key] = _why_not(rule, plain)
-    if reason := _verdicts[key]:
+    reason = _verdicts[key]
+    if reason:
         fallbacks.fell_back(PATH, f"{reason}. The recurrent layers run in plain PyTorch, and slowly")
     return reason is None
 
@@ -78,13 +80,13 @@ def _why_not(rule: DeltaRule, plain: Scan) -> str | None:
         return 'it is not installed, which pip install "treadle[hybrid]" would mend'
 
     def trial() -> bool:
-        _kernel(rule.decays_by_feature)
+        _kernel(rule.decays_by_feature)  # Only kernels that have been imported can have their tuning stopped.
         if torch.are_deterministic_algorithms_enabled():
             _stop_tuning_by_the_clock()
         with fallbacks.unnoticed(), torch.inference_mode(False), torch.enable_grad(), full_precision(), aside():
             return _agrees(rule, plain)
 
-    return objection(trial, "it gives other results than plain PyTorch", "it does not run here")
+    return objection(trial, differs="it gives other results than plain PyTorch", fails="it does not run here")
 
 
 def _kernel(decays_by_feature: bool) -> Callable[..., Any]:
@@ -100,7 +102,6 @@ def _kernel(decays_by_feature: bool) -> Callable[..., Any]:
 def _agrees(rule: DeltaRule, plain: Scan) -> bool:
     """Compare outputs, last states and every gradient, on segments of several lengths that start from given states."""
     generator = torch.Generator().manual_seed(0)
-    packing = Packing(_PROBED_LENGTHS, rule.device)
     tokens = sum(_PROBED_LENGTHS)
 
     def noise(*shape: int) -> Tensor:
@@ -112,26 +113,32 @@ def _agrees(rule: DeltaRule, plain: Scan) -> bool:
     value = noise(tokens, rule.value_heads, rule.value_width).to(rule.dtype)
     decay = -0.05 * noise(tokens, rule.value_heads, *decay_width).abs()
     beta = noise(tokens, rule.value_heads).sigmoid().to(rule.dtype)
-    states = noise(len(_PROBED_LENGTHS), rule.value_heads, rule.key_width, rule.value_width)
+    states = noise(len(_PROBED_LENGTHS), rule.value_heads, rule.key_width, rule.value_width).requires_grad_()
     inputs = [tensor.requires_grad_() for tensor in (query, key, value, decay, beta)]
-    leaves = [*inputs, states.requires_grad_()]
     upstream = (noise(*value.shape).to(rule.dtype), noise(*states.shape))
 
-    outputs, lasts = [], []
-    with torch.autocast(rule.device.type, enabled=False):
-        for number, length in enumerate(_PROBED_LENGTHS):
-            start = int(packing.bounds[number])
-            output, last = plain([tensor[None, start : start + length] for tensor in inputs], states[number, None])
-            outputs.append(output[0])
-            lasts.append(last)
-        expected = (torch.cat(outputs), torch.cat(lasts))
-        expected_gradients = torch.autograd.grad(expected, leaves, upstream)
-    found = rule.scan(inputs, states, packing)
-    found_gradients = torch.autograd.grad(found, leaves, upstream)
+    def results(outputs: tuple[Tensor, Tensor]) -> Results:
+        gradients = torch.autograd.grad(outputs, [*inputs, states], upstream)
+        return Results([tensor.flatten() for tensor in outputs], gradients)
 
-    reference = Results([tensor.flatten() for tensor in expected], expected_gradients)
-    candidate = Results([tensor.flatten() for tensor in found], found_gradients)
-    return agrees(reference, candidate, HALF_RECURRENCE)
+    packing = Packing(_PROBED_LENGTHS, rule.device)
+    with torch.autocast(rule.device.type, enabled=False):
+        expected = results(_segment_by_segment(plain, inputs, states, packing))
+    found = results(rule.scan(inputs, states, packing))
+    return agrees(expected, found, HALF_RECURRENCE)
+
+
+def _segment_by_segment(
+    scan: Scan, inputs: Sequence[Tensor], states: Tensor, packing: Packing
+) -> tuple[Tensor, Tensor]:
+    """Do the work of a packed scan by one call of a plain scan for each segment."""
+    outputs = []
+    last_states = []
+    for number, (start, stop) in enumerate(pairwise(packing.bounds.tolist())):
+        output, last_state = scan([tensor[None, start:stop] for tensor in inputs], states[number, None])
+        outputs.append(output[0])
+        last_states.append(last_state)
+    return torch.cat(outputs), torch.cat(last_states)
 
 
 def _stop_tuning_by_the_clock() -> None:
@@ -154,9 +161,9 @@ def _stop_tuning_by_the_clock() -> None:
 
 def _first_that_fits(tuner: Any, run_kernel: Callable[[], None], quantiles: Sequence[float]) -> list[float]:
     """Stand in for a Triton autotuner's clock. The first configuration that runs wins, and no later one is built."""
-    arguments = tuner.nargs  # a new dict for each call of the kernel, so it can remember that one has won
-    if arguments.get(_DECIDED):
+    arguments = tuner.nargs  # This dict is new for each call of the kernel, so it can remember that one has won.
+    if arguments.get(_HAS_WINNER):
         return [float("inf")] * len(quantiles)
-    run_kernel()  # the autotuner passes over a configuration that raises for lack of shared memory
-    arguments[_DECIDED] = True
+    run_kernel()  # The autotuner passes over a configuration that raises for lack of shared memory.
+    arguments[_HAS_WINNER] = True
     return [0.0] * len(quantiles)

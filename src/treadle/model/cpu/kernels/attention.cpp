@@ -5,7 +5,7 @@
 // ever read one float at a time, so they are used where they lie, with no gather and no copy.
 #include "vectors.h"
 
-// attention.py fills these.
+// model/attention/cpu_kernel.py fills these structs. A `Key` is one key of `KeyRanges` in model/attention/ranges.py.
 struct Strided {
     float* data;
     long token, head;
@@ -30,7 +30,7 @@ namespace {
 constexpr int ROWS = REGISTERS / 4, WIDE = 3;  // a tile of sums fills three quarters of the registers
 constexpr int BLOCK = 64;                      // keys
 
-// sums[i][v] += left(i, k) * right[k * stride + v], over k.
+// Add left(i, k) * right[k * stride + v] to sums[i][v], for every k below `depth`.
 template <int R, int V, class Left>
 INLINE void multiply(Vec (&sums)[R][V], Left left, const Vec* right, long stride, long depth) {
     _Pragma("GCC unroll 8") for (long k = 0; k < depth; k++, right += stride) UNROLL for (int i = 0; i < R; i++) {
@@ -39,13 +39,13 @@ INLINE void multiply(Vec (&sums)[R][V], Left left, const Vec* right, long stride
     }
 }
 
-// The next keys that any query of a tile sees. The last is repeated, so that ROWS at a time may be read.
+// A block holds the next keys that any query of a tile sees. The last is repeated, so that ROWS may be read at once.
 struct Block {
     long count = 0, next = 0, numbers[BLOCK];
     const float *keys[BLOCK + 2 * ROWS], *values[BLOCK + 2 * ROWS];
 };
 
-// V vectors of queries that share one key-value head. A "table" has V vectors for each feature, or for each key.
+// A tile is V vectors of queries that share one key-value head. A "table" has V vectors for each feature or each key.
 template <int V>
 struct Tile {
     const Shape& shape;
@@ -111,7 +111,8 @@ struct Tile {
         return (tokens[v] >= key.first) & (tokens[v] < key.until) & near;
     }
 
-    // out[j] = rows[j] . table, for each key j. Meanwhile the next rows and `soon[j]` are fetched, a little at a time.
+    // Set out[j] to the dot product of rows[j] and the table, for each key j. Meanwhile, prefetch the next rows and
+    // `soon[j]`, a little at a time.
     static void dots(Vec* out, const float* const* rows, long count, const Vec* table, long width,
                      const float* const* soon) {
         for (long j = 0; j < count; j += ROWS) {
@@ -125,7 +126,7 @@ struct Tile {
         }
     }
 
-    // table[d] = table[d] * kept + the sum over keys j of rows[j][d] * weights[j]. ROWS divides `width`.
+    // Multiply table[d] by `kept`, and add rows[j][d] * weights[j] for each key j. ROWS must divide `width`.
     static void mix(Vec* table, const Vec (&kept)[V], const float* const* rows, long count, const Vec* weights,
                     long width) {
         for (long d = 0; d < width; d += ROWS, table += ROWS * V) {
@@ -136,7 +137,7 @@ struct Tile {
         }
     }
 
-    // For each key j, grads[j] += the sum over queries q of weights[j][q] * rows[q], where a row is `stride` vectors.
+    // Add weights[j][q] * rows[q] to grads[j], for each key j and each query q. A row is `stride` vectors long.
     void spread(const Strided& grads, const Block& block, const Vec* weights, const Vec* rows, long stride,
                 long width) const {
         for (long j = 0; j < block.count; j += ROWS)
@@ -155,7 +156,7 @@ struct Tile {
     }
 };
 
-// Room for `count` tables, each with V vectors for every feature, and zeros in the first.
+// Return this thread's memory for `count` tables, the first of them zeroed, and set `size` to the length of one.
 Vec* tables(const Shape& shape, long vectors, long count, long& size) {
     static thread_local std::vector<Vec> buffer;
     size = vectors * parts(std::max(shape.width, shape.value_width), 2 * LANES) * 2 * LANES;
@@ -250,14 +251,15 @@ void backward(const Tile<WIDE>& tile, const Backward& arrays, float scale) {
 
 }  // namespace
 
-// `output` is [tokens, heads, value_width], and `log_masses`, which may be null, [tokens, heads].
-// Tiles are `narrow` where neighbouring tokens see different keys, as in decoding.
+// Write attention's `output`, [tokens, heads, value_width]. Unless `log_masses` is null, it gets the log-sum-exp of
+// each query's scores, [tokens, heads]. `narrow` tiles are faster where neighbouring tokens see different keys, as they
+// do in decoding.
 extern "C" void attend(float* output, float* log_masses, const Shape* shape, float scale, long narrow) {
     (narrow ? forward_all<1> : forward_all<WIDE>)(*shape, output, log_masses, scale);
 }
 
-// `grads` is [shares, keys, kv_heads, width + value_width], and zero at first. Each share of the tiles adds to its own,
-// so the order of the sums never depends on timing.
+// Write attention's gradients. `grads` is [shares, keys, kv_heads, width + value_width], and must be zero at first.
+// The tiles are dealt into shares. Each share adds to its own part, so the order of the sums never depends on timing.
 extern "C" void attend_backward(float* query_grad, float* grads, float* upstream, float* output, float* log_masses,
                                 const Shape* shape, float scale, long shares) {
     const long heads = shape->heads, kv_heads = heads / shape->group, width = shape->width, value = shape->value_width;

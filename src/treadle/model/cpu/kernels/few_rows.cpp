@@ -23,7 +23,7 @@ bool prefers_one_stream() {
     return __builtin_cpu_is("amd") && (version >> 8 & 15) + (version >> 20 & 255) >= 26;
 }
 
-// Output features `first`, `first + gap` and so on, for up to VECTORS * ROWS_A_VECTOR rows.
+// Compute the output features `first`, `first + gap` and so on, for up to VECTORS * ROWS_A_VECTOR rows.
 template <int VECTORS, bool ONE_STREAM>
 void tile(const Layer& layer, long first, long gap, const Vec* packed, long stride, float* out, long rows) {
     Vec sums[STREAMS][VECTORS] = {};
@@ -36,7 +36,7 @@ void tile(const Layer& layer, long first, long gap, const Vec* packed, long stri
         Vec inputs[VECTORS];
         UNROLL for (int v = 0; v < VECTORS; v++) {
             inputs[v] = packed[v];
-            asm("" : "+v"(inputs[v]));  // in a register, or GCC loads it again for each stream
+            asm("" : "+v"(inputs[v]));  // Keep it in a register, or GCC loads it again for each stream.
         }
         UNROLL for (int i = 0; i < STREAMS; i++) {
             Vec four = repeat_four(weights[i] + k);
@@ -60,7 +60,7 @@ constexpr decltype(&tile<1, true>) TILES[] = {tile<1, ONE_STREAM>, tile<2, ONE_S
 
 }  // namespace
 
-// out[rows, outputs] = x[rows, inputs] @ weight[outputs, inputs].T + bias, where 4 divides `inputs`.
+// Set out[rows, outputs] to x[rows, inputs] @ weight[outputs, inputs].T + bias. `inputs` must be a multiple of 4.
 extern "C" void few_rows(float* out, const float* x, const float* weight, const float* bias, long rows, long outputs,
                          long inputs) {
     const Layer layer{weight, bias, outputs, inputs};

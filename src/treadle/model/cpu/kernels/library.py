@@ -1,4 +1,4 @@
-"""Compiling the C++ files beside this one, keeping the result in the user's cache, and calling it."""
+"""Compiles the C++ files in this folder into one shared library, keeps that in the user's cache, and loads it."""
 
 import ctypes
 import hashlib
@@ -11,7 +11,6 @@ import tempfile
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -20,73 +19,101 @@ from treadle.fallbacks import fell_back
 from treadle.files import cache_folder
 
 _HERE = Path(__file__).parent
-# Never -march=native or -ffast-math: machines may share a cache, and a NaN must reach the check that skips its step.
+# Never add -march=native, because machines may share a cache. Never add -ffast-math, because a NaN must reach the check
+# that skips its step.
 _FLAGS = ["-std=c++17", "-O2", "-mfma", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
 INSTRUCTIONS = {"AVX512": ["-mavx512f", "-mavx512dq", "-mavx512vl"], "AVX2": ["-mavx2"]}
 _BUILD_SECONDS = 120
-_NUMBERS = {"long": ctypes.c_long, "float": ctypes.c_float}
+_CHECKSUM_BYTES = 32
+_EXPORTED_FUNCTION = re.compile(r'extern "C" void (\w+)\((.*?)\)', re.DOTALL)
+_NUMBER_TYPES: dict[str, type] = {"long": ctypes.c_long, "float": ctypes.c_float}
 
 
 def instructions() -> str | None:
-    """The vector instructions that torch uses here, if the kernels are written for them."""
+    """Return the name of the vector instructions that torch uses here, or None if the kernels are not for them."""
     name = torch.backends.cpu.get_cpu_capability()
-    return name if platform.system() == "Linux" and name in INSTRUCTIONS else None
+    if platform.system() == "Linux" and name in INSTRUCTIONS:
+        return name
+    return None
 
 
 @cache
-def library() -> Any:
-    """The compiled kernels, whose functions take addresses, integers and floats. Raises if they cannot be built."""
-    flags = [*_FLAGS, *INSTRUCTIONS[instructions() or ""]]
-    sources = {path: path.read_text() for path in sorted([*_HERE.glob("*.h"), *_HERE.glob("*.cpp")])}
-    # Not the compiler's version: a run keeps its bits when the compiler is upgraded or removed.
-    digest = hashlib.sha256(repr((flags, platform.libc_ver(), *sources.values())).encode()).hexdigest()
-    program = "".join(f'#include "{path.name}"\n' for path in sources if path.suffix == ".cpp")
-    loaded = _cached(f"{digest[:20]}.so", partial(_build, program, flags))
-    for name, parameters in re.findall(r'extern "C" void (\w+)\((.*?)\)', "".join(sources.values()), re.DOTALL):
+def library() -> ctypes.CDLL:
+    """Return the compiled kernels, which take addresses, integers and floats. This raises if they cannot be built."""
+    instruction_set = instructions()
+    assert instruction_set is not None
+    flags = [*_FLAGS, *INSTRUCTIONS[instruction_set]]
+    paths = sorted([*_HERE.glob("*.h"), *_HERE.glob("*.cpp")])
+    texts = [path.read_text() for path in paths]
+
+    # The name leaves out the compiler's version, so that a run keeps its bits when the compiler is upgraded or removed.
+    digest = hashlib.sha256(repr((flags, platform.libc_ver(), *texts)).encode()).hexdigest()
+    program = "".join(f'#include "{path.name}"\n' for path in paths if path.suffix == ".cpp")
+    loaded = _load(f"{digest[:20]}.so", build=partial(_build, program, flags))
+
+    for name, parameters in _EXPORTED_FUNCTION.findall("".join(texts)):
         function = getattr(loaded, name)
-        function.restype, function.argtypes = None, [_type_of(each) for each in parameters.split(",")]
+        function.restype = None
+        function.argtypes = [_ctypes_type(parameter) for parameter in parameters.split(",")]
     return loaded
 
 
-def _type_of(parameter: str) -> Any:
-    return ctypes.c_void_p if "*" in parameter else _NUMBERS[parameter.split()[0]]
+def _ctypes_type(parameter: str) -> type:
+    """Return the type of a C++ parameter such as `const float* x` or `long rows`."""
+    if "*" in parameter:
+        return ctypes.c_void_p
+    return _NUMBER_TYPES[parameter.split()[0]]
 
 
-def _cached(name: str, build: Callable[[Path], None]) -> ctypes.CDLL:
+def _load(name: str, build: Callable[[Path], None]) -> ctypes.CDLL:
+    """Load the library of this name from the cache, after building it if it is missing or damaged."""
     try:
         target = cache_folder() / "kernels" / name
-        if not _is_whole(target):
+        if not _is_intact(target):
             build(target)
         return ctypes.CDLL(str(target))
-    except (OSError, RuntimeError) as error:  # no home, or a cache that is read-only or forbids programs
-        fell_back("The cache of C++ kernels", f"{str(error).rstrip('.')}, so each process builds them again")
+    except (OSError, RuntimeError) as error:  # There is no home folder, or the cache is read-only or forbids programs.
+        cause = str(error).rstrip(".")
+        fell_back("The cache of C++ kernels", f"{cause}, so each process builds them again")
         with tempfile.TemporaryDirectory() as scratch:
-            build(Path(scratch, name))
-            return ctypes.CDLL(str(Path(scratch, name)))
+            target = Path(scratch, name)
+            build(target)
+            return ctypes.CDLL(str(target))
 
 
-def _is_whole(path: Path) -> bool:
-    """A library ends with the hash of the rest. Loading one that was cut short would kill the process."""
-    content = path.read_bytes() if path.is_file() else b""
-    return hashlib.sha256(content[:-32]).digest() == content[-32:]
+def _is_intact(path: Path) -> bool:
+    """Return whether a library ends with its checksum. Loading one that was cut short would kill the process."""
+    if not path.is_file():
+        return False
+    content = path.read_bytes()
+    return hashlib.sha256(content[:-_CHECKSUM_BYTES]).digest() == content[-_CHECKSUM_BYTES:]
 
 
 def _build(program: str, flags: list[str], target: Path) -> None:
-    compiler = os.environ.get("CXX") or "g++"
+    """Compile the program, append its checksum, and move it to `target` at once, since several ranks may do so too."""
     target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=target.parent) as scratch:  # several ranks may build at once
+    with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
         built = Path(scratch, target.name)
-        command = [*shlex.split(compiler), *flags, "-I", str(_HERE), "-x", "c++", "-", "-o", str(built)]
-        try:
-            # In a session of its own, Ctrl-C does not end it. The run would go on without kernels, to other bits.
-            done = subprocess.run(
-                command, input=program.encode(), capture_output=True, timeout=_BUILD_SECONDS, start_new_session=True
-            )
-        except FileNotFoundError:
-            raise TreadleError(f"there is no {compiler}") from None
-        if done.returncode:
-            said = [line for line in done.stderr.decode(errors="replace").splitlines() if "error" in line]
-            raise TreadleError(f"{compiler} cannot build it" + (f" ({said[0]})" if said else ""))
+        _compile(program, flags, built)
         content = built.read_bytes()
         built.write_bytes(content + hashlib.sha256(content).digest())
         built.replace(target)
+
+
+def _compile(program: str, flags: list[str], target: Path) -> None:
+    compiler = os.environ.get("CXX") or "g++"
+    command = [*shlex.split(compiler), *flags, "-I", str(_HERE), "-x", "c++", "-", "-o", str(target)]
+    try:
+        # The compiler gets a session of its own, so that Ctrl-C does not end it. Otherwise the run would go on without
+        # the kernels, and would round differently.
+        result = subprocess.run(
+            command, input=program.encode(), capture_output=True, timeout=_BUILD_SECONDS, start_new_session=True
+        )
+    except FileNotFoundError:
+        raise TreadleError(f"there is no {compiler}") from None
+    if result.returncode == 0:
+        return
+    for line in result.stderr.decode(errors="replace").splitlines():
+        if "error" in line:
+            raise TreadleError(f"{compiler} cannot build it ({line})")
+    raise TreadleError(f"{compiler} cannot build it")

@@ -1,4 +1,7 @@
-"""The calls into `product.cpp`, `few_rows.cpp` and `rowwise.cpp`. Autograd sees none of them."""
+"""The calls into `product.cpp`, `few_rows.cpp` and `rowwise.cpp`. Autograd records none of them.
+
+The kernels get bare addresses, and check nothing. So every tensor is held in a variable until its kernel has returned.
+"""
 
 import torch
 from torch import Tensor
@@ -8,53 +11,89 @@ from treadle.model.cpu.kernels.library import library
 
 
 def materialized(upstream: Tensor) -> Tensor:
-    """A gradient in contiguous memory of its own. Under tensor parallelism it may arrive as a collective under way."""
-    return (upstream if type(upstream) is Tensor else upstream.clone()).contiguous()
+    """Return a gradient in contiguous memory. Under tensor parallelism it may arrive as an unfinished collective."""
+    if type(upstream) is not Tensor:
+        upstream = upstream.clone()
+    return upstream.contiguous()
+
+
+def address(tensor: Tensor | None) -> int | None:
+    """Return where a tensor's numbers lie, or None, which a kernel gets as a null pointer."""
+    return None if tensor is None else tensor.data_ptr()
+
+
+def addresses(*tensors: Tensor) -> list[int]:
+    """Return where each tensor's numbers lie."""
+    return [tensor.data_ptr() for tensor in tensors]
 
 
 def matmul(left: Tensor, right: Tensor, out: Tensor | None = None, *, add: bool = False) -> Tensor:
-    """`left @ right` for matrices that are not empty, put into a contiguous `out`, or added to it."""
-    (rows, inner), columns = left.shape, right.shape[1]
-    left, right = (each if 1 in each.stride() else each.contiguous() for each in (left, right))
-    out = left.new_empty(rows, columns) if out is None else out
-    assert len(right) == inner and out.shape == (rows, columns) and out.is_contiguous() and inner and out.numel()
-    factors = (left.data_ptr(), *left.stride(), right.data_ptr(), *right.stride())
+    """Return `left @ right` for matrices that are not empty. It is put into a contiguous `out`, or added to it."""
+    rows, inner = left.shape
+    columns = right.shape[1]
+    left = _with_a_unit_stride(left)
+    right = _with_a_unit_stride(right)
+    if out is None:
+        out = left.new_empty(rows, columns)
+    assert len(right) == inner
+    assert out.shape == (rows, columns) and out.is_contiguous()
+    assert min(rows, columns, inner) > 0
     ran("C++ matmul")
-    library().product(out.data_ptr(), *factors, rows, columns, inner, add)
+    library().product(
+        out.data_ptr(), left.data_ptr(), *left.stride(), right.data_ptr(), *right.stride(), rows, columns, inner, add
+    )
     return out
 
 
+def _with_a_unit_stride(matrix: Tensor) -> Tensor:
+    return matrix if 1 in matrix.stride() else matrix.contiguous()
+
+
 def few_rows(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`F.linear`, for a contiguous weight and bias, and inputs whose number 4 divides."""
-    (outputs, inputs), x = weight.shape, x.contiguous()
-    assert x.shape[-1] == inputs and not inputs % 4
-    out, bias_at = x.new_empty((*x.shape[:-1], outputs)), None if bias is None else bias.data_ptr()
+    """Return `F.linear(x, weight, bias)`. The weight and bias must be contiguous, and 4 must divide the input width."""
+    outputs, inputs = weight.shape
+    assert x.shape[-1] == inputs and inputs % 4 == 0
+    x = x.contiguous()
+    rows = x.numel() // inputs
+    out = x.new_empty((*x.shape[:-1], outputs))
     ran("C++ decoding matmul")
-    library().few_rows(out.data_ptr(), x.data_ptr(), weight.data_ptr(), bias_at, x.numel() // inputs, outputs, inputs)
+    library().few_rows(out.data_ptr(), x.data_ptr(), weight.data_ptr(), address(bias), rows, outputs, inputs)
     return out
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float, scales: Tensor | None = None) -> Tensor:
-    """`scales` receives each row's 1 / rms."""
-    (width,), x, weight = weight.shape, x.contiguous(), weight.contiguous()
+    """Return the RMS norm of each row. If `scales` is given, it receives each row's 1 / rms for the backward pass."""
+    (width,) = weight.shape
     assert x.shape[-1] == width
-    out, scales_at = torch.empty_like(x), None if scales is None else scales.data_ptr()
+    x = x.contiguous()
+    weight = weight.contiguous()
+    rows = x.numel() // width
+    out = torch.empty_like(x)
     ran("C++ RMSNorm")
-    library().rms_norm(out.data_ptr(), scales_at, x.data_ptr(), weight.data_ptr(), x.numel() // width, width, epsilon)
+    library().rms_norm(out.data_ptr(), address(scales), x.data_ptr(), weight.data_ptr(), rows, width, epsilon)
     return out
 
 
 def rms_norm_backward(upstream: Tensor, x: Tensor, weight: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
-    inputs = [tensor.contiguous() for tensor in (materialized(upstream), x, weight, scales)]
-    x_grad, shares = torch.empty_like(inputs[1]), x.new_zeros(torch.get_num_threads(), len(weight))
-    library().rms_norm_backward(*map(Tensor.data_ptr, (x_grad, shares, *inputs)), scales.numel(), *shares.shape[::-1])
-    return x_grad, shares.sum(0)
+    """Return the gradients of `rms_norm` for its input and for its weight."""
+    upstream = materialized(upstream)
+    x = x.contiguous()
+    weight = weight.contiguous()
+    scales = scales.contiguous()
+    width = len(weight)
+    threads = torch.get_num_threads()
+    x_grad = torch.empty_like(x)
+    weight_grads = x.new_zeros(threads, width)  # Each thread sums its own rows, so that timing decides no order.
+    pointers = addresses(x_grad, weight_grads, upstream, x, weight, scales)
+    library().rms_norm_backward(*pointers, scales.numel(), width, threads)
+    return x_grad, weight_grads.sum(0)
 
 
 def gate(gates: Tensor, up: Tensor) -> Tensor:
-    """silu(gates) * up."""
+    """Return `silu(gates) * up`."""
     assert gates.shape == up.shape
-    gates, up = gates.contiguous(), up.contiguous()
+    gates = gates.contiguous()
+    up = up.contiguous()
     out = torch.empty_like(gates)
     ran("C++ SwiGLU")
     library().gate(out.data_ptr(), gates.data_ptr(), up.data_ptr(), out.numel())
@@ -62,19 +101,30 @@ def gate(gates: Tensor, up: Tensor) -> Tensor:
 
 
 def gate_backward(upstream: Tensor, gates: Tensor, up: Tensor, *, again: bool) -> tuple[Tensor, ...]:
-    """The gradients of silu(gates) * up for both inputs, and with `again` its output too."""
-    inputs = [tensor.contiguous() for tensor in (materialized(upstream), gates, up)]
-    results = tuple(torch.empty_like(inputs[1]) for _ in range(2 + again))
-    out_at = results[2].data_ptr() if again else None
-    library().gate_backward(out_at, *map(Tensor.data_ptr, (*results[:2], *inputs)), up.numel())
-    return results
+    """Return the gradients of `silu(gates) * up` for both inputs. With `again`, its output is recomputed as a third."""
+    upstream = materialized(upstream)
+    gates = gates.contiguous()
+    up = up.contiguous()
+    gates_grad = torch.empty_like(gates)
+    up_grad = torch.empty_like(gates)
+    out = torch.empty_like(gates) if again else None
+    library().gate_backward(address(out), *addresses(gates_grad, up_grad, upstream, gates, up), up.numel())
+    if out is None:
+        return gates_grad, up_grad
+    return gates_grad, up_grad, out
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, *, back: bool = False) -> Tensor:
-    """Rotate [1, heads, tokens, width] by tables of [1, tokens, width]. With `back`, the gradient for upstream `x`."""
+    """Apply the rotary embedding to `x` of [1, heads, tokens, width], by tables of [1, tokens, width].
+
+    With `back`, apply its transpose, which turns the gradient of its output into that of its input.
+    """
     rows, heads, tokens, width = x.shape
-    assert cos.shape == sin.shape == (1, tokens, width) and rows == 1 and not width % 2
-    x, cos, sin = x.transpose(1, 2).contiguous(), cos.contiguous(), sin.contiguous()
+    assert rows == 1 and width % 2 == 0
+    assert cos.shape == sin.shape == (1, tokens, width)
+    x = x.transpose(1, 2).contiguous()
+    cos = cos.contiguous()
+    sin = sin.contiguous()
     out = torch.empty_like(x)
     ran("C++ rotary")
     library().rotate(out.data_ptr(), x.data_ptr(), cos.data_ptr(), sin.data_ptr(), tokens, heads, width // 2, back)
@@ -82,19 +132,22 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, *, back: bool = False) -> Tensor
 
 
 def softmax_(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Turn contiguous logits into probabilities. Returns the targets' log-probs, and the entropies."""
-    (rows, width), targets = logits.shape, targets.long().contiguous()
+    """Turn contiguous logits into probabilities in place, and return the targets' log-probs and the rows' entropies."""
+    rows, width = logits.shape
+    targets = targets.long().contiguous()
     assert logits.is_contiguous() and targets.numel() == rows
     if not ((targets >= 0) & (targets < width)).all():
         raise IndexError(f"A target is not among the head's {width} tokens.")
-    chosen, entropies = logits.new_empty(rows), logits.new_empty(rows)
+    logprobs = logits.new_empty(rows)
+    entropies = logits.new_empty(rows)
     ran("C++ softmax")
-    library().softmax(*map(Tensor.data_ptr, (logits, chosen, entropies, targets)), rows, width)
-    return chosen, entropies
+    library().softmax(*addresses(logits, logprobs, entropies, targets), rows, width)
+    return logprobs, entropies
 
 
 def widen_4bit(codes: Tensor, scales: Tensor, levels: Tensor, block: int, out: Tensor) -> Tensor:
-    """bitsandbytes' `dequantize_4bit`, into memory that the caller uses again. All tensors are contiguous."""
-    assert out.numel() == 2 * codes.numel() <= block * len(scales) and len(levels) == 16 and not block % 2
-    library().widen_4bit(*map(Tensor.data_ptr, (out, codes, scales, levels)), out.numel(), block)
+    """Dequantise as bitsandbytes does, into memory that the caller reuses. All tensors must be contiguous."""
+    assert out.numel() == 2 * codes.numel() <= block * len(scales)
+    assert len(levels) == 16 and block % 2 == 0
+    library().widen_4bit(*addresses(out, codes, scales, levels), out.numel(), block)
     return out

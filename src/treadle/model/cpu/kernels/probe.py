@@ -1,10 +1,12 @@
-"""Whether the C++ kernels may be used: they must build here, and give torch's own results and gradients."""
+"""The check that the C++ kernels build on this machine, and give torch's own results and gradients.
 
-from collections.abc import Callable, Iterator, Sequence
+The attention kernel has a check of its own, in `model/attention/cpu_kernel.py`.
+"""
+
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -12,114 +14,174 @@ from torch import Tensor, nn
 from treadle.errors import TreadleError
 from treadle.fallbacks import fell_back
 from treadle.model.checking import FLOAT32_OPERATION, Results, agrees, objection
-from treadle.model.cpu.kernels import attention, library, ops, recurrent
+from treadle.model.cpu.kernels import library, ops, recurrent
 
-_DENSE = (Tensor, nn.Parameter)  # a subclass, such as a shard, may have no memory of its own
+_DENSE_TYPES = (Tensor, nn.Parameter)  # Another subclass, such as a shard, may have no memory of its own.
+_ROWS = 21  # No vector's length divides these two sizes, so the checks also meet the kernels' remainders.
+_WIDTH = 52
 
 
 def kernels_accept(*tensors: Tensor) -> bool:
-    dense = all(each.is_cpu and each.dtype is torch.float32 and type(each) in _DENSE for each in tensors)
-    return dense and kernels_work()
+    """Return whether the kernels work here and can take these tensors, which must be plain float32 on a CPU."""
+    for tensor in tensors:
+        if not (tensor.is_cpu and tensor.dtype is torch.float32 and type(tensor) in _DENSE_TYPES):
+            return False
+    return kernels_work()
 
 
 def kernels_work() -> bool:
-    """Whether the kernels may be used on this machine. Where they may not, the run is told why."""
-    if reason := obstacle():
+    """Return whether the kernels may be used on this machine. If they may not, the run is told why."""
+    reason = why_not()
+    if reason:
         fell_back("The C++ kernel library", reason)
     return reason is None
 
 
 @cache
-def obstacle() -> str | None:
+def why_not() -> str | None:
+    """Return why the kernels cannot be used on this machine, or None if they can."""
     if library.instructions() is None:
         return "it needs Linux and an x86 CPU with AVX2"
-    return objection_to_kernel(_agree)
+    return objection_to_kernel(_all_agree)
 
 
 def objection_to_kernel(trial: Callable[[], bool]) -> str | None:
-    """Run a trial of C++ kernels, which builds them if needed. Return why they cannot be trusted, or None."""
+    """Build the kernels and run a trial of them. Return why they cannot be trusted, or None if they can."""
 
-    def in_new_thread() -> bool:
+    def build_and_try() -> bool:
         library.library()
         # Modes such as autocast belong to a thread, so a new thread meets none of those of the first caller.
         with ThreadPoolExecutor(1) as thread:
             return thread.submit(trial).result()
 
     return objection(
-        in_new_thread,
+        build_and_try,
         differs="as built here, it gives wrong results",
         fails="it cannot be built or run here",
         refusals=(TreadleError,),
     )
 
 
-def _agree() -> bool:
-    return all(
-        agrees(Results([theirs.flatten()]), Results([ours.flatten()]), FLOAT32_OPERATION)
-        for ours, theirs in _comparisons()
-    )
+class _Noise:
+    """A source of random tensors that take gradients. It leaves torch's own generator alone."""
+
+    def __init__(self) -> None:
+        self._generator = torch.Generator().manual_seed(0)
+
+    def __call__(self, *shape: int, scale: float = 1.0) -> Tensor:
+        values = torch.randn(shape, generator=self._generator, dtype=torch.float32)
+        return (scale * values).requires_grad_()
 
 
-def _comparisons() -> Iterator[tuple[Tensor, Tensor]]:
-    generator = torch.Generator().manual_seed(0)
-
-    def noise(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator, dtype=torch.float32).requires_grad_()
-
-    x, other, upstream, weight, scales = noise(21, 52), noise(21, 52), noise(21, 52), noise(52), noise(21).detach()
-    yield ops.few_rows(x, other, scales), F.linear(x, other, scales)
-    yield ops.matmul(x, other.T), x @ other.T
-    yield ops.matmul(x.T, other, torch.ones(52, 52, dtype=torch.float32), add=True), x.T @ other + 1
-
-    normed = F.rms_norm(x, (52,), weight, 0.1)
-    yield ops.rms_norm(x, weight, 0.1, scales), normed
-    grads = ops.rms_norm_backward(upstream, x, weight, scales)
-    yield from zip(grads, torch.autograd.grad(normed, (x, weight), upstream), strict=True)
-
-    gated = F.silu(x) * other
-    yield ops.gate(x, other), gated
-    expected = (*torch.autograd.grad(gated, (x, other), upstream), gated)
-    yield from zip(ops.gate_backward(upstream, x, other, again=True), expected, strict=True)
-
-    table, targets, probabilities = x.log_softmax(-1), torch.arange(21), x.detach().clone()
-    expected = (table.diagonal(), -(table.exp() * table).sum(-1), table.exp())
-    yield from zip((*ops.softmax_(probabilities, targets), probabilities), expected, strict=True)
-
-    codes, levels = torch.arange(0, 252, 3, dtype=torch.uint8), noise(16).detach()
-    widened = levels[torch.stack([codes // 16, codes % 16], 1).long()].view(21, 8) * scales[:, None]
-    yield ops.widen_4bit(codes, scales, levels, 8, torch.empty_like(widened)), widened
-
-    query, upstream, cos, sin = noise(1, 6, 90, 40), noise(1, 6, 90, 40), noise(1, 90, 40), noise(1, 90, 40)
-    rotated = query * cos + torch.cat((-query[..., 20:], query[..., :20]), -1) * sin
-    yield ops.rotate(query, cos, sin), rotated
-    yield ops.rotate(upstream, cos, sin, back=True), torch.autograd.grad(rotated, query, upstream)[0]
-
-    inputs, places = (query, noise(1, 2, 90, 40), noise(1, 2, 90, 40)), np.arange(90)
-    stock = F.scaled_dot_product_attention(*inputs, is_causal=True, scale=0.2, enable_gqa=True)
-    for narrow in (True, False):
-        ranges = attention.Ranges(places, slot=places, first=places, until=90, position=places, narrow=narrow)
-        ours = attention.attend(ranges, query, inputs[1:], 0.2, None).transpose(1, 2)
-        yield ours, stock
-    yield from zip(*(torch.autograd.grad(each, inputs, upstream) for each in (ours, stock)), strict=True)
-
-    x, weight = noise(2, 9, 21), noise(21, 3)
-    yield recurrent.convolve(x, weight, None), F.conv1d(x.mT, weight[:, None], groups=21).mT
-
-    sizes = ((2, 19, 3, 20), (2, 19, 3, 20), (2, 19, 3, 40), (2, 19, 3), (2, 19, 3), (2, 3, 20, 40))
-    leaves = [(0.3 * noise(*size).detach()).requires_grad_() for size in sizes]
-    both = [
-        torch.cat([part.flatten() for part in scan(leaves[:5], leaves[5])])
-        for scan in (recurrent.delta_rule, _delta_rule)
-    ]
-    yield both[0], both[1]
-    yield from zip(*(torch.autograd.grad(each, leaves, both[1].detach()) for each in both), strict=True)
+def _all_agree() -> bool:
+    noise = _Noise()
+    checks = (_matmuls, _rms_norm, _gate, _softmax, _widening, _rotation, _convolution, _delta_rule)
+    return all(check(noise) for check in checks)
 
 
-def _delta_rule(inputs: Sequence[Tensor], state: Tensor) -> tuple[Tensor, Tensor]:
+def _same(expected: Sequence[Tensor], found: Sequence[Tensor]) -> bool:
+    """Return whether each tensor that a kernel has given is, as a whole, the one that torch gives."""
+    reference = Results([tensor.flatten() for tensor in expected])
+    candidate = Results([tensor.flatten() for tensor in found])
+    return agrees(reference, candidate, FLOAT32_OPERATION)
+
+
+def _matmuls(noise: _Noise) -> bool:
+    x = noise(_ROWS, _WIDTH)
+    weight = noise(_ROWS, _WIDTH)
+    bias = noise(_ROWS)
+    ones = torch.ones(_WIDTH, _WIDTH, dtype=torch.float32)
+    expected = [F.linear(x, weight, bias), x @ weight.T, x.T @ weight + 1]
+    found = [ops.few_rows(x, weight, bias), ops.matmul(x, weight.T), ops.matmul(x.T, weight, out=ones, add=True)]
+    return _same(expected, found)
+
+
+def _rms_norm(noise: _Noise) -> bool:
+    x = noise(_ROWS, _WIDTH)
+    weight = noise(_WIDTH)
+    upstream = noise(_ROWS, _WIDTH)
+    normed = F.rms_norm(x, (_WIDTH,), weight, eps=0.1)
+    expected = [normed, *torch.autograd.grad(normed, (x, weight), upstream)]
+
+    scales = x.new_empty(_ROWS)
+    output = ops.rms_norm(x, weight, epsilon=0.1, scales=scales)
+    return _same(expected, [output, *ops.rms_norm_backward(upstream, x, weight, scales)])
+
+
+def _gate(noise: _Noise) -> bool:
+    gates = noise(_ROWS, _WIDTH)
+    up = noise(_ROWS, _WIDTH)
+    upstream = noise(_ROWS, _WIDTH)
+    gated = F.silu(gates) * up
+    expected = [gated, *torch.autograd.grad(gated, (gates, up), upstream), gated]
+    return _same(expected, [ops.gate(gates, up), *ops.gate_backward(upstream, gates, up, again=True)])
+
+
+def _softmax(noise: _Noise) -> bool:
+    logits = noise(_ROWS, _WIDTH).detach()
+    logprobs = logits.log_softmax(-1)
+    entropies = -(logprobs.exp() * logprobs).sum(-1)
+    expected = [logprobs.diagonal(), entropies, logprobs.exp()]
+
+    probabilities = logits.clone()
+    found = ops.softmax_(probabilities, targets=torch.arange(_ROWS))
+    return _same(expected, [*found, probabilities])
+
+
+def _widening(noise: _Noise) -> bool:
+    block = 8
+    codes = 3 * torch.arange(_ROWS * block // 2, dtype=torch.uint8)
+    levels = noise(16)
+    scales = noise(_ROWS)
+    halves = torch.stack([codes // 16, codes % 16], dim=1).long()
+    expected = levels[halves].view(_ROWS, block) * scales[:, None]
+    return _same([expected], [ops.widen_4bit(codes, scales, levels, block, out=torch.empty_like(expected))])
+
+
+def _rotation(noise: _Noise) -> bool:
+    x = noise(1, 6, 90, 40)
+    upstream = noise(*x.shape)
+    cos = noise(1, 90, 40)
+    sin = noise(1, 90, 40)
+    low, high = x.chunk(2, dim=-1)
+    rotated = x * cos + torch.cat((-high, low), dim=-1) * sin
+    expected = [rotated, *torch.autograd.grad(rotated, x, upstream)]
+    return _same(expected, [ops.rotate(x, cos, sin), ops.rotate(upstream, cos, sin, back=True)])
+
+
+def _convolution(noise: _Noise) -> bool:
+    channels = 21
+    x = noise(2, 9, channels)
+    weight = noise(channels, 3)
+    expected = F.conv1d(x.mT, weight[:, None], groups=channels).mT
+    return _same([expected], [recurrent.convolve(x, weight, bias=None)])
+
+
+def _delta_rule(noise: _Noise) -> bool:
+    tokens = (2, 19, 3)  # rows, length and heads
+    query = noise(*tokens, 20, scale=0.3)
+    key = noise(*tokens, 20, scale=0.3)
+    value = noise(*tokens, 40, scale=0.3)
+    decay = noise(*tokens, scale=0.3)
+    beta = noise(*tokens, scale=0.3)
+    inputs = [query, key, value, decay, beta]
+    state = noise(2, 3, 20, 40, scale=0.3)
+    upstream = (noise(*value.shape), noise(*state.shape))
+
+    def with_gradients(outputs: tuple[Tensor, Tensor]) -> list[Tensor]:
+        return [*outputs, *torch.autograd.grad(outputs, [*inputs, state], upstream)]
+
+    return _same(with_gradients(_plain_delta_rule(inputs, state)), with_gradients(recurrent.delta_rule(inputs, state)))
+
+
+def _plain_delta_rule(inputs: Sequence[Tensor], state: Tensor) -> tuple[Tensor, Tensor]:
+    """Run the gated delta rule one token at a time, on a state of [rows, heads, key width, value width]."""
     outputs = []
-    for query, key, value, decay, beta in zip(*(each.unbind(1) for each in inputs), strict=True):
+    for token in range(inputs[0].shape[1]):
+        query, key, value, decay, beta = (tensor[:, token] for tensor in inputs)
         state = state * decay[..., None, None]
-        change = (value - (state * key[..., None]).sum(-2)) * beta[..., None]
-        state = state + key[..., None] * change[..., None, :]
+        remembered = (state * key[..., None]).sum(-2)
+        correction = (value - remembered) * beta[..., None]
+        state = state + key[..., None] * correction[..., None, :]
         outputs.append((state * query[..., None]).sum(-2) * query.shape[-1] ** -0.5)
-    return torch.stack(outputs, 1), state
+    return torch.stack(outputs, dim=1), state

@@ -1,5 +1,5 @@
-// A matrix product in cache-sized blocks. A thread keeps a block of the right factor in its second cache, and takes the
-// left factor past it in strips.
+// A matrix product in cache-sized blocks. A thread keeps a block of the right factor in its L2 cache, and multiplies it
+// by one strip of the left factor after another.
 //
 // The order of each sum depends on the inner size alone, so neither the thread count nor other rows change a result.
 #include <numeric>
@@ -66,7 +66,7 @@ void tile(float* out, long stride, long rows, long columns, const float* strip, 
         }
 }
 
-// At most BLOCK_COLUMNS of the result.
+// Compute one block of the result, which has at most BLOCK_COLUMNS columns.
 void block(float* out, long stride, Factor left, Factor right, long rows, long columns, long inner, bool add) {
     static thread_local std::vector<Vec> buffer((BLOCK_COLUMNS + BLOCK_ROWS) * BLOCK_DEPTH / LANES);
     float *panels = (float*)buffer.data(), *strips = panels + BLOCK_COLUMNS * BLOCK_DEPTH;
@@ -86,14 +86,14 @@ void block(float* out, long stride, Factor left, Factor right, long rows, long c
 
 }  // namespace product_parts
 
-// out[rows, columns] = left[rows, inner] @ right[inner, columns], or with `add`, +=. No size is zero.
+// Write left[rows, inner] @ right[inner, columns] into `out`, or with `add`, add it to `out`. No size may be zero.
 extern "C" void product(float* out, const float* left, long left_row, long left_inner, const float* right,
                         long right_inner, long right_column, long rows, long columns, long inner, long add) {
     using namespace product_parts;
     const Factor a{left, left_row, left_inner}, b{right, right_column, right_inner};
 #pragma omp parallel if (rows * columns * inner >= 32 * WORTH_THREADS)
     {
-        // Few blocks of columns are also cut by rows, so that the threads get equal shares.
+        // If there are few blocks of columns, they are also cut by rows, so that the threads get equal shares.
         const long threads = omp_get_num_threads(), wide = parts(columns, BLOCK_COLUMNS);
         const long high = wide < 8 * threads ? threads / std::gcd(wide, threads) : 1;
         const long panels = parts(columns, PANEL), strips = parts(rows, STRIP);

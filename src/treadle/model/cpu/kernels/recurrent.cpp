@@ -3,7 +3,7 @@
 
 namespace {
 
-// Each column of a head's state, [key_width, value_width], evolves alone. A strip of them stays in the first cache.
+// Each column of a head's state, [key_width, value_width], evolves alone. A strip of them stays in the L1 cache.
 constexpr int STRIP = 2;  // vectors
 constexpr long KEPT = 16;  // the backward pass keeps the state of every token in a run of this many
 
@@ -13,7 +13,7 @@ struct Strip {
 
 struct Head {
     const float *query, *key, *value, *decay, *beta;
-    long key_stride, value_stride, stride, width, left;  // `left` columns from the strip's first to the head's last
+    long key_stride, value_stride, stride, width, left;  // `left` counts the head's columns from this strip on.
 
     INLINE Strip read(const float* from) const {
         Strip strip;
@@ -24,7 +24,7 @@ struct Head {
         UNROLL for (int v = 0; v < STRIP; v++) store(to + v * LANES, strip.v[v], left - v * LANES);
     }
 
-    // The sum over i of weights[i] * state[i].
+    // Return the sum over i of weights[i] * state[i].
     INLINE Strip mix(const Strip* state, const float* weights) const {
         Strip sums[4] = {};
         for (long i = 0; i < width; i += 4)
@@ -34,7 +34,7 @@ struct Head {
         return sums[0];
     }
 
-    // after = decay * before + key * beta * (value - key . decay * before). Returns key . before.
+    // Take token t: after = decay * before + key * beta * (value - key . decay * before). Return key . before.
     INLINE Strip step(long t, const Strip* before, Strip* after) const {
         const float *k = key + t * key_stride, a = decay[t * stride];
         Strip known = mix(before, k), change = read(value + t * value_stride);
@@ -63,14 +63,14 @@ Strip* scratch(long size) {
     return memory.data();
 }
 
-// A state that decays for long would become subnormal, and a hundred times slower.
+// While this lives, subnormal numbers are zero. A state that decays for long would otherwise be a hundred times slower.
 struct FlushToZero {
     const unsigned before = _mm_getcsr();
     FlushToZero() { _mm_setcsr(before | 0x8040); }
     ~FlushToZero() { _mm_setcsr(before); }
 };
 
-// sums[i] += the total over the lanes of terms(i), for i below `width`.
+// Add the total over the lanes of terms(i) to sums[i], for each i below `width`.
 template <typename Terms>
 INLINE void add_totals(float* sums, long width, Terms terms) {
     for (long i = 0; i < width; i += LANES) {
@@ -87,7 +87,8 @@ INLINE void add_totals(float* sums, long width, Terms terms) {
 
 }  // namespace
 
-// `inputs` are the queries, keys, values, decays and betas. `first` may be null, for a state of zeros, or be `last`.
+// Run the gated delta rule from the state `first` to the state `last`. `first` may be null, for a state of zeros, or
+// may be `last` itself. `inputs` are the queries, keys, values, decays and betas.
 extern "C" void delta_rule(float* output, float* last, const float* first, const float* const* inputs,
                            const Sizes* sizes, float scale) {
     const auto [rows, length, key_heads, heads, width, value_width] = *sizes;
@@ -110,8 +111,8 @@ extern "C" void delta_rule(float* output, float* last, const float* first, const
     }
 }
 
-// `grads` are zero at first, and those of queries and keys have all `heads`. `state_grad` comes as the last state's
-// gradient, and leaves as the first's.
+// Add the gradients of the delta rule's inputs to `grads`, which must be zero at first. Those of queries and keys have
+// all `heads`. `state_grad` holds the last state's gradient on entry, and the first state's on return.
 extern "C" void delta_rule_backward(float* const* grads, float* state_grad, const float* upstream, const float* first,
                                     const float* const* inputs, const Sizes* sizes, float scale) {
     const auto [rows, length, key_heads, heads, width, value_width] = *sizes;
@@ -180,7 +181,7 @@ extern "C" void delta_rule_backward(float* const* grads, float* state_grad, cons
     }
 }
 
-// out[row, t] = the sum over j of x[row, t + j] * weight[j], where x has `length + taps - 1` tokens of `width`.
+// Set out[row, t] to the sum over j of x[row, t + j] * weight[j], where x has `length + taps - 1` tokens of `width`.
 extern "C" void convolve(float* out, const float* x, const float* weight, long rows, long length, long taps,
                          long width) {
 #pragma omp parallel for if (rows * length * width >= WORTH_THREADS)

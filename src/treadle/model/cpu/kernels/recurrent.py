@@ -10,62 +10,103 @@ from torch import Tensor
 
 from treadle.fallbacks import ran
 from treadle.model.cpu.kernels.library import library
-from treadle.model.cpu.kernels.ops import materialized
+from treadle.model.cpu.kernels.ops import address, addresses, materialized
 
 PATH = "C++ delta rule"
-WIDTH_STEP = 4  # divides the width of the keys
+WIDTH_STEP = 4  # The width of the keys must be a multiple of this.
 
 
 def delta_rule(inputs: Sequence[Tensor], state: Tensor | None) -> tuple[Tensor, Tensor]:
-    """A `Scan` over queries, keys and values of [rows, length, heads, width], and decays and betas without a width."""
+    """Run the gated delta rule from `state`, or from zeros. Return its outputs and the state after the last token.
+
+    The inputs are queries, keys and values of [rows, length, heads, width], and decays and betas without a width.
+    """
     ran(PATH)
-    return _DeltaRule.apply(state if state is None else state.contiguous(), *(each.contiguous() for each in inputs))
+    if state is not None:
+        state = state.contiguous()
+    return _DeltaRule.apply(state, *[tensor.contiguous() for tensor in inputs])
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """A depthwise convolution with no padding, of x[rows, length, channels] by weight[channels, taps]."""
+    """Return the depthwise convolution, with no padding, of x[rows, length, channels] by weight[channels, taps]."""
     output = _Convolve.apply(x, weight.T)
     return output if bias is None else output + bias
 
 
-def _addresses(tensors: Sequence[Tensor]) -> array:
-    return array("q", [each.data_ptr() for each in tensors])
+def _pointer_array(tensors: Sequence[Tensor]) -> array:
+    return array("q", addresses(*tensors))
 
 
-def _call(function: Any, outputs: Sequence[int], first: Tensor | None, inputs: Sequence[Tensor]) -> None:
-    (rows, length, key_heads, width), (*_, heads, value_width) = inputs[1].shape, inputs[2].shape
-    arrays = _addresses(inputs), array("q", (rows, length, key_heads, heads, width, value_width))
-    given = None if first is None else first.data_ptr()
-    function(*outputs, given, *(each.buffer_info()[0] for each in arrays), width**-0.5)
+def _sizes_struct(key: Tensor, value: Tensor) -> array:
+    """Return a `Sizes` of recurrent.cpp."""
+    rows, length, key_heads, width = key.shape
+    _, _, heads, value_width = value.shape
+    return array("q", (rows, length, key_heads, heads, width, value_width))
+
+
+def _start(numbers: array) -> int:
+    """Return the address of an array's first number."""
+    return numbers.buffer_info()[0]
 
 
 class _DeltaRule(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, first: Tensor | None, *inputs: Tensor) -> tuple[Tensor, Tensor]:
-        key, value = inputs[1:3]
-        output, last = torch.empty_like(value), value.new_empty(len(key), value.shape[2], key.shape[3], value.shape[3])
-        _call(library().delta_rule, _addresses((output, last)), first, inputs)
-        ctx.save_for_backward(first, *inputs)
-        return output, last
+    def forward(ctx: Any, first_state: Tensor | None, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+        _, key, value, _, _ = inputs
+        rows, _, heads, value_width = value.shape
+        width = key.shape[3]
+        output = torch.empty_like(value)
+        last_state = value.new_empty(rows, heads, width, value_width)
+        input_pointers = _pointer_array(inputs)
+        sizes = _sizes_struct(key, value)
+        library().delta_rule(
+            *addresses(output, last_state), address(first_state), _start(input_pointers), _start(sizes), width**-0.5
+        )
+        ctx.save_for_backward(first_state, *inputs)
+        return output, last_state
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor, last_grad: Tensor) -> tuple[Tensor | None, ...]:
-        first, *inputs = ctx.saved_tensors
-        key, upstream = inputs[1], materialized(upstream)
-        grads = [*key.new_zeros(2, *upstream.shape[:3], key.shape[3]), *map(torch.zeros_like, inputs[2:])]
-        state_grad, addresses = last_grad.clone(memory_format=torch.contiguous_format), _addresses(grads)
-        outputs = (addresses.buffer_info()[0], *_addresses((state_grad, upstream)))
-        _call(library().delta_rule_backward, outputs, first, inputs)
-        if key.shape != grads[1].shape:
-            grads[:2] = (grad.unflatten(2, (key.shape[2], -1)).sum(3) for grad in grads[:2])
-        return None if first is None else state_grad, *grads
+    def backward(ctx: Any, upstream: Tensor, last_state_grad: Tensor) -> tuple[Tensor | None, ...]:
+        first_state, *inputs = ctx.saved_tensors
+        _, key, value, decay, beta = inputs
+        rows, length, key_heads, width = key.shape
+        heads = value.shape[2]
+        upstream = materialized(upstream)
+
+        # The kernel gives the gradients of queries and keys for each value head, even where several share a key head.
+        query_grad, key_grad = key.new_zeros(2, rows, length, heads, width)
+        other_grads = [torch.zeros_like(tensor) for tensor in (value, decay, beta)]
+        # It also turns the last state's gradient into the first state's, in place.
+        state_grad = last_state_grad.clone(memory_format=torch.contiguous_format)
+        grad_pointers = _pointer_array([query_grad, key_grad, *other_grads])
+        input_pointers = _pointer_array(inputs)
+        sizes = _sizes_struct(key, value)
+        library().delta_rule_backward(
+            _start(grad_pointers),
+            state_grad.data_ptr(),
+            upstream.data_ptr(),
+            address(first_state),
+            _start(input_pointers),
+            _start(sizes),
+            width**-0.5,
+        )
+
+        if heads != key_heads:
+            query_grad = query_grad.unflatten(2, (key_heads, -1)).sum(3)
+            key_grad = key_grad.unflatten(2, (key_heads, -1)).sum(3)
+        first_state_grad = None if first_state is None else state_grad
+        return first_state_grad, query_grad, key_grad, *other_grads
 
 
 def _convolved(x: Tensor, weight: Tensor) -> Tensor:
-    x, weight = materialized(x), weight.contiguous()
-    rows, length, taps, width = len(x), x.shape[1] - len(weight) + 1, *weight.shape
-    output = x.new_empty(rows, length, width)
-    library().convolve(*_addresses((output, x, weight)), rows, length, taps, width)
+    """Run the convolution's kernel, whose weight is [taps, channels]."""
+    x = materialized(x)
+    weight = weight.contiguous()
+    taps, channels = weight.shape
+    rows = len(x)
+    length = x.shape[1] - taps + 1
+    output = x.new_empty(rows, length, channels)
+    library().convolve(*addresses(output, x, weight), rows, length, taps, channels)
     return output
 
 
@@ -78,8 +119,11 @@ class _Convolve(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor | None]:
         x, weight = ctx.saved_tensors
-        reach, length = len(weight) - 1, upstream.shape[1]
-        taps = range(len(weight)) if ctx.needs_input_grad[1] else ()
-        weight_grads = [(x[:, tap : tap + length] * upstream).sum((0, 1)) for tap in taps]
-        x_grad = _convolved(F.pad(upstream, (0, 0, reach, reach)), weight.flip(0))
-        return x_grad, torch.stack(weight_grads) if taps else None
+        taps = len(weight)
+        length = upstream.shape[1]
+        padded = F.pad(upstream, (0, 0, taps - 1, taps - 1))
+        x_grad = _convolved(padded, weight.flip(0))
+        if not ctx.needs_input_grad[1]:
+            return x_grad, None
+        tap_grads = [(x[:, tap : tap + length] * upstream).sum((0, 1)) for tap in range(taps)]
+        return x_grad, torch.stack(tap_grads)

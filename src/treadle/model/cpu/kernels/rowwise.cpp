@@ -1,9 +1,9 @@
-// The steps between a layer's products, each in one pass over its memory. Arrays are contiguous.
+// The operations between a layer's matmuls, each in one pass over its memory. All arrays must be contiguous.
 #include "vectors.h"
 
 #define EACH_VECTOR(i, width) for (long i = 0, left = width; left > 0; i += LANES, left -= LANES)
 
-// out = x * scale * weight, where scale = 1 / sqrt(mean(x^2) + epsilon) is kept unless `scales` is null.
+// Set `out` to x * scale * weight, where scale = 1 / sqrt(mean(x^2) + epsilon). `scales`, unless null, keeps it.
 extern "C" void rms_norm(float* out, float* scales, const float* x, const float* weight, long rows, long width,
                          float epsilon) {
 #pragma omp parallel for if (rows * width >= WORTH_THREADS)
@@ -17,7 +17,8 @@ extern "C" void rms_norm(float* out, float* scales, const float* x, const float*
     }
 }
 
-// `weight_grads` is [shares, width], and zero at first: each share of the rows adds to its own.
+// Write the gradients of `rms_norm`. `weight_grads` is [shares, width], and must be zero at first. The rows are dealt
+// into shares, and each share adds to its own part.
 extern "C" void rms_norm_backward(float* x_grad, float* weight_grads, const float* upstream, const float* x,
                                   const float* weight, const float* scales, long rows, long width, long shares) {
 #pragma omp parallel for if (rows * width >= WORTH_THREADS)
@@ -39,7 +40,7 @@ extern "C" void rms_norm_backward(float* x_grad, float* weight_grads, const floa
         }
 }
 
-// out = silu(gate) * up.
+// Set `out` to silu(gate) * up.
 extern "C" void gate(float* out, const float* gate, const float* up, long size) {
 #pragma omp parallel for if (size >= WORTH_THREADS)
     for (long i = 0; i < size; i += LANES) {
@@ -48,7 +49,7 @@ extern "C" void gate(float* out, const float* gate, const float* up, long size) 
     }
 }
 
-// The gradients of `gate`, and its output again unless `out` is null.
+// Write the gradients of `gate`, and recompute its output unless `out` is null.
 extern "C" void gate_backward(float* out, float* gate_grad, float* up_grad, const float* upstream, const float* gate,
                               const float* up, long size) {
 #pragma omp parallel for if (size >= WORTH_THREADS)
@@ -61,7 +62,8 @@ extern "C" void gate_backward(float* out, float* gate_grad, float* up_grad, cons
     }
 }
 
-// The rotary embedding of x[tokens, heads, 2 * half], which pairs each head's halves; with `back`, its transpose.
+// Apply the rotary embedding, which pairs each head's halves, to x[tokens, heads, 2 * half]. With `back`, apply its
+// transpose.
 extern "C" void rotate(float* out, const float* x, const float* cos, const float* sin, long tokens, long heads,
                        long half, long back) {
 #pragma omp parallel for if (tokens * heads * half * 2 >= WORTH_THREADS)
@@ -79,7 +81,7 @@ extern "C" void rotate(float* out, const float* x, const float* cos, const float
         }
 }
 
-// Logits become probabilities in place. Also each row's log-prob of its target, and its entropy.
+// Turn logits into probabilities in place, and write each row's log-prob of its target and its entropy.
 extern "C" void softmax(float* logits, float* chosen, float* entropies, const long* targets, long rows, long width) {
     constexpr long RUN = 64 * LANES;  // one float32 sum over a whole vocabulary would drift
 #pragma omp parallel for if (rows * width >= WORTH_THREADS)
@@ -111,7 +113,8 @@ extern "C" void softmax(float* logits, float* chosen, float* entropies, const lo
     }
 }
 
-// Each byte of `codes` picks two of the 16 `levels`, its high half first. `block` weights share a scale.
+// Dequantise 4-bit weights. Each byte of `codes` picks two of the 16 `levels`, by its high half first. Each run of
+// `block` weights shares a scale.
 extern "C" void widen_4bit(float* out, const unsigned char* codes, const float* scales, const float* levels,
                            long count, long block) {
 #pragma omp parallel for if (count >= WORTH_THREADS)

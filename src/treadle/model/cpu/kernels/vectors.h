@@ -18,7 +18,7 @@ constexpr int LANES = 16, REGISTERS = 32;
 #else
 constexpr int LANES = 8, REGISTERS = 16;
 #endif
-constexpr long WORTH_THREADS = 1 << 15;  // elements
+constexpr long WORTH_THREADS = 1 << 15;  // With fewer elements than this, starting threads costs more than it saves.
 
 typedef float Vec __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
@@ -34,7 +34,8 @@ INLINE Ints lane_numbers() {
     return numbers;
 }
 
-// These touch only the first `count` lanes' memory, and the other lanes read as zero. `count` may be any number.
+// `load` and `store` touch only the first `count` lanes' memory, and other lanes read as zero.
+// `count` may be any number.
 #ifdef __AVX512F__
 INLINE __mmask16 first_lanes(long count) { return (1 << std::max(count, 0L)) - 1; }
 INLINE Vec load(const float* from, long count = LANES) {
@@ -55,7 +56,7 @@ INLINE void store(float* to, Vec vector, long count = LANES) {
 INLINE Vec repeat_four(const float* from) { return _mm256_broadcast_ps((const __m128*)from); }
 #endif
 
-// Each lane becomes the sum of its aligned run of `RUN` lanes.
+// Return a vector in which each lane is the sum of its aligned run of `RUN` lanes.
 template <int RUN>
 INLINE Vec sum_runs(Vec vector) {
     UNROLL for (int step = 1; step < RUN; step *= 2) vector += __builtin_shuffle(vector, lane_numbers() ^ step);
@@ -64,8 +65,8 @@ INLINE Vec sum_runs(Vec vector) {
 
 INLINE float total(Vec vector) { return sum_runs<LANES>(vector)[0]; }
 
-// exp(x) for x <= 0, to about one unit in the last place. NaN stays NaN. Below 1e-26 it is zero, since what is computed
-// from such weights would be subnormal, and a hundred times slower.
+// Return exp(x) for x <= 0, to about one unit in the last place. NaN stays NaN. A result below 1e-26 becomes zero,
+// since what is computed from such weights would be subnormal, and a hundred times slower.
 INLINE Vec decay(Vec x) {
     constexpr float ROUND = 12582912;  // 1.5 * 2^23: adding it leaves the nearest integer in the lowest bits
     Vec shifted = x * 1.44269504f + ROUND, whole = shifted - ROUND;
@@ -81,7 +82,7 @@ INLINE Vec sigmoid(Vec x) {
     return (x > 0 ? splat(1) : small) / (1 + small);
 }
 
-// Rows become columns, by perfect shuffles.
+// Transpose a square of floats in place, by perfect shuffles.
 INLINE void transpose(Vec (&rows)[LANES]) {
     const Ints low = lane_numbers() / 2 + lane_numbers() % 2 * LANES;
     UNROLL for (int round = 1; round < LANES; round *= 2) {
