@@ -15,13 +15,13 @@ from treadle.model.attention import flex, flex_probe
 from treadle.model.attention.forest import ranges_of
 from treadle.model.attention.interface import AttentionCall
 from treadle.model.attention.ranges import Window
-from treadle.model.forward.logprob_model import LogProbModel
 from treadle.model.forward.micro_batcher import MicroBatcher, ObjectiveBatch, read_scores
 from treadle.model.objective import TokenBatch
 from treadle.tasks.sft import CrossEntropy
 
 import reference
 import tiny
+from prepared import logprob_model
 
 CPU = torch.device("cpu")
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
@@ -68,7 +68,7 @@ def test_its_forward_pass_gives_the_stock_log_probs_across_chunks(kind, uncompil
     # The probe needs a backward pass, and so a GPU.
     monkeypatch.setattr(flex_probe, "_probe", lambda variant: flex.Verdict())
     model, examples = tiny.model(kind), reference.chats()
-    models = {"policy": LogProbModel(model, flex=True)}
+    models = {"policy": logprob_model(model, flex=True)}
     scoring = MicroBatcher(models, 30)
     engine = Engine(models, scoring.forward, split=scoring.split, device="cpu", precision="float32")
     with fallbacks.afresh() as paths:
@@ -101,7 +101,7 @@ def test_a_kernel_that_fails_in_the_middle_of_a_run_is_given_up_aloud(uncompiled
     gradients = []
     with notices.scope():
         for trusted in (False, True):
-            models = {"policy": LogProbModel(model, flex=trusted)}
+            models = {"policy": logprob_model(model, flex=trusted)}
             scoring = MicroBatcher(models, 1000)
             Engine(models, scoring.forward, split=scoring.split, device="cpu", precision="float32").run(job)
             gradients.append(reference.gradient(model))

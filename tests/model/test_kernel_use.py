@@ -16,8 +16,9 @@ from treadle.model.attention import cpu_kernel
 from treadle.model.attention.interface import AttentionCall
 from treadle.model.cpu import matmul, rotary
 from treadle.model.cpu.kernels import library, ops, probe
-from treadle.model.forward.speed import fuse_layers, fused_forwards, overridden
+from treadle.model.fusing import decoding_forwards, fuse_layers
 from treadle.model.probing.probe import capabilities_of
+from treadle.model.replacing import Change, changed_forwards
 
 import runs
 import tiny
@@ -72,8 +73,8 @@ def test_our_linear_layer_gives_way_to_an_override_and_comes_back(monkeypatch):
     model = tiny.model()
     fuse_layers(model, CPU)
     ours = model.lm_head.forward
-    assert isinstance(ours, matmul.LinearForward)
-    with overridden(few_row_forwards(model)):
+    assert ours.func is matmul.linear_layer
+    with changed_forwards(Change.DECODING, few_row_forwards(model)):
         assert model.lm_head.forward is not ours
     assert model.lm_head.forward is ours
     x = torch.ones(2, model.lm_head.in_features)
@@ -181,7 +182,7 @@ def test_another_processor_is_told_that_it_has_no_kernels(first_use, monkeypatch
 def test_a_run_on_another_device_does_not_ask_for_the_kernels(monkeypatch):
     asked = []
     monkeypatch.setattr(probe, "kernels_work", lambda: asked.append(1))
-    assert {type(module).__name__ for module in fused_forwards(tiny.model(), torch.device("cuda"))} == {
+    assert {type(module).__name__ for module in decoding_forwards(tiny.model(), torch.device("cuda"))} == {
         "LlamaRMSNorm",
         "LlamaMLP",
     }

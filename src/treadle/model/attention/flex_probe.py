@@ -18,7 +18,7 @@ from treadle.model.attention.forest import ranges_of
 from treadle.model.attention.interface import AttentionCall
 from treadle.model.attention.ranges import KeyRanges
 from treadle.model.checking import FLOAT32_MODEL, HALF_ATTENTION, Results, agrees, objection
-from treadle.model.compiler import DOES_NOT_COMPILE, Compiled, aside
+from treadle.model.compiler import DOES_NOT_COMPILE, Compiled, outside_checkpointing
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,12 @@ def _agrees(variant: _Variant, tiles: str) -> bool:
     ranges = _example_ranges()
     tolerance = FLOAT32_MODEL if variant.dtype == torch.float32 else HALF_ATTENTION
     for window, gradients in product((None, BLOCK + 30), (True, False)):
-        with warnings.catch_warnings(action="ignore"), full_precision(), aside(), torch.set_grad_enabled(gradients):
+        with (
+            warnings.catch_warnings(action="ignore"),
+            full_precision(),
+            outside_checkpointing(),
+            torch.set_grad_enabled(gradients),
+        ):
             call = _example_call(variant, ranges, window)
             found = _results(call, _by_flex(call, ranges, tiles))
             expected = _results(call, _by_reference(call, ranges))

@@ -15,7 +15,7 @@ from torch import Tensor
 from treadle import fallbacks
 from treadle.engine.hardware import full_precision, upload
 from treadle.model.checking import HALF_RECURRENCE, Results, agrees, objection
-from treadle.model.compiler import aside
+from treadle.model.compiler import outside_checkpointing
 from treadle.model.recurrent.interface import Scan
 from treadle.model.recurrent.packed import Packing
 
@@ -83,7 +83,13 @@ def _why_not(rule: DeltaRule, plain: Scan) -> str | None:
         _kernel(rule.decays_by_feature)  # Only kernels that have been imported can have their tuning stopped.
         if torch.are_deterministic_algorithms_enabled():
             _stop_tuning_by_the_clock()
-        with fallbacks.unnoticed(), torch.inference_mode(False), torch.enable_grad(), full_precision(), aside():
+        with (
+            fallbacks.unnoticed(),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            full_precision(),
+            outside_checkpointing(),
+        ):
             return _agrees(rule, plain)
 
     return objection(trial, differs="it gives other results than plain PyTorch", fails="it does not run here")
