@@ -15,7 +15,7 @@ from treadle.commands.verify.shorten import shortened
 from treadle.commands.verify.trial import Trial
 from treadle.engine.hardware import choose_dtype
 from treadle.engine.optim.optimizer import Optimizer
-from treadle.inference.native.sampler import NativeSampler
+from treadle.inference.sampling.sampler import Sampler
 from treadle.model.forward import logprob_model
 from treadle.tasks.sft import CrossEntropy
 
@@ -24,14 +24,15 @@ import tiny
 
 
 def failed(options, folder, **settings):
-    return [each.check for each in check_trial(Trial(shortened(options)), folder, **settings) if each.result != "pass"]
+    checks = check_trial(Trial(shortened(options)), folder, **settings)
+    return [check.check for check in checks if check.result != "pass"]
 
 
 def test_with_no_flags_every_check_passes(capsys):
     assert main(["verify", "--device", "cpu", "--json"]) == 0
     checks = json.loads(capsys.readouterr().out.splitlines()[-1])
-    assert {each["result"] for each in checks} == {"pass"} and checks[-1]["check"] == "llama grpo: learning"
-    names = {each["check"].partition(": ")[2] for each in checks}
+    assert {check["result"] for check in checks} == {"pass"} and checks[-1]["check"] == "llama grpo: learning"
+    names = {check["check"].partition(": ")[2] for check in checks}
     assert names >= {"gradient", "micro-batch size", "layout", "resume", "sampler", "export"}
     default = str(choose_dtype("auto", torch.device("cpu"))).removeprefix("torch.")  # bfloat16 on a CPU with AMX
     assert names >= {"float32", "bfloat16", "float16"} - {default}
@@ -88,17 +89,17 @@ def test_one_small_wrong_tensor_fails_the_gradient_by_its_name(llama, tmp_path, 
 
 
 def test_a_stale_sampler_fails_the_sampler_check(llama, tmp_path, monkeypatch):
-    start = NativeSampler.__init__
-    monkeypatch.setattr(NativeSampler, "__init__", lambda self, model, *a, **k: start(self, tiny.model(), *a, **k))
+    start = Sampler.__init__
+    monkeypatch.setattr(Sampler, "__init__", lambda self, model, *a, **k: start(self, tiny.model(), *a, **k))
     assert failed(runs.options(GRPO, llama, None), tmp_path, kill=False) == ["sampler"]
 
 
 def test_a_model_in_memory_is_checked_and_a_large_one_by_its_first_layers(monkeypatch):
-    monkeypatch.setattr(first_layers, "most_parameters", lambda *_: 1)
+    monkeypatch.setattr(first_layers, "max_parameters", lambda *_: 1)
     model = tiny.model(num_hidden_layers=3)
     checks = treadle.verify(runs.options(SFT, model, None, tokenizer=tiny.tokenizer(), lora={"rank": 2}))
     assert "first 2 of 3 layers" in checks[0].detail and len(model.model.layers) == 3
-    assert [each.check for each in checks if each.result != "pass"] == ["whole model", "layout"]
+    assert [check.check for check in checks if check.result != "pass"] == ["whole model", "layout"]
 
 
 def test_training_needs_no_package_that_it_does_not_use(llama, tmp_path):

@@ -1,1 +1,1 @@
-"""`treadle verify`: short real runs, compared with a plain loop over the stock model and with each other."""
+"""Implements `treadle verify`, which compares short real runs with a plain training loop and with each other."""

@@ -1,4 +1,4 @@
-"""`treadle verify`: which checks run, on which runs, and in which order."""
+"""Runs `treadle verify`: decides which checks are made, on which runs, and in which order."""
 
 import json
 import logging
@@ -12,12 +12,12 @@ from typing import get_args
 import torch
 
 from treadle.commands.verify import checks, tiny
-from treadle.commands.verify.checks import Finding
-from treadle.commands.verify.first_layers import fitted
+from treadle.commands.verify.checks import Outcome
+from treadle.commands.verify.first_layers import cut_to_fit
 from treadle.commands.verify.shorten import shortened
 from treadle.commands.verify.table import Check, print_table
 from treadle.commands.verify.trial import ObservedRun, Trial
-from treadle.distributed.layout import Layout, given_ranks
+from treadle.distributed.layout import given_ranks
 from treadle.distributed.options import ParallelOptions
 from treadle.engine.hardware import choose_device, choose_dtype, full_precision
 from treadle.engine.options import Device, Precision
@@ -32,7 +32,7 @@ from treadle.tasks.options import LanguageOptions, is_reinforcement
 
 logger = logging.getLogger(__name__)
 
-_KILLED = ("qwen3 sft lora", "llama grpo")  # of the tiny runs; each kill costs a new process
+_KILLED_TINY_RUNS = ("qwen3 sft lora", "llama grpo")  # only these get the resume check, which costs a new process
 
 
 def verify(
@@ -42,137 +42,187 @@ def verify(
     device: Device = "auto",
     precision: Precision = "auto",
 ) -> list[Check]:
-    """Check treadle's promises on a few steps of this run, print a table, and return its lines.
+    """Check the gradients, the resume, the sampler and the export on a few steps of this run.
 
-    With no `options`, check every task on tiny models, with this `device` and `precision`.
+    This prints a table of the checks, and returns its lines. With no `options`, it checks every task on tiny models,
+    with this `device` and `precision`.
     """
     require(not given_ranks(), "treadle verify starts its own ranks, on one machine. Run it without torchrun.")
-    require(options or objective is None, "An objective needs the options of the task that it is for.")
-    require(not options or device == precision == "auto", "With a task, set the device and precision in its options.")
-    hardware = choose_device(options.device if options else device)
-    dtype = choose_dtype(options.precision if options else precision, hardware)
-    with console_log(), full_precision(), tempfile.TemporaryDirectory(prefix="treadle-verify-") as scratch:
-        folder = Path(scratch)
-        found = list(_users_run(options, objective, folder) if options else _tiny_runs(folder, device, precision))
-    print_table(found, f"{hardware} in {str(dtype).removeprefix('torch.')}")
-    return found
-
-
-def _users_run(options: LanguageOptions, objective: Objective | None, folder: Path) -> Iterator[Check]:
-    logger.info("Checking a few steps of %s, in %s.", options.task, folder)
-    remote = is_reinforcement(options) and options.rollout.remote
-    options = shortened(with_loaded_objective(options, UserFiles()))
-    open_inputs(options)  # says what was read, and refuses bad data
-    trial, cut = fitted(Trial(options, objective), folder)
-    if cut:
-        logger.warning("Checking the %s.", cut)
-        yield Check("whole model", "skip", f"the checks use the {cut}")
-    yield from check_trial(trial, folder)
-    if trial.layout == Layout():
-        yield Check("layout", "skip", "the run has one device")
-    if remote:
-        yield Check("remote sampler", "skip", "the checks sample in the trainer; a run checks others by --sync.verify")
-
-
-def _tiny_runs(folder: Path, device: Device, precision: Precision) -> Iterator[Check]:
-    cases = tiny.cases(folder, device=device, precision=precision)
-    trials = {label: Trial(shortened(options)) for label, options in cases.items()}
-    for label, trial in trials.items():
-        logger.info("Checking %s.", label)
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            yield from check_trial(trial, Path(scratch), label, kill=label in _KILLED)
-
-    sft = trials["llama sft"]
-    for other in _other_precisions(sft) if precision == "auto" else ():
-        logger.info("Checking %s.", other)
-        trial = sft.changed(precision=other, compile=False)
-        yield _gradient_check(f"llama sft: {other}", trial, folder / other, other)
-    if sft.device.type == "cpu" or torch.cuda.device_count() > 1:
-        logger.info("Checking two ranks.")
-        sharded = sft.changed(parallel=ParallelOptions(dp=2))
-        yield _gradient_check("llama sft: layout", sharded, folder / "layout", str(sharded.layout))
+    if options is None:
+        require(objective is None, "An objective needs the options of the task that it is for. Pass those too.")
     else:
-        yield Check("llama sft: layout", "skip", "this machine has one device")
-
-    logger.info("Teaching a small task with GRPO.")
-    try:
-        run = tiny.teach(folder, device=device, precision=precision)
-        yield _check("llama grpo: learning", run, partial(checks.learning, run))
-    except Exception as error:
-        yield Check("llama grpo: learning", **vars(_failure(error)))
-
-
-def _other_precisions(trial: Trial) -> list[str]:
-    """Those that the trial's device has, beside the one that it chose."""
-    has_bfloat16 = trial.device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
-    names = (name for name in get_args(Precision) if name != "auto" and (name != "bfloat16" or has_bfloat16))
-    return [name for name in names if getattr(torch, name) != trial.dtype]
+        require(device == precision == "auto", "With a task, set the device and precision in its options.")
+        device = options.device
+        precision = options.precision
+    chosen_device = choose_device(device)
+    dtype_name = str(choose_dtype(precision, chosen_device)).removeprefix("torch.")
+    with console_log(), full_precision(), tempfile.TemporaryDirectory(prefix="treadle-verify-") as scratch:
+        if options is None:
+            results = list(_check_tiny_runs(Path(scratch), device, precision))
+        else:
+            results = list(_check_users_run(options, objective, Path(scratch)))
+    print_table(results, hardware=f"{chosen_device} in {dtype_name}")
+    return results
 
 
 def check_trial(trial: Trial, folder: Path, label: str = "", *, kill: bool = True) -> Iterator[Check]:
-    """Every check that applies to the trial. Refused input raises, and any other error fails its check."""
-    options, prefix, spread = trial.options, f"{label}: " if label else "", trial.layout != Layout()
-    first = prefix + ("layout" if spread else "gradient")
+    """Yield every check that applies to the trial, with `label` before its name. `kill` adds the resume check.
+
+    Refused input raises `InputError`. Any other error only fails its check.
+    """
+    prefix = f"{label}: " if label else ""
+    if trial.is_one_process:
+        first_name = f"{prefix}gradient"
+        first_setting = ""
+    else:
+        first_name = f"{prefix}layout"
+        first_setting = str(trial.layout)
     try:
         run = trial.observe(folder / "chosen")
     except InputError:
         raise
     except Exception as error:
-        yield Check(first, **vars(_failure(error)))
+        yield _crashed(first_name, error)
         return
 
-    yield _check(first, run.folder, partial(checks.gradient, trial, run), str(trial.layout) if spread else "")
-    if is_reinforcement(options) and not options.rollout.saved:
-        yield _check(f"{prefix}sampler", run.folder, partial(checks.sampler, trial, run))
-    yield _check(f"{prefix}export", run.folder, partial(checks.export, trial, run))
+    yield _measure(first_name, run.folder, partial(checks.gradient, trial, run), setting=first_setting)
+    if is_reinforcement(trial.options) and not trial.options.rollout.saved:
+        yield _measure(f"{prefix}sampler", run.folder, partial(checks.sampler, trial, run))
+    yield _measure(f"{prefix}export", run.folder, partial(checks.export, trial, run))
     if kill:
-        yield _check(f"{prefix}resume", run.folder, partial(_resume, trial, run, folder))
-    lengths = [len(sample.tokens) for sample in run.step.batch.batch.samples] or [2]
+        yield _measure(f"{prefix}resume", run.folder, partial(_resume_outcome, trial, run, folder))
+    other_size = _other_micro_batch_size(trial, run)
     del run  # its weights and gradients are as large as the model
     shutil.rmtree(folder / "chosen")
 
-    alone = trial.changed(parallel=ParallelOptions(dp=1))
-    if spread:
-        yield _gradient_check(f"{prefix}gradient", alone, folder / "alone", "one device")
-    # Small enough to cut a sample into chunks; or where the run's own size does that, large enough for the batch.
-    cut_already = options.micro_batch_tokens is not None and options.micro_batch_tokens < max(lengths)
-    tokens = sum(lengths) if cut_already else max(lengths) // 2
-    resized = alone.changed(micro_batch_tokens=tokens)
-    yield _gradient_check(f"{prefix}micro-batch size", resized, folder / "resized", f"{tokens} tokens")
+    on_one_device = trial.changed(parallel=ParallelOptions(dp=1))
+    if not trial.is_one_process:
+        yield _check_gradient(f"{prefix}gradient", on_one_device, folder / "alone", setting="one device")
+    resized = on_one_device.changed(micro_batch_tokens=other_size)
+    yield _check_gradient(f"{prefix}micro-batch size", resized, folder / "resized", setting=f"{other_size} tokens")
 
 
-def _resume(trial: Trial, run: ObservedRun, folder: Path) -> Finding:
+def _check_users_run(options: LanguageOptions, objective: Objective | None, folder: Path) -> Iterator[Check]:
+    """Yield the checks of a shortened form of the run, and a skipped check for each thing that they cannot cover."""
+    logger.info("Checking a few steps of %s, in %s.", options.task, folder)
+    samples_remotely = is_reinforcement(options) and options.rollout.remote
+    options = shortened(with_loaded_objective(options, UserFiles()))
+    open_inputs(options)  # this says what was read, and refuses bad data
+    trial = Trial(options, objective)
+    cut = cut_to_fit(trial, folder)
+    if cut is not None:
+        trial = cut.trial
+        extent = f"the first {cut.kept_layers} of {cut.all_layers} layers only, as the whole model is too large here"
+        logger.warning("Checking %s.", extent)
+        yield Check("whole model", "skip", remark=f"the checks use {extent}")
+    yield from check_trial(trial, folder)
+    if trial.is_one_process:
+        yield Check("layout", "skip", remark="the run has one device")
+    if samples_remotely:
+        remark = "the checks sample in the trainer, and a real run checks a remote sampler by --sync.verify"
+        yield Check("remote sampler", "skip", remark=remark)
+
+
+def _check_tiny_runs(folder: Path, device: Device, precision: Precision) -> Iterator[Check]:
+    """Yield the checks of every task on tiny models, then of other precisions and two ranks, and last of learning."""
+    setup = tiny.TinySetup(folder, device=device, precision=precision)
+    trials = {label: Trial(shortened(options)) for label, options in tiny.cases(setup).items()}
+    for label, trial in trials.items():
+        logger.info("Checking %s.", label)
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            yield from check_trial(trial, Path(scratch), label=label, kill=label in _KILLED_TINY_RUNS)
+
+    sft = trials["llama sft"]
+    if precision == "auto":
+        for name in _other_precisions(sft):
+            logger.info("Checking %s.", name)
+            trial = sft.changed(precision=name, compile=False)
+            yield _check_gradient(f"llama sft: {name}", trial, folder / name, setting=name)
+    if sft.device.type == "cpu" or torch.cuda.device_count() > 1:
+        logger.info("Checking two ranks.")
+        sharded = sft.changed(parallel=ParallelOptions(dp=2))
+        yield _check_gradient("llama sft: layout", sharded, folder / "layout", setting=str(sharded.layout))
+    else:
+        yield Check("llama sft: layout", "skip", remark="this machine has one device")
+
+    logger.info("Teaching a small task with GRPO.")
+    try:
+        run = tiny.teach(setup)
+        yield _measure("llama grpo: learning", run, partial(checks.learning, run))
+    except Exception as error:
+        yield _crashed("llama grpo: learning", error)
+
+
+def _other_precisions(trial: Trial) -> list[str]:
+    """Return the precisions that the trial's device supports, without the one that the trial uses."""
+    names = [name for name in get_args(Precision) if name != "auto"]
+    if trial.device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
+        names.remove("bfloat16")
+    return [name for name in names if getattr(torch, name) != trial.dtype]
+
+
+def _other_micro_batch_size(trial: Trial, run: ObservedRun) -> int:
+    """Return a size in tokens that cuts a sample into chunks, or that holds the whole batch if the run's own cuts."""
+    lengths = [len(sample.tokens) for sample in run.step.batch.samples]
+    if not lengths:
+        lengths = [2]  # in RL a step may be left with no sample, and the size must still be at least 1
+    own_size = trial.options.micro_batch_tokens
+    if own_size is not None and own_size < max(lengths):
+        return sum(lengths)
+    return max(lengths) // 2
+
+
+def _resume_outcome(trial: Trial, run: ObservedRun, folder: Path) -> Outcome:
+    """Make the resume check. A GPU run under `--deterministic false` cannot pass it, so it is repeated without that."""
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        if trial.device.type != "cpu" and trial.options.deterministic is False:  # its resume would not be exact
+        if trial.device.type != "cpu" and trial.options.deterministic is False:
             shutil.rmtree(run.folder / "checkpoints")
             trial = trial.changed(deterministic=True)
             run = trial.observe(Path(scratch, "alone"))
         return checks.resume(trial, run, Path(scratch, "killed"))
 
 
-def _gradient_check(name: str, trial: Trial, folder: Path, setting: str) -> Check:
-    """The gradient check on a run of its own, which stops after the observed step."""
+def _check_gradient(name: str, trial: Trial, folder: Path, *, setting: str) -> Check:
+    """Make the gradient check on a run of its own, which stops after the observed step."""
     try:
         run = trial.changed(stop_after=trial.observed_step).observe(folder)
-        return _check(name, run.folder, partial(checks.gradient, trial, run), setting)
+        return _measure(name, run.folder, partial(checks.gradient, trial, run), setting=setting)
     except Exception as error:
-        return Check(name, **vars(_failure(error)))
+        return _crashed(name, error)
     finally:
         shutil.rmtree(folder)
 
 
-def _check(name: str, run: Path, measure: Callable[[], Finding], setting: str = "") -> Check:
-    """Take the measure, and add the fast paths and fallbacks from the summary in the run's folder."""
+def _measure(name: str, run_folder: Path, check: Callable[[], Outcome], *, setting: str = "") -> Check:
+    """Make a check, and return its line of the table, with the fast paths and fallbacks of the run that it was made on.
+
+    `setting` says what is special about that run, such as "float16".
+    """
     try:
-        finding = measure()
-    except Exception as error:  # the other checks still tell something
-        finding = _failure(error)
-    summary = json.loads((run / SUMMARY).read_text())
-    remark = f"{finding.remark}, with {setting}" if setting else finding.remark
-    fallbacks = [each["message"] for each in summary["fallbacks"]]
-    return Check(name, finding.result, remark, finding.figure, finding.bound, summary["fast_paths"], fallbacks)
+        outcome = check()
+    except Exception as error:  # the other checks can still tell something
+        outcome = Outcome("fail", remark=_log_crash(error))
+    remark = outcome.remark
+    if setting:
+        remark += f", with {setting}"
+    summary = json.loads((run_folder / SUMMARY).read_text())
+    return Check(
+        name,
+        outcome.result,
+        remark=remark,
+        figure=outcome.figure,
+        bound=outcome.bound,
+        fast_paths=summary["fast_paths"],
+        fallbacks=[fallback["message"] for fallback in summary["fallbacks"]],
+    )
 
 
-def _failure(error: Exception) -> Finding:
+def _crashed(name: str, error: Exception) -> Check:
+    return Check(name, "fail", remark=_log_crash(error))
+
+
+def _log_crash(error: Exception) -> str:
+    """Log the error with its traceback, and return the end of its message on one line, for the table."""
     logger.error("A check could not run to its end.", exc_info=error)
-    return Finding("fail", redact(f"{type(error).__name__}: {' '.join(str(error).split())[-300:]}"))
+    message = " ".join(str(error).split())
+    return redact(f"{type(error).__name__}: {message[-300:]}")

@@ -1,80 +1,119 @@
-"""A model that is too large for the plain loop is replaced by its first layers."""
+"""Replaces a model that is too large for the plain loop by a saved copy of its first layers."""
 
 import shutil
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import psutil
 import torch
-from transformers import GenerationConfig
+from transformers import PreTrainedTokenizerBase
 
 from treadle.checkpoint.restore import find_source
 from treadle.commands.verify.stock import other_models, starting_model
 from treadle.commands.verify.trial import Trial
 from treadle.data.images.reader import FILES as PROCESSOR_FILES
 from treadle.model.backbone import layers_of
-from treadle.model.loading.lora import has_lora, merge_lora
+from treadle.model.loading.lora import has_lora
 from treadle.model.loading.source import ModelSource
-from treadle.model.probing.tiny_model import keep_first_layers
+from treadle.model.probing.tiny_config import keep_first_layers
+from treadle.model.weights.folder import contents_of, write_folder
+from treadle.model.weights.merge import merge_lora
+from treadle.model.weights.stream import own_type
 from treadle.tasks.registry import PPO
 
-# For each trained parameter, in memory as on the disk: AdamW's state in three checkpoints, exports and gradients.
-_BYTES = 64
+# This is needed in memory as on the disk, for AdamW's state in three checkpoints, the exports and the gradients.
+_BYTES_PER_PARAMETER = 64
+_MIN_LAYERS = 2
 
 
-def most_parameters(trial: Trial, folder: Path) -> int:
-    """The size of the largest model whose checks fit in host memory, on one device and on the disk."""
-    free = [psutil.virtual_memory().available, shutil.disk_usage(folder).free]
-    free += [torch.cuda.mem_get_info()[0]] if trial.device.type == "cuda" else []
-    return min(free) // _BYTES // (2 if isinstance(trial.options, PPO) else 1)
+@dataclass(frozen=True)
+class CutTrial:
+    """A trial whose models have only their first layers."""
+
+    trial: Trial
+    kept_layers: int
+    all_layers: int
 
 
-def fitted(trial: Trial, folder: Path) -> tuple[Trial, str | None]:
-    """The trial itself, or else one on as many layers as fit, saved in `folder`, and a sentence that says so."""
-    options, source = trial.options, starting_model(trial.options)
-    skeleton, most = source.skeleton(), most_parameters(trial, folder)
-    if skeleton.num_parameters() <= most:
-        return trial, None
+def max_parameters(trial: Trial, folder: Path) -> int:
+    """Return the size of the largest model whose checks fit in host memory, on one device and on the folder's disk."""
+    free_bytes = [psutil.virtual_memory().available, shutil.disk_usage(folder).free]
+    if trial.device.type == "cuda":
+        free_on_gpu, _ = torch.cuda.mem_get_info()
+        free_bytes.append(free_on_gpu)
+    trained_models = 2 if isinstance(trial.options, PPO) else 1
+    return min(free_bytes) // _BYTES_PER_PARAMETER // trained_models
+
+
+def cut_to_fit(trial: Trial, folder: Path) -> CutTrial | None:
+    """Return the trial on as many layers as fit, whose models are saved in `folder`, or None if none need be cut."""
+    options = trial.options
+    source = starting_model(options)
+    skeleton = source.skeleton()
+    excess_parameters = skeleton.num_parameters() - max_parameters(trial, folder)
+    if excess_parameters <= 0:
+        return None
     layers = layers_of(skeleton)
-    per_layer = sum(weight.numel() for weight in layers.parameters()) / len(layers)
-    wanted = max(int(len(layers) - (skeleton.num_parameters() - most) / per_layer), 2, trial.layout.stages)
-    depth = keep_first_layers(skeleton.config.get_text_config(), wanted)
-    if depth == len(layers):
-        return trial, None
+    parameters_per_layer = sum(weight.numel() for weight in layers.parameters()) / len(layers)
+    fitting_layers = int(len(layers) - excess_parameters / parameters_per_layer)
+    wanted_layers = max(fitting_layers, _MIN_LAYERS, trial.layout.stages)
+    kept_layers = keep_first_layers(skeleton.config.get_text_config(), wanted_layers)  # this cuts the config in place
+    if kept_layers == len(layers):
+        return None
 
-    changes: dict[str, Any] = {"model": skeleton.config.to_dict(), "revision": None}
-    if not options.from_scratch:
-        changes["model"] = _saved(source, depth, folder / "policy")
-    for file in filter(None, map(source.processor.file, PROCESSOR_FILES)) if source.towers and source.processor else ():
-        shutil.copyfile(file, folder / "policy" / file.name)
-        source.tokenizer().save_pretrained(folder / "policy")
+    changes: dict[str, object] = {"revision": None}
+    if options.from_scratch:
+        changes["model"] = skeleton.config.to_dict()
+    else:
+        _save_policy(source, folder / "policy", layer_count=kept_layers)
+        changes["model"] = str(folder / "policy")
     if options.tokenizer is None:
+        source.tokenizer().save_pretrained(folder / "tokenizer")
         changes["tokenizer"] = folder / "tokenizer"
-        source.tokenizer().save_pretrained(changes["tokenizer"])
     for role, name in other_models(options).items():
-        if name:  # the task's own group of flags has one for each role
-            changes[options.task] = replace(
-                getattr(options, options.task), **{role: _other(name, depth, folder / role)}
-            )
-    return trial.changed(**changes), f"first {depth} of {len(layers)} layers only, as the whole model is too large here"
+        if name:
+            other = find_source(name)
+            _save_first_layers(other, folder / role, layer_count=kept_layers, tokenizer=other.tokenizer())
+            task_flags = getattr(options, options.task)  # such as `options.dpo`, which has the flag `reference`
+            changes[options.task] = replace(task_flags, **{role: str(folder / role)})
+    return CutTrial(trial.changed(**changes), kept_layers=kept_layers, all_layers=len(layers))
 
 
-def _other(name: str, depth: int, folder: Path) -> str:
-    source = find_source(name)
-    source.tokenizer().save_pretrained(folder)
-    return _saved(source, depth, folder)
+def _save_policy(source: ModelSource, folder: Path, *, layer_count: int) -> None:
+    """Save the policy's first layers. A vision model also needs its processor's files, and a tokenizer beside them."""
+    processor_files = []
+    if source.towers and source.processor:
+        for name in PROCESSOR_FILES:
+            file = source.processor.file(name)
+            if file:
+                processor_files.append(file)
+    tokenizer = source.tokenizer() if processor_files else None
+    _save_first_layers(source, folder, layer_count=layer_count, tokenizer=tokenizer, copied_files=processor_files)
 
 
-def _saved(source: ModelSource, depth: int, folder: Path) -> str:
-    if not (source.checkpoint or source.adapter_rank):  # then the later layers are never read
-        keep_first_layers(source.config.get_text_config(), depth)
+def _save_first_layers(
+    source: ModelSource,
+    folder: Path,
+    *,
+    layer_count: int,
+    tokenizer: PreTrainedTokenizerBase | None,
+    copied_files: Sequence[Path] = (),
+) -> None:
+    """Save a model's first layers as a Hugging Face folder, with any adapter merged into them."""
+    if not (source.checkpoint or source.adapter_rank):
+        # With a shorter config, the later layers are never read. A checkpoint or an adapter needs all of them.
+        keep_first_layers(source.config.get_text_config(), layer_count)
     model = source.load(None)
     if has_lora(model):
         merge_lora(model)
     layers = layers_of(model)
-    del layers[keep_first_layers(model.config.get_text_config(), depth) :]
-    if model.can_generate():  # transformers refuses to save some sampling settings that it loads
-        model.generation_config = GenerationConfig(eos_token_id=model.generation_config.eos_token_id)
-    model.save_pretrained(folder)
-    return str(folder)
+    kept_layers = keep_first_layers(model.config.get_text_config(), layer_count)
+    del layers[kept_layers:]
+    contents = replace(
+        contents_of(model, model.dtype, type_of=own_type),
+        generation_config=model.generation_config if model.can_generate() else None,
+        tokenizer=tokenizer,
+        copied_files=copied_files,
+    )
+    write_folder(folder, contents)

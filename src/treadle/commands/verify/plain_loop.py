@@ -1,141 +1,156 @@
-"""What a run is compared with: the stock `transformers` model, one whole sample at a time, with its full logits."""
+"""Defines the plain loop that a run is compared with: the stock model, one whole sample at a time, with full logits."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from treadle.data.images.reader import ImageReader
 from treadle.data.sample import Sample
-from treadle.model.backbone import Model
 from treadle.model.images.vision import Vision
 from treadle.model.objective import Objective, Scores, TokenBatch
 from treadle.model.recurrent.operations import without_libraries
 from treadle.model.running import Routing, routed
 from treadle.tasks.sft import CrossEntropy
 
-LOSS_SCALE = 1024.0  # in float16: enough against underflow, and too little for an overflow
+LOSS_SCALE = 1024.0  # in float16, this is large enough to prevent underflow and too small to cause an overflow
 
 
 @dataclass(frozen=True)
+class _SampleScores:
+    """What an objective needs to know of one sample's scored tokens."""
+
+    values: Tensor  # [tokens], or [tokens, 2] where the second column is the result of `from_logits`
+    entropy: Tensor | None = None  # [tokens]
+
+
+@dataclass(frozen=True, kw_only=True)
 class PlainLoop:
-    """A stock model, and how a task reads it. Matmuls run in `dtype`, under autocast."""
+    """A stock model of transformers, and the way in which a task reads its outputs."""
 
-    model: Model
-    dtype: torch.dtype = torch.float32
-    temperature: float | None = None  # RL's; with one, an objective gets entropies too
-    shift: int = 1  # a token is scored from the position so far before it; 0 for a reward model
-    from_logits: Callable[[Tensor, Tensor | None], Tensor] | None = None  # the objective's; values then have 2 columns
-    teacher: "PlainLoop | None" = None
+    model: PreTrainedModel
+    dtype: torch.dtype = torch.float32  # matmuls run in this type, under autocast
+    temperature: float | None = None  # this is set in RL, where the objective also gets entropies
+    shift: int = 1  # a token is scored from the output so many positions before it, which is 0 for a reward model
+    from_logits: Callable[[Tensor, Tensor | None], Tensor] | None = None  # the objective's method, if it has one
+    teacher: "PlainLoop | None" = None  # its logits are the second argument of `from_logits`
     images: ImageReader | None = None
-
-    def values(self, sample: Sample) -> Tensor:
-        """The log-probs of the sample's scored tokens, or what a scalar head gives for them."""
-        return self._read(sample)[0]
 
     @torch.no_grad()
     def all_values(self, samples: Sequence[Sample]) -> Tensor:
-        """`values` for each sample in turn, joined, on the CPU and without gradients."""
-        return torch.cat([self.values(sample) for sample in samples]).cpu()
+        """Return the log-probs of all the samples' scored tokens, or what a scalar head gives for them, on the CPU."""
+        return torch.cat([self._score(sample).values for sample in samples]).cpu()
 
     def gradients(self, batch: TokenBatch, objective: Objective) -> dict[str, Tensor]:
-        """The gradient of the whole batch's loss for each trained weight, on the CPU.
+        """Return the gradient of the whole batch's loss for each trained weight, on the CPU.
 
-        The loss is differentiated by the values first, so that only one sample's activations exist at a time.
+        The loss is first differentiated with respect to the log-probs. Each sample then runs again for its backward
+        pass, so that only one sample's activations exist at a time.
         """
         with torch.no_grad():
-            parts, entropies = zip(*map(self._read, batch.samples), strict=True)
-        values = torch.cat(parts).requires_grad_()
-        entropy = None if entropies[0] is None else torch.cat(entropies)
-        (upstream,) = torch.autograd.grad(_whole_loss(objective, values, entropy, batch), values)
+            scores = [self._score(sample) for sample in batch.samples]
+        values = torch.cat([score.values for score in scores]).requires_grad_()
+        entropies = [score.entropy for score in scores if score.entropy is not None]
+        entropy = torch.cat(entropies) if entropies else None
+        loss = _batch_loss(objective, values, entropy, batch)
+        (values_gradient,) = torch.autograd.grad(loss, values)
+
         scale = LOSS_SCALE if self.dtype == torch.float16 else 1.0
-        for sample, part in zip(batch.samples, upstream.split([len(part) for part in parts]), strict=True):
-            self.values(sample).backward(scale * part)
-        trained = {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
-        gradients = {name: gradient_of(weight).cpu() / scale for name, weight in trained.items()}
+        token_counts = [len(score.values) for score in scores]
+        for sample, sample_gradient in zip(batch.samples, values_gradient.split(token_counts), strict=True):
+            self._score(sample).values.backward(scale * sample_gradient)
+        gradients = {}
+        for name, weight in self.model.named_parameters():
+            if weight.requires_grad:
+                gradients[name] = gradient_of(weight).cpu() / scale
         self.model.zero_grad()
         return gradients
 
-    def _outputs(self, sample: Sample) -> Tensor:
-        """For each scored token: the logits that predict it, or a scalar head's number."""
-        model, half = self.model, self.dtype != torch.float32
+    def _score(self, sample: Sample) -> _SampleScores:
+        outputs = self._forward(sample)
+        if outputs.ndim == 1:  # these are a scalar head's numbers
+            return _SampleScores(outputs)
+        logits = outputs / (self.temperature or 1.0)
+        logprobs = logits - logits.logsumexp(-1, keepdim=True)  # on a CPU, log_softmax's sum drifts by about 1e-4
+        entropy = None
+        if self.temperature is not None:
+            entropy = torch.special.entr(logprobs.detach().exp()).sum(-1)
+        targets = _scored_tokens(sample, logprobs.device)
+        values = logprobs.gather(1, targets[:, None])[:, 0]
+        if self.from_logits:
+            teacher_logits = self.teacher._forward(sample) if self.teacher else None
+            values = torch.stack([values, self.from_logits(outputs, teacher_logits)], dim=1)
+        return _SampleScores(values, entropy=entropy)
+
+    def _forward(self, sample: Sample) -> Tensor:
+        """Return for each scored token the logits that predict it, or the number that a scalar head gives it."""
+        model = self.model
         tokens = torch.tensor(sample.tokens, device=model.device)
-        scored = torch.tensor(np.flatnonzero(sample.scored), device=model.device)
-        with (
-            torch.autocast(model.device.type, self.dtype if half else None, enabled=half),
-            routed(self._routing(sample)),
-            without_libraries(),
-        ):
+        positions = torch.tensor(np.flatnonzero(sample.scored), device=model.device) - self.shift
+        with self._autocast(), routed(self._routing(sample)), without_libraries():
             if hasattr(model, "score"):
                 hidden = model.base_model(tokens[None], use_cache=False)[0]
-                return model.score(hidden)[0, scored - self.shift, 0].float()
-            known = tokens.where(tokens < len(model.get_input_embeddings().weight), 0)  # as a teacher reads padding
-            inputs = Vision(model, self.images).stock_inputs(known.cpu().numpy()) if self.images else {}
-            return model(**{"input_ids": known[None], **inputs}, use_cache=False).logits[0, scored - self.shift].float()
+                return model.score(hidden)[0, positions, 0].float()
+            # A teacher may lack the policy's last tokens. As in training, it reads the id 0 in their place.
+            vocabulary_size = len(model.get_input_embeddings().weight)
+            tokens = torch.where(tokens < vocabulary_size, tokens, 0)
+            inputs = {"input_ids": tokens[None]}
+            if self.images:
+                inputs |= Vision(model, self.images).stock_inputs(tokens.cpu().numpy())
+            return model(**inputs, use_cache=False).logits[0, positions].float()
+
+    def _autocast(self) -> torch.autocast:
+        if self.dtype == torch.float32:
+            return torch.autocast(self.model.device.type, enabled=False)
+        return torch.autocast(self.model.device.type, dtype=self.dtype)
 
     def _routing(self, sample: Sample) -> Routing | None:
-        """Only a model whose routers are watched follows it. The sampler never ran the last token."""
+        """Return the experts that the sampler chose. Only a model on which `watch_routers` was called follows them."""
         if sample.routing is None:
             return None
-        table = np.concatenate([sample.routing, sample.routing[-1:]]).astype(np.int64)
-        return Routing(torch.tensor(table, device=self.model.device))
-
-    def _read(self, sample: Sample) -> tuple[Tensor, Tensor | None]:
-        if (outputs := self._outputs(sample)).ndim == 1:
-            return outputs, None
-        logits = outputs / (self.temperature or 1.0)
-        table = logits - logits.logsumexp(-1, keepdim=True)  # on a CPU, log_softmax's sum drifts by about 1e-4
-        entropy = None if self.temperature is None else torch.special.entr(table.detach().exp()).sum(-1)
-        values = table.gather(1, torch.tensor(sample.tokens[sample.scored], device=table.device)[:, None])[:, 0]
-        if self.from_logits:
-            teacher = self.teacher._outputs(sample) if self.teacher else None
-            values = torch.stack([values, self.from_logits(outputs, teacher)], 1)
-        return values, entropy
-
-
-def _whole_loss(objective: Objective, values: Tensor, entropy: Tensor | None, batch: TokenBatch) -> Tensor:
-    """Cross-entropy is written out again. Any other objective is called once, on the whole batch."""
-    if type(objective) is CrossEntropy:
-        return -values.mean()
-    device = values.device
-    targets = [torch.tensor(sample.tokens[sample.scored], device=device) for sample in batch.samples]
-    samples = torch.cat([torch.full_like(each, number) for number, each in enumerate(targets)])
-    values, from_logits = values.unbind(1) if values.ndim > 1 else (values, None)
-    scores = Scores(values, torch.cat(targets), torch.arange(len(values), device=device), samples, entropy, from_logits)
-    columns = {name: column.to(device) for name, column in batch.columns.items()}
-    return objective.loss(scores, TokenBatch(batch.examples, len(values), len(batch.examples), columns))[0]
+        # The sampler never ran the last token, so that token gets the experts of the one before.
+        experts = np.concatenate([sample.routing, sample.routing[-1:]]).astype(np.int64)
+        return Routing(torch.tensor(experts, device=self.model.device))
 
 
 def gradient_of(weight: Tensor) -> Tensor:
-    """A weight that the loss did not reach has a gradient of zero."""
-    return torch.zeros_like(weight) if weight.grad is None else weight.grad
+    """Return a weight's gradient, which is zero if the loss did not reach the weight."""
+    if weight.grad is None:
+        return torch.zeros_like(weight)
+    return weight.grad
 
 
-def norm(tensors: Mapping[str, Tensor]) -> float:
-    """The length of the tensors as one vector."""
-    return sum(_squared(tensor) for tensor in tensors.values()) ** 0.5
+def _batch_loss(objective: Objective, values: Tensor, entropy: Tensor | None, batch: TokenBatch) -> Tensor:
+    """Return the loss of the whole batch. Cross-entropy is written out again, and any other objective called once."""
+    if type(objective) is CrossEntropy:
+        return -values.mean()
+    device = values.device
+    from_logits = None
+    if values.ndim > 1:
+        values, from_logits = values.unbind(1)
+    targets = [_scored_tokens(sample, device) for sample in batch.samples]
+    sample_indices = [torch.full_like(tokens, index) for index, tokens in enumerate(targets)]
+    scores = Scores(
+        values=values,
+        targets=torch.cat(targets),
+        index=torch.arange(len(values), device=device),
+        sample=torch.cat(sample_indices),
+        entropy=entropy,
+        from_logits=from_logits,
+    )
+    # The counts are taken again here, so that a run which divides by wrong ones fails the check.
+    recounted = TokenBatch(
+        examples=batch.examples,
+        token_count=len(values),
+        example_count=len(batch.examples),
+        columns={name: column.to(device) for name, column in batch.columns.items()},
+    )
+    loss, _ = objective.loss(scores, recounted)
+    return loss
 
 
-def relative_error(ours: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> float:
-    """|ours - expected| / |expected|, with each side's tensors as one vector."""
-    return sum(_squared(ours[name] - expected[name]) for name in expected) ** 0.5 / norm(expected)
-
-
-def worst_tensor(ours: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> tuple[float, str]:
-    """Return the largest relative error of one tensor, and that tensor's name.
-
-    A gradient may be zero but for rounding, so no tensor counts as smaller than a hundredth of the largest.
-    """
-    sizes = {name: _squared(tensor) ** 0.5 for name, tensor in expected.items()}
-    least = max(sizes.values()) / 100
-    errors = []
-    for name, size in sizes.items():
-        difference = _squared(ours[name] - expected[name]) ** 0.5
-        errors.append((difference / max(size, least), name))
-    return max(errors)
-
-
-def _squared(tensor: Tensor) -> float:
-    return torch.linalg.vector_norm(tensor, dtype=torch.float64).item() ** 2
+def _scored_tokens(sample: Sample, device: torch.device) -> Tensor:
+    return torch.tensor(sample.tokens[sample.scored], device=device)

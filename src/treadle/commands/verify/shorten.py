@@ -1,8 +1,7 @@
-"""Cuts a run's options down to a trial: a few steps on a few examples."""
+"""Cuts a run's options down to those of a trial, which takes a few steps on a few examples."""
 
 import zlib
 from dataclasses import replace
-from typing import Any
 
 from treadle.inference.options import SyncOptions
 from treadle.loop.options import EvalOptions, SaveOptions
@@ -13,27 +12,38 @@ from treadle.run.inputs import task_class
 from treadle.tasks.options import LanguageOptions, ReinforcementOptions, is_reinforcement
 
 QUIET = LogOptions(level="error", progress=False, tensorboard=False, peak_tflops=1)
-_EXAMPLES, _PROMPTS, _GROUP, _NEW_TOKENS, _WINDOW = 4, 2, 4, 32, 512
-_LEAST_LR, _LEAST_LORA_LR = 1e-4, 1e-3  # so that weights which are one step old differ by more than rounding
+
+# The second step is observed. New adapters and heads start at zero, so in the first they would hide other gradients.
+_STEPS = 3
+_EXAMPLES_PER_STEP = 4
+_MAX_WINDOW = 512  # tokens, in pretraining
+_PROMPTS_PER_STEP = 2
+_MAX_GROUP_SIZE = 4
+_MAX_NEW_TOKENS = 32
+# With these learning rates, weights that are one step old differ from the current ones by more than rounding.
+_MIN_LR = 1e-4
+_MIN_LORA_LR = 1e-3
 
 
 def shortened(options: LanguageOptions) -> LanguageOptions:
-    """The same model, data, loss and hardware, for a few steps, with nothing evaluated or sent anywhere."""
-    least_lr = _LEAST_LORA_LR if options.lora.rank else _LEAST_LR
+    """Return options for a few steps with the same model, data, loss and hardware, and no evaluation or upload."""
     data = replace(options.data, valid=None, test=None, valid_share=0.0, test_share=0.0, ramp_steps=0)
     if task_class(options).kind_of_data(options) == "text":
         context = model_source(options).context
-        data = replace(data, max_length=min(data.max_length or context or _WINDOW, _WINDOW))
+        window = data.max_length or context or _MAX_WINDOW
+        data = replace(data, max_length=min(window, _MAX_WINDOW))
+    min_lr = _MIN_LORA_LR if options.lora.rank else _MIN_LR
+    lr = max(options.optim.lr or 0, min_lr)
     options = replace(
         options,
         out=None,
-        steps=3,  # the first moves the weights: new adapters and heads start at zero, and hide other gradients
+        steps=_STEPS,
         epochs=None,
         stop_after=None,
-        batch_size=_EXAMPLES,
+        batch_size=_EXAMPLES_PER_STEP,
         aux_loss_weight=0.0,
         data=data,
-        optim=replace(options.optim, lr=max(options.optim.lr or 0, least_lr), warmup_steps=0, decay_steps=None),
+        optim=replace(options.optim, lr=lr, warmup_steps=0, decay_steps=None),
         save=SaveOptions(every_seconds=0),
         eval=EvalOptions(),
         export=ExportOptions(dtype=options.export.dtype),
@@ -41,31 +51,48 @@ def shortened(options: LanguageOptions) -> LanguageOptions:
         wandb=WandbOptions(),
         profile=ProfileOptions(),
     )
-    return _short_episodes(options) if is_reinforcement(options) else options
+    if is_reinforcement(options):
+        return _with_short_episodes(options)
+    return options
 
 
-def _short_episodes(options: ReinforcementOptions) -> ReinforcementOptions:
+def _with_short_episodes(options: ReinforcementOptions) -> ReinforcementOptions:
+    """Return the options with few and short rollouts, which are sampled in the trainer."""
     rollout = options.rollout.in_process()  # a server would be left with the trial's weights
-    turns = rollout.tools or rollout.environment
+    max_new_tokens = rollout.max_new_tokens
+    if not (rollout.tools or rollout.environment):  # a reply that is cut short could never call a tool or end its turn
+        max_new_tokens = min(max_new_tokens, _MAX_NEW_TOKENS)
+    group_size = max(rollout.group_size, 2)
     rollout = replace(
         rollout,
-        group_size=min(max(rollout.group_size, 2), _GROUP),
-        max_new_tokens=rollout.max_new_tokens if turns else min(rollout.max_new_tokens, _NEW_TOKENS),
+        group_size=min(group_size, _MAX_GROUP_SIZE),
+        max_new_tokens=max_new_tokens,
         steps_per_episode=min(rollout.steps_per_episode, 2),
         passes=min(rollout.passes, 2),
         mask_truncated=False,
         only=False,
     )
-    rewards = list(options.reward) if isinstance(options.reward, list | tuple) else [options.reward]
-    reward = (
-        [*filter(None, rewards), tie_breaker]
-        if (options.reward or rollout.environment) and options.task != "distill"
-        else None
+    first_episode_steps = rollout.steps_per_episode * rollout.passes
+    return replace(
+        options,
+        steps=first_episode_steps + 2,  # so the step before the last, which is observed, begins the second episode
+        batch_size=_PROMPTS_PER_STEP,
+        reward=_rewards_with_tie_breaker(options),
+        rollout=rollout,
+        sync=SyncOptions(),
     )
-    steps = rollout.steps_per_episode * rollout.passes + 2  # the second episode's first step is observed
-    return replace(options, steps=steps, batch_size=_PROMPTS, reward=reward, rollout=rollout, sync=SyncOptions())
 
 
-def tie_breaker(completion_ids: list[list[int]], **columns: Any) -> list[float]:
-    """A reward that differs between any two replies. Short replies often all fail, which would leave no gradient."""
+def _rewards_with_tie_breaker(options: ReinforcementOptions) -> list[object] | None:
+    """Return the run's rewards followed by `tie_breaker`, or None if the run learns from no reward."""
+    if options.task == "distill" or not (options.reward or options.rollout.environment):
+        return None
+    given = options.reward if isinstance(options.reward, list | tuple) else [options.reward]
+    rewards: list[object] = [reward for reward in given if reward]
+    rewards.append(tie_breaker)
+    return rewards
+
+
+def tie_breaker(completion_ids: list[list[int]], **columns: object) -> list[float]:
+    """Return a reward that differs between any two replies. Short replies often all fail, which leaves no gradient."""
     return [zlib.crc32(str(ids).encode()) / 2**32 for ids in completion_ids]

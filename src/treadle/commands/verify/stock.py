@@ -1,4 +1,4 @@
-"""A trial's models as `transformers` and `peft` load them, with none of treadle's fast paths."""
+"""Loads a trial's models as transformers and peft do, with none of treadle's fast paths, for the plain loop."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -6,12 +6,12 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from treadle.checkpoint.restore import find_source
 from treadle.commands.verify.plain_loop import PlainLoop
 from treadle.commands.verify.trial import Trial
 from treadle.data.images.reader import ImageReader
-from treadle.model.backbone import Model
 from treadle.model.loading.copies import with_scalar_head
 from treadle.model.loading.prepare import Storage, build_model
 from treadle.model.loading.quantize import quantize
@@ -20,81 +20,117 @@ from treadle.model.options import LoraOptions
 from treadle.model.quantized import dequantize
 from treadle.model.routing import watch_routers
 from treadle.report.run_log import console_log
-from treadle.run.inputs import open_inputs
+from treadle.run.inputs import Inputs, open_inputs
 from treadle.tasks.options import LanguageOptions, is_reinforcement, replays_routing
 from treadle.tasks.registry import DPO, GRPO, KTO, PPO, Distill, RewardModel
 
 
-def stock_loop(trial: Trial, name: str, weights: Mapping[str, Tensor], dtype: torch.dtype = torch.float32) -> PlainLoop:
-    """The task's policy, critic or reference, loaded anew and given these trained weights."""
-    options, other = trial.options, other_models(trial.options).get(name)
-    scalar = isinstance(options, RewardModel) or (name == "critic" and other is not None)
-    start, images = _start(options)
-    source = find_source(other, towers=start.towers) if other else start
-    lora = LoraOptions() if other and name != "critic" else options.lora
-    storage = Storage.of(source, dtype, frozen=bool(lora.rank), quantize=None)
-    if options.quantize and (lora.rank or name in ("reference", "teacher")):
-        storage = replace(storage, quantize=options.quantize)
-    model = build_model(
-        source, lora, seed=options.seed, scalar=scalar, storage=storage, frozen=not (lora.rank or weights)
-    )
-    dequantize(model)
-    if replays_routing(options) and name in ("policy", "reference"):
-        watch_routers(model)
-    if name == "critic" and not other:
-        model = with_scalar_head(model)
-    trained = {key.removeprefix("model."): weight for key, weight in weights.items()}
-    for key, weight in model.named_parameters():
-        weight.requires_grad_(key in trained)
-        weight.data = trained[key].to(torch.float32, copy=True) if key in trained else weight.data
-    return replace(loop_over(trial, model, dtype), images=images)
+def stock_loop(
+    trial: Trial, role: str, *, trained_weights: Mapping[str, Tensor] | None = None, dtype: torch.dtype = torch.float32
+) -> PlainLoop:
+    """Load the task's "policy", "critic", "reference" or "teacher" again, and return a plain loop over it.
+
+    `trained_weights` replace the weights of the same names, and only they get gradients.
+    """
+    inputs = _open_quietly(trial.options)
+    model = _build_stock_model(trial.options, role, policy=inputs.source, dtype=dtype, is_trained=bool(trained_weights))
+    _load_trained_weights(model, trained_weights or {})
+    return _loop_over(trial, model, dtype=dtype, images=inputs.corpus.config.images)
 
 
 def exported_loop(trial: Trial, folder: Path) -> PlainLoop:
-    """A run's `model/` or `adapter/`, loaded as a user would load it."""
-    start, images = _start(trial.options)
-    return replace(loop_over(trial, _exported(trial, folder, start.towers)), images=images)
-
-
-def _exported(trial: Trial, folder: Path, towers: bool) -> Model:
+    """Load a run's `model/` or `adapter/` as a user would, and return a plain loop over it."""
+    inputs = _open_quietly(trial.options)
     if folder.name == "model":
-        return find_model(str(folder), towers=towers).load(torch.float32)
+        model = find_model(str(folder), towers=inputs.source.towers).load(torch.float32)
+    else:
+        model = _load_adapter(trial.options, folder, towers=inputs.source.towers)
+    return _loop_over(trial, model, dtype=torch.float32, images=inputs.corpus.config.images)
+
+
+def starting_model(options: LanguageOptions) -> ModelSource:
+    """Return the model that the run starts from, with any embedding rows that its tokenizer and data add."""
+    return _open_quietly(options).source
+
+
+def other_models(options: LanguageOptions) -> dict[str, str | None]:
+    """Return the flag's value for each role, such as "teacher", whose model may differ from the policy."""
+    if isinstance(options, DPO):
+        return {"reference": options.dpo.reference}
+    if isinstance(options, KTO):
+        return {"reference": options.kto.reference}
+    if isinstance(options, Distill):
+        return {"teacher": options.distill.teacher}
+    if isinstance(options, GRPO):
+        return {"teacher": options.grpo.teacher}
+    if isinstance(options, PPO):
+        return {"critic": options.ppo.critic}
+    return {}
+
+
+def _open_quietly(options: LanguageOptions) -> Inputs:
+    with console_log("error"):  # `verify` has described the data once already
+        return open_inputs(options)
+
+
+def _build_stock_model(
+    options: LanguageOptions, role: str, *, policy: ModelSource, dtype: torch.dtype, is_trained: bool
+) -> PreTrainedModel:
+    """Return the role's model as the run starts with it. Weights that the run quantises get the rounded values."""
+    own_model = other_models(options).get(role)
+    source = find_source(own_model, towers=policy.towers) if own_model else policy
+    lora = options.lora
+    if own_model and role != "critic":
+        lora = LoraOptions()  # a reference or a teacher is never trained, so it has no adapter
+    storage = Storage.of(source, dtype, frozen=bool(lora.rank), quantize=None)
+    if options.quantize and (lora.rank or role in ("reference", "teacher")):
+        storage = replace(storage, quantize=options.quantize)
+    is_own_critic = role == "critic" and own_model is not None
+    model = build_model(
+        source,
+        lora,
+        seed=options.seed,
+        scalar=isinstance(options, RewardModel) or is_own_critic,
+        storage=storage,
+        frozen=not (lora.rank or is_trained),
+    )
+    dequantize(model)
+    if replays_routing(options) and role in ("policy", "reference"):
+        watch_routers(model)
+    if role == "critic" and not own_model:
+        model = with_scalar_head(model)
+    return model
+
+
+def _load_trained_weights(model: PreTrainedModel, weights: Mapping[str, Tensor]) -> None:
+    """Copy the weights into the model in float32, and freeze all its others."""
+    by_stock_name = {key.removeprefix("model."): weight for key, weight in weights.items()}
+    for name, parameter in model.named_parameters():
+        is_trained = name in by_stock_name
+        parameter.requires_grad_(is_trained)
+        if is_trained:
+            parameter.data = by_stock_name[name].to(torch.float32, copy=True)
+
+
+def _load_adapter(options: LanguageOptions, folder: Path, *, towers: bool) -> PreTrainedModel:
+    """Return the base model that the adapter's config names, with the adapter loaded into it by peft."""
     from peft import PeftConfig, PeftModel
 
     config = PeftConfig.from_pretrained(folder)
     source = find_model(config.base_model_name_or_path, revision=config.revision, towers=towers)
     base = source.load(torch.float32)
-    if trial.options.quantize:
-        quantize(base.requires_grad_(False), trial.options.quantize)
+    if options.quantize:
+        base.requires_grad_(False)
+        quantize(base, options.quantize)
     dequantize(base)
-    if isinstance(trial.options, RewardModel) and not source.scalar:
+    if isinstance(options, RewardModel) and not source.scalar:
         base = with_scalar_head(base)
     return PeftModel.from_pretrained(base, folder, torch_device="cpu").get_base_model()
 
 
-def loop_over(trial: Trial, model: Model, dtype: torch.dtype = torch.float32) -> PlainLoop:
+def _loop_over(trial: Trial, model: PreTrainedModel, *, dtype: torch.dtype, images: ImageReader | None) -> PlainLoop:
     options = trial.options
     temperature = options.rollout.temperature if is_reinforcement(options) else None
-    return PlainLoop(model.to(trial.device).eval(), dtype, temperature, 0 if isinstance(options, RewardModel) else 1)
-
-
-def starting_model(options: LanguageOptions) -> ModelSource:
-    """With any new rows for tokens, which depend on the tokenizer and the data."""
-    return _start(options)[0]
-
-
-def _start(options: LanguageOptions) -> tuple[ModelSource, ImageReader | None]:
-    with console_log("error"):  # the data is described once, by `verify`
-        source, _, corpus = open_inputs(options)
-    return source, corpus.config.images
-
-
-def other_models(options: LanguageOptions) -> dict[str, str | None]:
-    """The models that a flag may start from other weights than the policy's."""
-    if isinstance(options, DPO):
-        return {"reference": options.dpo.reference}
-    if isinstance(options, KTO):
-        return {"reference": options.kto.reference}
-    if isinstance(options, Distill | GRPO):
-        return {"teacher": getattr(options, options.task).teacher}
-    return {"critic": options.ppo.critic} if isinstance(options, PPO) else {}
+    shift = 0 if isinstance(options, RewardModel) else 1
+    model = model.to(trial.device).eval()
+    return PlainLoop(model=model, dtype=dtype, temperature=temperature, shift=shift, images=images)

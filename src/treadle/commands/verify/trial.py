@@ -1,8 +1,8 @@
-"""A trial: the user's run, cut down to a few steps on a few examples, in a folder of its own."""
+"""Runs a trial, which is the user's run cut down to a few steps on a few examples, in a folder of its own."""
 
 import gc
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -26,7 +26,7 @@ from treadle.tasks.options import LanguageOptions
 
 @dataclass(frozen=True)
 class ObservedRun:
-    """What a trial run left."""
+    """The folder of a trial that has been run, and the record of its observed step."""
 
     folder: Path
     step: Observation
@@ -34,7 +34,7 @@ class ObservedRun:
 
 @dataclass(frozen=True)
 class Trial:
-    """Options from `shortened`, and the ways to run them. The step before the last is the one that is observed."""
+    """The options that `shortened` returns, with any custom objective, and the ways to run them."""
 
     options: LanguageOptions
     objective: Objective | None = None
@@ -49,59 +49,77 @@ class Trial:
 
     @property
     def layout(self) -> Layout:
-        return choose_layout(self.options.parallel, self.device, lambda layout: None)
+        return choose_layout(self.options.parallel, self.device, why_model_refuses=lambda layout: None)
+
+    @property
+    def is_one_process(self) -> bool:
+        """Return whether the run uses no kind of parallelism, and does not offload its weights either."""
+        return self.layout == Layout()
 
     @property
     def observed_step(self) -> int:
+        """Return the step whose batch and gradients are recorded, which is the one before the last."""
         assert self.options.steps is not None
         return self.options.steps - 1
 
     def changed(self, **options: Any) -> "Trial":
+        """Return a trial with these options in place of its own."""
         return replace(self, options=replace(self.options, **options))
 
     def observe(self, folder: Path) -> ObservedRun:
-        """Run it in a new folder, and record the observed step."""
+        """Run the trial in a new folder, and record the observed step."""
         folder.mkdir(parents=True)
-        self._train(replace(self.options, out=folder / "run"), [Observer(self.observed_step, folder)])
-        return ObservedRun(folder / "run", Observation.read(folder))
+        run_folder = folder / "run"
+        self._train(replace(self.options, out=run_folder), [Observer(self.observed_step, folder=folder)])
+        return ObservedRun(folder=run_folder, step=Observation.read(folder))
 
     def kill_and_resume(self, folder: Path) -> None:
-        """Save after the observed step, lose the next one to SIGKILL, and run the same options again."""
+        """Save after the observed step, lose the next step to SIGKILL, and run the same options again."""
         step = self.observed_step
         options = replace(self.options, out=folder, save=SaveOptions(every_steps=step, background=False))
+        # The observer records nothing here. It only turns dropout off in the same step as in the run left alone.
         try:
-            self._train(options, [Observer(step, None), Kill(step + 1)], apart=True)
+            self._train(options, [Observer(step, folder=None), Kill(step + 1)], needs_own_process=True)
         except TreadleError as error:
             if "SIGKILL" not in str(error):
                 raise
-        self._train(options, [Observer(step, None)])
+        self._train(options, [Observer(step, folder=None)])
 
-    def _train(self, options: LanguageOptions, callbacks: Sequence[Callback], *, apart: bool = False) -> None:
-        """In this process, unless it has several ranks or must be `apart`."""
-        alone = self.layout == Layout()
-        threads = torch.get_num_threads() if alone else None
-        work = partial(_train_exactly, partial(train, options, objective=self.objective, callbacks=callbacks), threads)
+    def _train(
+        self, options: LanguageOptions, callbacks: Sequence[Callback], *, needs_own_process: bool = False
+    ) -> None:
+        """Train in this process, unless the run has several ranks or `needs_own_process` is set."""
+        # A new process must have as many threads as this one, or its sums would be rounded differently.
+        threads = torch.get_num_threads() if self.is_one_process else None
+        work = partial(_train_without_tf32, options, objective=self.objective, callbacks=callbacks, threads=threads)
         gc.collect()  # an earlier run's models lie in reference cycles
         torch.cuda.empty_cache()
-        if alone and not apart:
-            return work()
-        # The launcher forks from a server that has never touched CUDA. One process alone needs no NCCL.
+        if self.is_one_process and not needs_own_process:
+            work()
+            return
+        # The launcher forks from a server that has never touched CUDA. A single process needs no NCCL.
+        backend_device = "cpu" if self.is_one_process else self.device.type
         with _main_script_hidden():
-            launch(self.layout.size, "cpu" if alone else self.device.type, options.parallel.timeout, work)
+            launch(size=self.layout.size, device=backend_device, timeout=options.parallel.timeout, work=work)
 
 
-def _train_exactly(run: Callable[[], object], threads: int | None) -> None:
-    """Train with TF32 off."""
+def _train_without_tf32(
+    options: LanguageOptions, *, objective: Objective | None, callbacks: Sequence[Callback], threads: int | None
+) -> None:
     if threads:
         torch.set_num_threads(threads)
     with full_precision():
-        run()
+        train(options, objective=objective, callbacks=callbacks)
 
 
 @contextmanager
 def _main_script_hidden() -> Iterator[None]:
-    """Or each new process would run the caller's script again. What it needs of that script is pickled whole."""
-    script, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+    """Hide the caller's script, which each new process would otherwise run again.
+
+    Whatever the process needs from that script is pickled by value.
+    """
+    script = sys.modules["__main__"]
+    sys.modules["__main__"] = ModuleType("__main__")
     try:
         yield
     finally:
