@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 
+import openai
 import torch
 
 import treadle
@@ -16,7 +17,7 @@ from treadle.commands.verify.trial import Trial
 from treadle.engine.hardware import choose_dtype
 from treadle.engine.optim.optimizer import Optimizer
 from treadle.inference.sampling.sampler import Sampler
-from treadle.model.forward import logprob_model
+from treadle.model.attention.forest import ForestAttention
 from treadle.tasks.sft import CrossEntropy
 
 import runs
@@ -55,15 +56,14 @@ def test_an_optimizer_that_loses_its_state_fails_the_resume(llama, tmp_path, mon
 
 
 def test_packed_samples_that_see_each_other_fail_the_gradient(llama, tmp_path, monkeypatch):
-    class Causal(logprob_model.ForestAttention):
-        def __call__(self, call):
-            settings = {"is_causal": True, "enable_gqa": True}
-            attended = torch.nn.functional.scaled_dot_product_attention(call.query, call.key, call.value, **settings)
-            return attended.transpose(1, 2)
+    def attend_causally(self, call):
+        settings = {"is_causal": True, "enable_gqa": True}
+        attended = torch.nn.functional.scaled_dot_product_attention(call.query, call.key, call.value, **settings)
+        return attended.transpose(1, 2)
 
-    class Plant(treadle.Callback):  # after the start-up probe, which would notice and fall back
+    class Plant(treadle.Callback):  # after the start-up probe, which would notice and choose the stock path
         def on_start(self, trainer):
-            monkeypatch.setattr(logprob_model, "ForestAttention", Causal)
+            monkeypatch.setattr(ForestAttention, "__call__", attend_causally)
 
     train = treadle.train
     monkeypatch.setattr(
@@ -92,6 +92,19 @@ def test_a_stale_sampler_fails_the_sampler_check(llama, tmp_path, monkeypatch):
     start = Sampler.__init__
     monkeypatch.setattr(Sampler, "__init__", lambda self, model, *a, **k: start(self, tiny.model(), *a, **k))
     assert failed(runs.options(GRPO, llama, None), tmp_path, kill=False) == ["sampler"]
+
+
+def with_sub_agent(base_url, api_key, prompt):
+    """Ask a question, and then another in a conversation of its own, so that the rollout has two samples."""
+    client = openai.OpenAI(base_url=base_url, api_key=api_key)
+    question = {"role": "user", "content": prompt}
+    client.chat.completions.create(model="any", messages=[question])
+    client.chat.completions.create(model="any", messages=[{"role": "system", "content": "Help."}, question])
+    return 0.0
+
+
+def test_an_agent_that_starts_a_sub_agent_passes(llama, tmp_path):
+    assert failed(runs.options(GRPO, llama, None, rollout={"agent": with_sub_agent}), tmp_path, kill=False) == []
 
 
 def test_a_model_in_memory_is_checked_and_a_large_one_by_its_first_layers(monkeypatch):

@@ -183,13 +183,16 @@ def test_the_date_in_a_template_does_not_change_between_starts(read):
     assert marked == ["01 2025[user\nQ]\n[assistant\n"]
 
 
-def test_an_own_template_is_read_from_a_file_and_checked(read, tmp_path):
+def test_an_own_template_is_read_from_a_file(read, tmp_path):
     rows = [{"question": "Q", "answer": "A"}]
     (tmp_path / "own.jinja").write_text(TOOLS)
     assert read.open("chat", rows, template=str(tmp_path / "own.jinja")).config.renderer.template.source == TOOLS
-    for template in ("missing.jinja", "{% for", "{{ 1 }}"):
-        with pytest.raises(InputError, match=r"--data\.template"):
-            read.open("chat", rows, template=template)
+
+
+@pytest.mark.parametrize("template", ["missing.jinja", "{% for", "{{ 1 }}"])
+def test_an_own_template_is_checked(read, template):
+    with pytest.raises(InputError, match=r"--data\.template"):
+        read.open("chat", [{"question": "Q", "answer": "A"}], template=template)
 
 
 def call(name, **arguments):
@@ -258,7 +261,7 @@ def test_reasoning_reaches_a_template_that_calls_it_thinking(read):
 
 def test_a_special_token_in_reasoning_or_a_call_is_counted(read, caplog):
     replies = (reply("A", thinking="<|im_end|>"), reply("", tool_calls=[call("say", text="<|im_end|>")]))
-    read("chat", [{"messages": [user("Q"), each]} for each in replies], template=TOOLS)
+    read("chat", [{"messages": [user("Q"), reply]} for reply in replies], template=TOOLS)
     assert "2 of 2 rows hold the text of a special token" in caplog.text
 
 

@@ -73,7 +73,7 @@ def test_every_reply_follows_its_generation_prompt_and_stops(
         for sample in corpus.feed(1).next()[0].samples
         for run in re.finditer(b"\x01+", sample.scored.tobytes())
     ]
-    scored.sort(key=lambda each: re.search(r"say\d", tokenizer.decode(each[1]))[0])
+    scored.sort(key=lambda exchange: re.search(r"say\d", tokenizer.decode(exchange[1]))[0])
     renderer = Renderer(tokenizer, template=text, stop_tokens=[stop])
     for n, ((before, reply), (reasons, calls)) in enumerate(zip(scored, turns, strict=True)):
         context = messages[: 2 * n + 1]

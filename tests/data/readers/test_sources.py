@@ -35,23 +35,22 @@ def test_a_folder_of_splits_does_not_train_on_its_test(read, tmp_path):
     assert [example.prompt for example in read.open("prompt", None, test=folder).test[""]] == ["b"]
 
 
-def test_a_file_named_like_a_test_set_is_not_trained_on_in_silence(read, tmp_path, caplog):
+@pytest.mark.parametrize("pattern", ["", "/*"])
+def test_a_file_named_like_a_test_set_is_not_trained_on_in_silence(read, tmp_path, caplog, pattern):
     folder = tmp_path / "data"
     folder.mkdir()
     tiny.write_jsonl(folder / "rows.jsonl", rows("a"))
     tiny.write_jsonl(folder / "test.jsonl", rows("b"))
     (folder / "README.md").write_text("Not data.")
-    for source in (folder, f"{folder}/*"):
-        caplog.clear()
-        assert read("prompt", source) == ["a", "b"]
-        assert "1 files named like held-out data" in caplog.text
+    assert read("prompt", f"{folder}{pattern}") == ["a", "b"]
+    assert "1 files named like held-out data" in caplog.text
 
 
 def test_links_in_a_folder_are_followed_or_refused(read, tmp_path):
     folder, other = tmp_path / "data", tmp_path / "other"
-    for each, text in ((folder, "a"), (other, "b")):
-        each.mkdir()
-        tiny.write_jsonl(each / "a.jsonl", rows(text))
+    for parent, text in ((folder, "a"), (other, "b")):
+        parent.mkdir()
+        tiny.write_jsonl(parent / "a.jsonl", rows(text))
     (folder / "more").symlink_to(other)
     (other / "back").symlink_to(folder)
     assert read("prompt", folder) == ["a", "b"]
@@ -93,26 +92,31 @@ def test_a_hub_id_carries_its_config_and_split(read, monkeypatch, spelling, aske
     assert calls == [(*asked, stream)]
 
 
-def test_what_is_not_found_is_refused_in_one_line(read, monkeypatch, tmp_path):
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("data/train.jsonl", "data/train.jsonl does not exist"),
+        ("empty/*.csv", "no file matches"),
+        ("empty", "holds no JSON"),
+        ("owner/set", "missing. Pick one of"),
+        (5, "not int"),
+        ({"a.jsonl": 0}, "must be a number above 0"),
+    ],
+)
+def test_what_is_not_found_is_refused_in_one_line(read, monkeypatch, tmp_path, source, message):
     def load_dataset(*args, **kwargs):
         raise ValueError("Config name is missing.\nPick one of ['main']")
 
     monkeypatch.setattr(datasets, "load_dataset", load_dataset)
-    for source, message in [
-        ("data/train.jsonl", "data/train.jsonl does not exist"),
-        (f"{tmp_path}/*.csv", "no file matches"),
-        (tmp_path, "holds no JSON"),
-        ("owner/set", "missing. Pick one of"),
-        (5, "not int"),
-        ({"a.jsonl": 0}, "must be a number above 0"),
-    ]:
-        with pytest.raises(InputError, match=f"--data.train.*{re.escape(message)}"):
-            read.open("chat", source)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "empty").mkdir()
+    with pytest.raises(InputError, match=f"--data.train.*{re.escape(message)}"):
+        read.open("chat", source)
 
 
 def test_evaluation_sets_keep_their_names_and_need_no_training_data(read):
     corpus = read.open("prompt", None, valid={"easy": rows("a", "b"), "hard": rows("c")})
-    assert {name: [each.prompt for each in examples] for name, examples in corpus.valid.items()} == {
+    assert {name: [example.prompt for example in examples] for name, examples in corpus.valid.items()} == {
         "easy": ["a", "b"],
         "hard": ["c"],
     }
