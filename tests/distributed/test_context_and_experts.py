@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from itertools import cycle
+from unittest import mock
 
 import pytest
 import torch
@@ -104,8 +105,9 @@ def test_a_step_moves_the_weights_as_it_does_in_one_process(alone, tmp_path, siz
 
     def train():
         for number, (_, options) in enumerate(spread):
-            placement._KEPT_SHARE = 0.1 * (number % 2)  # tiny weights would always stay whole between micro-batches
-            treadle.train(options)
+            # Tiny weights would always stay whole between micro-batches, so every other run forbids that.
+            with mock.patch.object(placement, "_MOST_KEPT_SHARE", 0.1 if number % 2 else 0):
+                treadle.train(options)
 
     ranks.together(size, train)
     for one, many in spread:

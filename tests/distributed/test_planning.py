@@ -138,7 +138,7 @@ def test_1f1b_keeps_no_more_micro_batches_alive_than_there_are_later_stages(rank
         ("llama", {"pp": 2, "schedule": "interleaved"}, "4 pipeline stages.*These would: --parallel.pp 2;"),
         ("llama", {"pp": 2, "dp": 2, "tp": 2, "replicas": 2}, "have not been tested"),
         ("gpt2", {"tp": 2}, "no tensor-parallel plan for gpt2"),
-        ("bloom", {"pp": 2}, "fallback.*These would: --parallel.dp 2; --parallel.replicas 2.$"),
+        ("bloom", {"pp": 2}, "stock path.*These would: --parallel.dp 2; --parallel.replicas 2.$"),
     ],
 )
 def test_an_impossible_layout_is_refused_before_launch_with_ones_that_work(

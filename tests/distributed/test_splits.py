@@ -16,19 +16,19 @@ from treadle.engine.engine import Engine
 from treadle.engine.mesh_engine import MeshEngine
 from treadle.model import compiler
 from treadle.model.forward import compiled
-from treadle.model.forward.logprob_model import LogProbModel
 from treadle.model.forward.micro_batcher import MicroBatcher, ObjectiveBatch
 from treadle.model.loading.deferred import value_of
 from treadle.model.loading.prepare import Storage
 from treadle.model.loading.source import find_model
 from treadle.model.objective import TokenBatch
 from treadle.model.parallel import sequence, vocabulary
-from treadle.model.parallel.placement import place
+from treadle.model.parallel.placement import choose_placement, place
 from treadle.tasks.sft import CrossEntropy
 
 import ranks
 import reference
 import tiny
+from prepared import logprob_model
 
 
 class Entropy(CrossEntropy):
@@ -49,7 +49,8 @@ def batch_of(*lengths):
 
 def engine_of(model, mesh=None, budget=1000, **settings):
     model.storage = Storage()
-    models = {"policy": LogProbModel(model, temperature=0.7, **settings)}
+    placement = choose_placement(model, mesh, torch.device("cpu")) if mesh else None
+    models = {"policy": logprob_model(model, placement=placement, temperature=0.7, **settings)}
     batcher = MicroBatcher(models, budget, mesh=mesh)
     kind = partial(MeshEngine, mesh=mesh, place=partial(place, mesh=mesh, dtype=torch.float32)) if mesh else Engine
     return kind(models, batcher.forward, split=batcher.split, device="cpu", precision="float32")

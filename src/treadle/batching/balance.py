@@ -132,7 +132,3 @@ def _filler(*, prefill: bool) -> Chunk:
     path = Path(tokens=zero, logits_indices=zero, targets=zero, sample=0, offset=0)
     forest = replace(build_forest([path]), sample_counts=zero)
     return Chunk(forest, cuts=(0, 1), prefill=prefill)
-
-
-shares = split_among_ranks  # TEMPORARY
-in_step = add_fillers  # TEMPORARY

@@ -23,10 +23,6 @@ class Path:
     sample: int  # the sample's index in the global batch
     offset: int  # how many outputs the samples before it have
 
-    @property
-    def reads(self) -> Ints:  # TEMPORARY
-        return self.logits_indices
-
 
 @dataclass(frozen=True)
 class Segment:
@@ -35,10 +31,6 @@ class Segment:
     start: int
     stop: int
     subtree_end: int
-
-    @property
-    def until(self) -> int:  # TEMPORARY
-        return self.subtree_end
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,20 +62,6 @@ class Forest:
         """Return the slice of the outputs that are given by tokens `start` to `stop - 1` of the row."""
         first, end = np.searchsorted(self.logits_indices, [start, stop]).tolist()
         return slice(first, end)
-
-    reads_between = outputs_between  # TEMPORARY
-
-    @property
-    def reads(self) -> Ints:  # TEMPORARY
-        return self.logits_indices
-
-    @property
-    def users(self) -> Ints:  # TEMPORARY
-        return self.sample_counts
-
-    @property
-    def until(self) -> Ints:  # TEMPORARY
-        return self.subtree_end
 
 
 def sort_key(path: Path) -> bytes:
@@ -153,6 +131,3 @@ def build_forest(paths: Sequence[Path], *, grain: int = 1) -> Forest:
         samples=samples[order],
         index=index[order],
     )
-
-
-grow = build_forest  # TEMPORARY

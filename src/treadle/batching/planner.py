@@ -53,17 +53,6 @@ class Chunk:
         """Whether this micro-batch holds no sample, and runs only to keep its rank in step with the others."""
         return not self.forest.sample_counts[0]
 
-    @property
-    def ahead(self) -> bool:  # TEMPORARY
-        return self.prefill
-
-    @property
-    def guests(self) -> int:  # TEMPORARY
-        return 0
-
-    def start_of(self, chunk: int) -> int:  # TEMPORARY
-        return self.cuts[chunk]
-
 
 def paths_of(samples: Sequence[Sample], *, shift: int = 1) -> list[Path]:
     """Return each sample as a path, which ends at the last position whose output the loss uses.
@@ -96,7 +85,6 @@ def plan(
     grain: int = 1,
     cut: bool = True,
     spread: int = 1,
-    mix: bool = False,  # TEMPORARY
 ) -> list[Chunk]:
     """Pack units into micro-batches of at most `budget` tokens, and return those in the order in which to run them.
 
