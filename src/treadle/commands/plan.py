@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 
-import psutil
 import torch
 
 from treadle import notices
@@ -89,8 +88,6 @@ class _Planner:
         self._inputs = open_inputs(training_data_only, source=source)
         self._hardware = hardware
         self._why_layout_fails = obstacles(source.skeleton)
-        # By now this process has imported what the run would, and has opened its tokenizer and its data.
-        self._library_bytes = psutil.Process().memory_info().rss
 
     def plan_run(self, options: LanguageOptions) -> PlannedRun:
         device = torch.device(self._hardware.device_type)
@@ -109,7 +106,7 @@ class _Planner:
             planning=True,
         )
         task = new_task(options, context, self._inputs.source)
-        return PlannedRun(task, self._inputs.source, self._hardware, library_bytes=self._library_bytes)
+        return PlannedRun(task, self._inputs.source, self._hardware)
 
 
 def _source_with_or_without_weights(options: LanguageOptions) -> ModelSource:

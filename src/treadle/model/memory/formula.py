@@ -224,7 +224,7 @@ def heap_gap_bytes(activation_bytes: float) -> float:
 
     This is the only term that is fitted to measurements, and not derived from the shapes of tensors.
     """
-    return 0.55 * activation_bytes
+    return 0.75 * activation_bytes
 
 
 def total_bytes(parts: dict[str, float]) -> float:

@@ -3,6 +3,7 @@
 import math
 from functools import cached_property
 
+import psutil
 import torch
 
 from treadle.model.backbone import POLICY
@@ -21,20 +22,17 @@ from treadle.tasks.task import Task
 
 
 class PlannedRun:
-    """One set of options on one kind of device. `library_bytes` is the memory of Python and its libraries.
+    """One set of options on one kind of device.
 
     The data is read only when a figure needs it, since the search for flags that fit rejects most runs without that.
     """
 
-    def __init__(
-        self, task: Task[LanguageOptions], source: ModelSource, hardware: Hardware, *, library_bytes: int
-    ) -> None:
+    def __init__(self, task: Task[LanguageOptions], source: ModelSource, hardware: Hardware) -> None:
         self.task = task
         self.options = task.options
         self.layout = task.context.mesh.layout
         self.source = source
         self.hardware = hardware
-        self._library_bytes = library_bytes
 
         roles = weightless_models(task, source, hardware.dtype(self.options.precision))
         self.policy = roles[POLICY].model
@@ -42,6 +40,8 @@ class PlannedRun:
         if self.options.activation_checkpointing:
             capabilities = capabilities.checkpointed()
         self.estimate = MemoryEstimate(task, roles, capabilities, hardware)
+        # By now this process has imported what the run would, opened its data and checked the model as a run does.
+        self._library_bytes = psutil.Process().memory_info().rss
         self.usable_bytes = hardware.usable_bytes(self.layout)
         self.micro_batch_tokens = self.options.micro_batch_tokens or estimated_micro_batch_tokens(self.estimate)
         self.steps = self.options.steps
