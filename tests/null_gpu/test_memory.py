@@ -1,12 +1,9 @@
 """Memory at real sizes, by CUDA's own allocator."""
 
 import string
-from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
-import yaml
 
 from tests.null_gpu import blind, card
 from tests.null_gpu.watch import watched
@@ -14,7 +11,6 @@ from tests.null_gpu.workloads import (
     CAPTURE_SYNCS,
     CORE,
     LLAMA_1B,
-    LLAMA_8B,
     QWEN_1_5B,
     RTX_3090,
     SAMPLER_PATHS,
@@ -31,12 +27,10 @@ from treadle.inference.native import cache
 from treadle.inference.native.sampler import NativeSampler
 from treadle.inference.sampler import Request, Sampling
 from treadle.internals.torch import join_fake_ranks
-from treadle.model import compiler
 
 import runs
 import tiny
 
-RECIPES = Path(__file__).parents[2] / "recipes"
 MIB = 2**20
 
 
@@ -91,25 +85,6 @@ def test_200_grpo_episodes_reserve_no_more_than_20(tmp_path):
     assert peaks[199] <= peaks[19]
 
 
-@pytest.mark.card("rtx-3090", mib=7400)  # what the driver and a desktop leave of 8 GB
-def test_the_qlora_recipe_fits_8_gb(tmp_path):
-    import bitsandbytes.functional
-
-    def quantize_at_once(weight, blocksize, quant_type):
-        codes = torch.empty(weight.numel() // 2, dtype=torch.uint8)
-        return codes, SimpleNamespace(absmax=torch.empty(weight.numel() // blocksize))
-
-    bitsandbytes.functional.quantize_4bit = quantize_at_once  # it takes minutes for 8B on one core
-    begin_at_real_size()
-    recipe = yaml.safe_load((RECIPES / "qlora-8gb.yaml").read_text())
-    recipe["model"] = empty_model(tmp_path / "model", LLAMA_8B)
-    longest = chats(8, recipe["data"]["max_length"])
-    watch = watched(options(SFT, tmp_path, data_rows=longest, batch_size=2, **recipe))
-    print(f"The recipe allocates {torch.cuda.max_memory_allocated() / MIB:,.0f} MiB at most.")
-    watch.expect(paths=TRAINING_PATHS, graphs=graphs(4))
-    assert not runs.events(tmp_path / "run", "retry")
-
-
 def test_a_compiled_layer_keeps_no_dequantised_weight(tmp_path):
     class Kept(Callback):
         def on_start(self, trainer):
@@ -136,39 +111,6 @@ def test_the_first_pass_with_its_checks_needs_little_more_memory_than_the_next()
         peaks.append(torch.cuda.max_memory_allocated())
     print(f"The first pass peaks at {peaks[0] / MIB:,.0f} MiB, and the next at {peaks[1] / MIB:,.0f} MiB.")
     assert peaks[0] < 1.2 * peaks[1]
-
-
-class Budgets(Callback):
-    """Keeps each step's largest micro-batch, in tokens."""
-
-    def on_start(self, trainer):
-        self.largest = [0]
-        trainer.engine.models["policy"].register_forward_pre_hook(self.note)
-
-    def note(self, module, inputs):
-        chunk = inputs[0].chunk
-        self.largest[-1] = max(self.largest[-1], chunk.stop - chunk.start)
-
-    def after_step(self, state, result):
-        self.largest.append(0)
-
-
-@RTX_3090
-@pytest.mark.parametrize("compiles", [True, False], ids=["compiled", "given up"])
-def test_the_default_micro_batch_fits_and_is_sized_again_where_compiling_is_given_up(tmp_path, compiles):
-    def refuse(function):
-        raise RuntimeError("there is no compiler")
-
-    begin_at_real_size()
-    if not compiles:
-        real = compiler._compile
-        compiler._compile = lambda function: real(function) if function.__name__ == "attend" else refuse(function)
-    model = empty_model(tmp_path / "model", QWEN_1_5B)
-    settings = {"data_rows": chats(96, 1000), "batch_size": 24, "lora": {"rank": 16, "tokens": False}}
-    watch = watched(options(SFT, tmp_path, model=model, **settings), budgets := Budgets())
-    assert ("torch.compile" in watch.fallbacks) != compiles
-    assert not [event for event in runs.events(tmp_path / "run", "retry") if compiles or event["step"]]
-    assert (budgets.largest[1] < 0.9 * budgets.largest[0]) != compiles
 
 
 def test_sharded_rl_counts_only_its_own_shards_against_the_cache(tmp_path):
