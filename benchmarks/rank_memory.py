@@ -1,4 +1,4 @@
-"""What splitting saves each of two ranks, beside one process, on random models.
+"""Measures how much memory each of two ranks needs under several layouts, beside one process, on random models.
 
     python benchmarks/rank_memory.py
 
@@ -11,6 +11,7 @@ import os
 import resource
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
+from typing import NamedTuple
 
 os.environ["OMP_NUM_THREADS"] = "1"
 
@@ -26,27 +27,37 @@ EXPERTS = DENSE | {"model_type": "mixtral", "intermediate_size": 2048, "num_loca
 SMALLEST = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}
 
 
-class Peaks(treadle.Callback):
-    """Ends the run before anything is saved."""
+class Figures(NamedTuple):
+    """Bytes of resident memory on the fuller rank."""
+
+    loading_peak: int
+    training_peak: int
+    training_growth: int  # from the start of training to its peak
+
+
+class ReportPeaks(treadle.Callback):
+    """Ends the run after this many steps, before anything is saved. The error's message carries the `Figures`."""
 
     def __init__(self, steps):
         self.steps = steps
 
     def on_start(self, trainer):
-        self.ranks, self.loaded = trainer.ranks, peak()
+        self.ranks = trainer.ranks
+        self.loading_peak = peak()
         keep_freed_memory(frugal=True)
         return_freed_memory()
-        self.before = psutil.Process().memory_info().rss
+        self.before_training = psutil.Process().memory_info().rss
         if not self.steps:
-            self.report(0)
+            self.report(training_peak=0)
 
     def after_step(self, state, result):
         if state.step == self.steps:
-            self.report(peak())
+            self.report(training_peak=peak())
 
-    def report(self, trained):
-        figures = self.ranks.gather((self.loaded, trained, trained - self.before))
-        raise treadle.TreadleError("peaks " + " ".join(str(max(each)) for each in zip(*figures, strict=True)))
+    def report(self, training_peak):
+        own = (self.loading_peak, training_peak, training_peak - self.before_training)
+        largest = [max(of_all_ranks) for of_all_ranks in zip(*self.ranks.gather(own), strict=True)]
+        raise treadle.TreadleError("peaks " + " ".join(map(str, largest)))
 
 
 def peak():
@@ -71,40 +82,48 @@ def run(model, tokens, steps, parallel):
             log=treadle.LogOptions(level="error", tensorboard=False, peak_tflops=1),
         )
         try:
-            treadle.train(options, callbacks=[Peaks(steps)])
+            treadle.train(options, callbacks=[ReportPeaks(steps)])
         except treadle.TreadleError as error:
             if "peaks " not in str(error):
                 raise
-            return [int(each) for each in str(error).rpartition("peaks ")[2].split()[:3]]
+            numbers = str(error).rpartition("peaks ")[2].split()[:3]
+            return Figures(*map(int, numbers))
 
 
-def measured(*arguments):
+def measured(model, *, tokens, steps, layout):
+    """Return the `Figures` of a run in a process of its own."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(run, *arguments).result()
+        return process.submit(run, model, tokens, steps, layout).result()
 
 
-def without_libraries(figure, model, tokens, steps, parallel):
-    """Less the same figure of a model of next to no size."""
-    return (
-        measured(model, tokens, steps, parallel)[figure] - measured(model | SMALLEST, tokens, steps, parallel)[figure]
-    )
+def activations(layout):
+    """Return what a sample of 8,192 tokens takes beyond one of 4,096, which leaves out the weights' memory."""
+    longer = measured(DENSE, tokens=8192, steps=1, layout=layout)
+    shorter = measured(DENSE, tokens=4096, steps=1, layout=layout)
+    return longer.training_growth - shorter.training_growth
 
 
-def activations(parallel):
-    """What a sample of 8,192 tokens takes beyond one of 4,096, which leaves out the weights and their gradients."""
-    return measured(DENSE, 8192, 1, parallel)[2] - measured(DENSE, 4096, 1, parallel)[2]
+def training_experts(layout):
+    """Return the peak of training, less that of a model of next to no size, which leaves out the libraries."""
+    large = measured(EXPERTS, tokens=64, steps=2, layout=layout)
+    smallest = measured(EXPERTS | SMALLEST, tokens=64, steps=2, layout=layout)
+    return large.training_peak - smallest.training_peak
+
+
+def loading(layout):
+    """Return the peak of loading, less that of a model of next to no size, which leaves out the libraries."""
+    large = measured(LARGE, tokens=64, steps=0, layout=layout)
+    smallest = measured(LARGE | SMALLEST, tokens=64, steps=0, layout=layout)
+    return large.loading_peak - smallest.loading_peak
 
 
 def main():
-    works = {
-        "activations of 4,096 tokens": (activations, [{"cp": 2}, {"tp": 2}]),
-        "training 200M in experts": (
-            lambda layout: without_libraries(1, EXPERTS, 64, 2, layout),
-            [{"dp": 2}, {"dp": 2, "ep": 2}],
-        ),
-        "loading 370M from scratch": (lambda layout: without_libraries(0, LARGE, 64, 0, layout), [{"dp": 2}]),
-    }
-    for name, (measure, layouts) in works.items():
+    comparisons = [
+        ("activations of 4,096 tokens", activations, [{"cp": 2}, {"tp": 2}]),
+        ("training 200M in experts", training_experts, [{"dp": 2}, {"dp": 2, "ep": 2}]),
+        ("loading 370M from scratch", loading, [{"dp": 2}]),
+    ]
+    for name, measure, layouts in comparisons:
         alone = measure({})
         print(f"{name:32}one process {alone / 1e9:.2f} GB", flush=True)
         for layout in layouts:

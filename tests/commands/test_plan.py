@@ -48,7 +48,7 @@ def test_where_it_does_not_fit_each_remedy_does(tmp_path, capsys):
         assert fitted["fits"] and fitted["micro_batch_tokens"] > 256 and fitted["peak_bytes"] < 24e9
 
 
-def test_a_model_on_the_fallback_path_is_planned_and_says_what_it_lacks(tmp_path, capsys):
+def test_a_model_on_the_stock_path_is_planned_and_says_what_it_lacks(tmp_path, capsys):
     plan = planned(capsys, "sft", "--model", tiny.save(tmp_path, "bloom"), "--data.max_length", "64")
     assert plan["fits"] and plan["capabilities"] == ["sharing", "sharding"]
 

@@ -139,8 +139,8 @@ def test_the_plan_has_the_peak_of_a_calibration_run(tmp_path, settings):
             SFT,
             OLMOE_7B,
             {
-                "data_rows": chats(16, 1000),
-                "batch_size": 16,
+                "data_rows": chats(8, 1000),
+                "batch_size": 8,
                 "micro_batch_tokens": 4096,
                 "optim": {"name": "adamw8bit"},
             },

@@ -161,4 +161,4 @@ def _labelled_lines(plan: Plan, run: PlannedRun) -> Iterator[tuple[str, str]]:
         yield "time", f"{time} (an estimate, not a measurement)"
     yield "capabilities", ", ".join(plan.capabilities)
     if run.estimate.capabilities.why_not:
-        yield "fallback", run.estimate.capabilities.why_not
+        yield "stock path", run.estimate.capabilities.why_not

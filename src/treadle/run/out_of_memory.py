@@ -1,8 +1,8 @@
-"""How a run on several ranks survives when one of them runs out of memory.
+"""Lets a run on several ranks survive when one of them runs out of memory.
 
-That rank cannot simply try again, since the others wait for it in the middle of a pass. So it leaves a mark in the
-run's folder, and all ranks start again from the last checkpoint. At the marked step they halve the micro-batch. The
-result therefore does not depend on when that checkpoint was saved.
+That rank cannot simply try again, since the others wait for it in the middle of a pass. So it writes a marker file,
+whose name gives the step and the micro-batch size, and all ranks start again from the last checkpoint. When they reach
+the marked step, they halve the micro-batch. The result therefore does not depend on when that checkpoint was saved.
 """
 
 import logging
@@ -24,7 +24,7 @@ from treadle.tasks.options import RunOptions
 
 logger = logging.getLogger(__name__)
 
-FOLDER = "out-of-memory"  # inside the run's folder
+FOLDER = "out-of-memory"  # The marker files are in this folder, inside the run's.
 
 Options = TypeVar("Options", bound=RunOptions)
 T = TypeVar("T")
@@ -44,9 +44,10 @@ def restarting(start: Callable[[Options], T], options: Options) -> T:
 
 
 class OutOfMemoryMarks(Callback):
-    """Marks the step and the micro-batch size at which memory ran out, and shrinks that size when the step returns.
+    """Records the step and the micro-batch size at which memory ran out, and lowers the size at that step next time.
 
-    `size` gives the size of a micro-batch. `shrink` halves it and describes the result, or gives None at the smallest.
+    `size` returns the current size of a micro-batch. `shrink` halves that size and returns a description of the new
+    one, or returns None if the size cannot be any smaller.
     """
 
     def __init__(self, size: Callable[[], int], shrink: Callable[[], str | None]) -> None:
@@ -63,7 +64,10 @@ class OutOfMemoryMarks(Callback):
         self._shrink_if_marked()
 
     def mark_and_raise(self) -> bool:
-        """For `Engine.shrink`. It returns only if the micro-batch cannot be any smaller, and then with False."""
+        """Write the marker file and raise `RankOutOfMemory`. The engine calls this when a pass runs out of memory.
+
+        If the micro-batch cannot be any smaller, a restart would not help, and this returns False instead.
+        """
         trainer = self._trainer
         mark = f"step-{trainer.state.step}-size-{self._size()}"
         smaller = self._shrink()
@@ -74,16 +78,25 @@ class OutOfMemoryMarks(Callback):
         raise RankOutOfMemory(message, trainer.folder) from None
 
     def _shrink_if_marked(self) -> None:
-        """The size may have fallen inside the marked step, so it need not be the marked one when that step begins."""
+        """Halve the micro-batch until it is below the size that ran out of memory at this step, if any did.
+
+        One halving may not do: the marked size can be lower than the size at the start of its step.
+        """
         too_large = self._too_large.get(self._trainer.state.step, math.inf)
-        while self._size() >= too_large and (smaller := self._shrink()):
+        while self._size() >= too_large:
+            smaller = self._shrink()
+            if smaller is None:
+                return
             self._trainer.event("retry", f"Out of memory. Trying again with {smaller}.")
 
 
 def _marks_in(run: Path) -> dict[int, int]:
+    """Return, for each step that has marker files in the run's folder, the smallest size that ran out of memory."""
     smallest: dict[int, int] = {}
     for file in (run / FOLDER).glob("step-*"):
-        if mark := re.fullmatch(r"step-(\d+)-size-(\d+)\.rank-\d+", file.name):
-            step, size = int(mark[1]), int(mark[2])
+        mark = re.fullmatch(r"step-(?P<step>\d+)-size-(?P<size>\d+)\.rank-\d+", file.name)
+        if mark:
+            step = int(mark["step"])
+            size = int(mark["size"])
             smallest[step] = min(size, smallest.get(step, size))
     return smallest

@@ -183,7 +183,7 @@ def head_bytes(model: ModelSizes, settings: PassSettings, scored_tokens: float) 
         bytes_per_logit = 10 * FLOAT32  # autograd keeps each step of a divergence between two models' logits
     else:
         rows = min(scored_tokens, settings.head_rows)
-        bytes_per_logit = _softmax_bytes_per_logit(settings, has_several_parts=scored_tokens > rows)
+        bytes_per_logit = _softmax_bytes_per_logit(settings)
     hidden_states = scored_tokens * model.width * (settings.itemsize + FLOAT32)  # with their gradient
     total = rows * vocabulary * bytes_per_logit + hidden_states
     if model.head_itemsize != settings.itemsize:
@@ -191,18 +191,13 @@ def head_bytes(model: ModelSizes, settings: PassSettings, scored_tokens: float) 
     return total
 
 
-def _softmax_bytes_per_logit(settings: PassSettings, *, has_several_parts: bool) -> int:
-    logits = settings.itemsize
+def _softmax_bytes_per_logit(settings: PassSettings) -> int:
+    logits_and_gradient = 2 * settings.itemsize
     if settings.layer_code == "compiled":
-        gradient = settings.itemsize
-    elif settings.itemsize == FLOAT32:
-        return logits  # the gradient overwrites them
-    else:
-        # The uncompiled softmax turns a float32 copy into the gradient.
-        gradient = FLOAT32
-    if has_several_parts:
-        return logits + 2 * gradient  # the gradient of the part before is still there
-    return logits + gradient
+        return logits_and_gradient
+    if settings.itemsize == FLOAT32:
+        return FLOAT32  # the gradient overwrites the logits
+    return logits_and_gradient + FLOAT32  # the uncompiled softmax works on a float32 copy
 
 
 def micro_batch_bytes(
