@@ -73,7 +73,7 @@ SFT = "sft --model tiny --data.train chats.jsonl --log.peak_tflops 1"
     ],
 )
 def test_bad_input_gets_one_message_and_status_2_before_the_weights_load(command, message, capsys, monkeypatch):
-    monkeypatch.setattr(origin, "_pretrained", lambda *args: pytest.fail("the weights were loaded"))
+    monkeypatch.setattr(origin, "load_pretrained", lambda *args, **kwargs: pytest.fail("the weights were loaded"))
     assert main(command.split()) == 2
     *notes, error = capsys.readouterr().err.splitlines()
     assert error.startswith("error: ") and message in error and not any("error" in note for note in notes)

@@ -15,9 +15,9 @@ from treadle.checkpoint.format import MANIFEST, Checkpoint
 from treadle.checkpoint.marker import exported_step, is_run
 from treadle.checkpoint.store import Store
 from treadle.errors import InputError, require
-from treadle.model.backbone import POLICY, Model
+from treadle.model.backbone import POLICY
 from treadle.model.images.processor import give_images
-from treadle.model.loading.deferred import defer, unfilled
+from treadle.model.loading.deferred import build_with_zeros, defer
 from treadle.model.loading.hub import Repository
 from treadle.model.loading.lora import keep_with_adapter
 from treadle.model.loading.prepare import Storage, build_model, settle
@@ -30,7 +30,7 @@ from treadle.model.weights.merge import merged_view
 from treadle.model.weights.original import is_text_model_of
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 # These are folders in a run's folder.
 TOKENIZER = "tokenizer"
@@ -97,7 +97,7 @@ def find_checkpoint(path: Path) -> Checkpoint:
     return checkpoint
 
 
-def restore(checkpoint: Checkpoint, *, lazy: bool = False) -> Model:
+def restore(checkpoint: Checkpoint, *, lazy: bool = False) -> PreTrainedModel:
     """Return the trained model on the CPU, with its adapters if it has any.
 
     Only the frozen weights come from the model that the run started from. With `lazy`, large weights are not read until
@@ -112,7 +112,7 @@ def restore(checkpoint: Checkpoint, *, lazy: bool = False) -> Model:
 
     has_frozen_weights = lora.rank or settings["optim"]["freeze"] or blueprint["frozen_towers"] or not saved_keys
     if not has_frozen_weights:
-        source = replace(source, deferred=partial(unfilled, source.load))
+        source = replace(source, deferred=partial(build_with_zeros, source.load))
     elif not blueprint["from_scratch"]:
         source = _source_of_frozen_weights(checkpoint, towers=source.towers)
     quantize = None
@@ -145,7 +145,7 @@ def _source_of_frozen_weights(checkpoint: Checkpoint, *, towers: bool) -> ModelS
 
 
 def _load_trained_weights(
-    model: Model, checkpoint: Checkpoint, saved_keys: dict[str, str], *, defer_matrices: bool
+    model: PreTrainedModel, checkpoint: Checkpoint, saved_keys: dict[str, str], *, defer_matrices: bool
 ) -> None:
     """Put the checkpoint's weights into the model, and freeze all of its other weights.
 
@@ -196,7 +196,7 @@ def as_first_built(source: ModelSource, blueprint: Blueprint) -> ModelSource:
     return source
 
 
-def _load_with_tied_embeddings(source: ModelSource, dtype: torch.dtype | None) -> Model:
+def _load_with_tied_embeddings(source: ModelSource, dtype: torch.dtype | None) -> PreTrainedModel:
     """Load a model and tie its embeddings as the run's config does, even if the adapter has its own copy of a table."""
     model = source.load(dtype)
     embedding = model.get_input_embeddings()
@@ -302,11 +302,11 @@ def _source_of(checkpoint: Checkpoint) -> ModelSource:
     """Return the checkpoint as a model to start from, with any adapters merged into its weights."""
     blueprint = _blueprint_of(checkpoint)
 
-    def load_deferred() -> Model:
+    def load_deferred() -> PreTrainedModel:
         model = restore(checkpoint, lazy=True)
         return merged_view(model).requires_grad_(True)
 
-    def load(dtype: torch.dtype | None) -> Model:
+    def load(dtype: torch.dtype | None) -> PreTrainedModel:
         model = load_deferred()
         settle(model.parameters(), Storage())
         return model

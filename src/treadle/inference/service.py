@@ -1,44 +1,46 @@
-"""The interface of a sampler outside the trainer's process: Ray workers, or an inference server."""
+"""The interface of a sampler outside the trainer's process: a pool of Ray workers, or an inference server."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from torch import Tensor
-
 from treadle.inference.sampler import Completion, Request, Sampling
+from treadle.model.weights.weightless import NamedTensor
 
 
 @dataclass(frozen=True)
 class WeightUpdate:
-    """The weights of one sync, and what to do with them."""
+    """The weights of one sync, and what the service is to do with them."""
 
-    # Whole tensors under the names that the trainer's model has, adapters unmerged. It can be read once.
-    weights: Iterator[tuple[str, Tensor]]
-    version: int  # the steps done
-    everything: bool  # or else only what trains
-    dry: bool = False  # go through the motions, and change no weight
-    verify: bool = False  # compare checksums, where the other side can give them
-    dump: Path | None = None  # a folder for the other side's weights before and after, where it can give them
+    weights: Iterator[NamedTensor]  # These can be read once. Adapters are not merged.
+    version: int  # the number of training steps that are done
+    everything: bool  # whether the frozen weights come too, and not only those that train
+    dry: bool = False  # With this, the service goes through a sync and changes no weight.
+    verify: bool = False  # With this, checksums are compared, if the service can compute them.
+    dump: Path | None = None  # a folder for the service's weights before and after the sync, if it can write them
 
 
 class InferenceService(Protocol):
-    """Only the first rank talks to it. `generate` runs on another thread's event loop, beside the other methods."""
+    """A sampler that has its own copy of the policy's weights. Only the first rank talks to it.
+
+    `generate` runs on another thread's event loop, at the same time as the other methods.
+    """
 
     async def generate(self, request: Request, sampling: Sampling, group: int) -> Completion:
         """Sample one completion, waiting through any sync or restart. Requests of one `group` share a prompt."""
 
     def lacks_weights(self) -> bool:
-        """Whether some part of it needs a sync of everything before it can generate."""
+        """Return whether some part of the service needs all the weights, frozen ones too, before it can generate."""
 
     def load(self, update: WeightUpdate) -> bool:
-        """Take the weights, in the middle of any generation. False asks for another try."""
+        """Take new weights, even in the middle of generation. Return False if the sync must be tried again."""
 
     def sleep(self) -> None:
-        """Free memory for training. Nothing will be generated until the next `load`."""
+        """Free device memory for training. Nothing will be generated until the next `load`."""
 
     def idle_seconds(self) -> float | None:
-        """How long it has had nothing to do so far, on average over its workers. None where it cannot tell."""
+        """Return how long the service has had nothing to do, on average over its workers, or None if it cannot tell."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """End the service's workers, and delete its files."""

@@ -1,8 +1,7 @@
-"""The trainer's side of a weight sync, from any parallel layout."""
+"""The trainer's side of a weight sync: it gathers the policy's weights from all ranks, and gives them to a service."""
 
-from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -14,41 +13,48 @@ from treadle.inference.service import InferenceService, WeightUpdate
 from treadle.model.weights.tensor_files import write_tensors
 from treadle.model.weights.weightless import sampling_weights
 
-FOLDER = "sync"  # inside the run's folder
+FOLDER = "sync"  # in the run's folder
 _TRIES = 4
 
 
 @dataclass
 class WeightSync:
-    """Gathers the weights of the engine's model `name`, and hands them to the service."""
+    """Sends the weights of the engine's model `name` to the service."""
 
     engine: Engine
     name: str
-    service: InferenceService  # on the first rank
+    service: InferenceService  # Only the first rank has one.
     options: SyncOptions
-    folder: Path
-    onload: Callable[[], None]  # brings the policy to the device, where models are offloaded
-    _done: int = 0
+    folder: Path  # where --sync.dump writes
+    onload: Callable[[], None]  # brings the policy to the device, in a run that offloads models
+    _syncs_done: int = 0
 
     def push(self, version: int) -> None:
-        """Sync the weights of step `version`. All ranks call it, since the weights are gathered from all."""
+        """Send the weights of step `version`. All ranks must call this, since the weights are gathered from all."""
         self.onload()
         with self.engine.timers("sync"):
-            if self.options.warmup and not self._done:
-                self._send(WeightUpdate(iter(()), version, everything=True, dry=True))
-            dump = self.folder / f"step-{version:08d}" if self.options.dump else None
-            self._dump(dump, "before")
-            self._send(WeightUpdate(iter(()), version, False, verify=self._done < self.options.verify, dump=dump))
-            self._dump(dump, "after")
-        self._done += 1
+            if self.options.warmup and self._syncs_done == 0:
+                self._send(version, dry=True)
+            verify = self._syncs_done < self.options.verify
+            if self.options.dump:
+                dump = self.folder / f"step-{version:08d}"
+                self._dump(dump / "trainer-before.safetensors")
+                self._send(version, verify=verify, dump=dump)
+                self._dump(dump / "trainer-after.safetensors")
+            else:
+                self._send(version, verify=verify)
+        self._syncs_done += 1
 
-    def _send(self, update: WeightUpdate) -> None:
+    def _send(self, version: int, *, dry: bool = False, verify: bool = False, dump: Path | None = None) -> None:
         ranks = self.engine.mesh.ranks
         for _ in range(_TRIES):
-            everything = update.everything or ranks.decide(lambda: self.service.lacks_weights())
+            everything = dry or ranks.decide(lambda: self.service.lacks_weights())
             weights = sampling_weights(self.engine, self.name, trained_only=not everything)
-            weights = islice(weights, 1 if update.dry else None)
-            if ranks.each(partial(self._load, replace(update, weights=weights, everything=everything)))[0]:
+            if dry:
+                weights = islice(weights, 1)  # One tensor is enough to open the connections.
+            update = WeightUpdate(weights, version, everything=everything, dry=dry, verify=verify, dump=dump)
+            loaded_by_rank = ranks.each(partial(self._load, update))
+            if loaded_by_rank[0]:
                 return
         raise TreadleError(f"The weight sync failed {_TRIES} times in a row. The same command continues the run.")
 
@@ -56,12 +62,14 @@ class WeightSync:
         try:
             return self.engine.mesh.ranks.first and self.service.load(update)
         finally:
-            deque(update.weights, maxlen=0)  # the other ranks gather to the end, however far the first has read
+            # Every rank must take part in gathering every weight, however many of them the service has read.
+            for _ in update.weights:
+                pass
 
-    def _dump(self, folder: Path | None, moment: str) -> None:
-        if folder is not None:
-            first = self.engine.mesh.ranks.first
-            weights = {key: t.cpu().contiguous() for key, t in sampling_weights(self.engine, self.name) if first}
-            if first:
-                folder.mkdir(parents=True, exist_ok=True)
-                write_tensors(folder / f"trainer-{moment}.safetensors", weights)
+    def _dump(self, file: Path) -> None:
+        is_first = self.engine.mesh.ranks.first
+        # The other ranks only take part in gathering the weights, and keep none.
+        weights = {name: weight.cpu() for name, weight in sampling_weights(self.engine, self.name) if is_first}
+        if is_first:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            write_tensors(file, weights)

@@ -1,131 +1,145 @@
-"""How a resume finds the starting model again, and when the run keeps a copy of it in base/."""
+"""Finds the model that a run starts from, and records it so that a resume or an export finds the same one again.
+
+Usually that model is on the hub or in a folder. If it is not, the run keeps a copy of it in base/.
+"""
 
 import json
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
-import torch
+from transformers import PreTrainedModel
 
-from treadle.checkpoint.format import MANIFEST
 from treadle.checkpoint.marker import is_run
-from treadle.checkpoint.restore import BASE, find_source
+from treadle.checkpoint.restore import BASE, Blueprint, find_source
 from treadle.errors import require
-from treadle.model.backbone import Model, tower_weights
-from treadle.model.loading.memory import memory_source
+from treadle.model.backbone import tower_weights
+from treadle.model.loading.in_memory import source_in_memory
 from treadle.model.loading.source import ModelSource, find_model
 from treadle.model.loading.vocabulary import trained_rows
-from treadle.model.weights.export import export_model
-from treadle.model.weights.folder import contents_of, write_folder
-from treadle.model.weights.stream import own_type
 from treadle.run.lifecycle import Run
 from treadle.run.settings import stored_settings
 from treadle.tasks.options import LanguageOptions
 
 
+class Origin(TypedDict):
+    """What a checkpoint pins about the starting model: the flags that have named it, and what they stood for."""
+
+    asked: list[list[Any]]  # pairs of --model and --revision
+    revision: str | None  # the commit on the hub
+    checkpoint: str | None  # the path of the checkpoint, if the run started from one
+
+
 def model_source(options: LanguageOptions, run: Run | None = None, *, towers: bool = False) -> ModelSource:
-    """The model that `--model` names. For the same flags, a resume gets the one that its first start got."""
+    """Return the model that `--model` names. With the same flags, a resume gets the model that the first start got."""
     assert options.model is not None
     if options.model_in_memory:
-        return _in_memory(options.model, options)
-    pinned, revision = run.pinned.get("origin") if run else None, options.revision
-    if run and run.earlier and pinned and _asked(options) in pinned["asked"]:
-        revision, base, identity = pinned["revision"], run.folder.path / BASE, run.earlier["identity"]
-        if pinned["checkpoint"] and base.is_dir():  # that run may since have gone on, and pruned the checkpoint
-            own = {"name": pinned["checkpoint"], "config_identity": identity["the model's config"]}
+        return _source_in_memory(options.model, options)
+    revision = options.revision
+    origin: Origin | None = run.pinned.get("origin") if run else None
+    if run and run.earlier and origin and _model_flags(options) in origin["asked"]:
+        revision = origin["revision"]
+        copy = run.folder.path / BASE
+        if origin["checkpoint"] and copy.is_dir():
+            # The run that the checkpoint belongs to may have gone on since, and deleted it.
+            pinned_identity = run.earlier["identity"]
             return replace(
-                find_model(str(base), towers=towers), **own, identity=lambda: identity["the model"], checkpoint=True
+                find_model(str(copy), towers=towers),
+                name=origin["checkpoint"],
+                config_identity=pinned_identity["the model's config"],
+                identity=lambda: pinned_identity["the model"],
+                checkpoint=True,
             )
     return find_source(options.model, revision=revision, weights=not options.from_scratch, towers=towers)
 
 
-def _in_memory(model: Model, options: LanguageOptions) -> ModelSource:
-    source = memory_source(model, share=bool(options.lora.rank))
+def _source_in_memory(model: PreTrainedModel, options: LanguageOptions) -> ModelSource:
+    """Return the source of a model from Python. Refuse one that is partly frozen, if treadle would train all of it."""
+    source = source_in_memory(model, share=bool(options.lora.rank))
     trainable = {name for name, weight in source.skeleton().named_parameters() if weight.requires_grad}
     frozen = sorted(name for name, weight in model.named_parameters() if name in trainable and not weight.requires_grad)
+    is_partly_frozen = 0 < len(frozen) < len(trainable)
     require(
-        len(frozen) in (0, len(trainable)) or options.lora.rank or options.optim.freeze,
+        not is_partly_frozen or options.lora.rank or options.optim.freeze,
         f"Some weights of the model in memory are frozen, such as {', '.join(frozen[:2])}, and treadle would train "
         "them. Name them in OptimOptions(freeze=[...]), or call model.requires_grad_(True).",
     )
     return source
 
 
-def skeleton(options: LanguageOptions) -> Model:
-    """The model without weights. A run that has begun may have its own copy, and what it started from may be gone."""
-    base = Path(options.out or "").expanduser() / BASE
-    return (find_model(str(base)) if is_run(base.parent) and base.is_dir() else model_source(options)).skeleton()
+def skeleton(options: LanguageOptions) -> PreTrainedModel:
+    """Return the starting model without weights. The run's own copy goes first, since the original may be gone."""
+    folder = Path(options.out or "").expanduser()
+    if is_run(folder) and (folder / BASE).is_dir():
+        return find_model(str(folder / BASE)).skeleton()
+    return model_source(options).skeleton()
 
 
-def pin(options: LanguageOptions, source: ModelSource, run: Run) -> dict[str, Any]:
-    """What checkpoints store for `model_source`: the flags that have named this model, and what they stood for."""
-    asked = [_asked(options), _asked(resolved(options, source))]
-    known = run.pinned.get("origin", {}).get("asked", [])
-    known = known + [each for each in asked if each not in known]
-    return {"asked": known, "revision": source.revision, "checkpoint": source.name if source.checkpoint else None}
+def pin(options: LanguageOptions, source: ModelSource, run: Run) -> Origin:
+    """Return what each checkpoint stores, so that `model_source` finds this model again."""
+    asked = list(run.pinned.get("origin", {}).get("asked", []))
+    new_flags = [_model_flags(options), _model_flags(resolved(options, source))]
+    asked += [flags for flags in new_flags if flags not in asked]
+    return Origin(asked=asked, revision=source.revision, checkpoint=source.name if source.checkpoint else None)
 
 
 def resolved(options: LanguageOptions, source: ModelSource) -> LanguageOptions:
-    """The options with the exact checkpoint or hub commit in place of a run's folder or a branch."""
-    return replace(options, model=source.name if source.checkpoint else options.model, revision=source.revision)
+    """Return the options with the exact checkpoint in place of a run's folder, and the commit in place of a branch."""
+    model = source.name if source.checkpoint else options.model
+    return replace(options, model=model, revision=source.revision)
 
 
-def _asked(options: LanguageOptions) -> list[Any]:
+def _model_flags(options: LanguageOptions) -> list[Any]:
     return [stored_settings(options)["model"], options.revision]
 
 
 def identity(options: LanguageOptions, source: ModelSource) -> dict[str, str]:
-    """What a resume may not change about the model."""
+    """Return the facts about the model that a resume may not change, under the names that a refusal gives them."""
     lora = options.lora
+    adapter = "off"
+    if lora.rank:
+        alpha = lora.alpha or 2 * lora.rank
+        adapter = f"rank {lora.rank}, alpha {alpha:g}, on {lora.targets}"
     return {
         "the model": source.identity(),
         "the model's revision": source.revision or "none",
         "the model's config": source.config_identity,
-        "--lora": f"rank {lora.rank}, alpha {lora.alpha or 2 * lora.rank:g}, on {lora.targets}" if lora.rank else "off",
+        "--lora": adapter,
     }
 
 
-def blueprint(options: LanguageOptions, source: ModelSource, model: Model) -> dict[str, Any]:
-    """What a checkpoint stores so that `restore` can build its model again."""
-    return {
-        "name": source.name,
-        "base": None if needs_copy(options, source) else source.base or (source.name, source.revision),
-        "revision": source.revision,
-        "identity": source.identity(),
-        "config": model.config.to_dict() | {"architectures": [type(model).__name__]},
-        "generation": json.loads(model.generation_config.to_json_string()) if model.can_generate() else None,
-        "tokenizer": stored_settings(options)["tokenizer"],
-        "from_scratch": options.from_scratch,
-        "lora": vars(options.lora),
-        "token_rows": trained_rows(model),
-        "seed": options.seed,
-        "frozen_towers": bool(tower_weights(model)) and not source.towers,
-        "towers": source.towers,
-        "expert_adapters": source.expert_adapters,
-        "unused_adapters": False,
-    }
+def blueprint(options: LanguageOptions, source: ModelSource, model: PreTrainedModel) -> Blueprint:
+    """Return what a checkpoint stores so that `restore` can build its model again."""
+    base = None
+    if not needs_copy(options, source):
+        base = source.base or (source.name, source.revision)
+    generation = None
+    if model.can_generate():
+        generation = json.loads(model.generation_config.to_json_string())
+    return Blueprint(
+        name=source.name,
+        base=base,
+        revision=source.revision,
+        identity=source.identity(),
+        config=model.config.to_dict() | {"architectures": [type(model).__name__]},
+        generation=generation,
+        tokenizer=stored_settings(options)["tokenizer"],
+        from_scratch=options.from_scratch,
+        lora=vars(options.lora),
+        token_rows=trained_rows(model),
+        seed=options.seed,
+        frozen_towers=bool(tower_weights(model)) and not source.towers,
+        towers=source.towers,
+        expert_adapters=source.expert_adapters,
+        unused_adapters=False,
+    )
 
 
 def needs_copy(options: LanguageOptions, source: ModelSource) -> bool:
-    """Whether the starting weights are in no folder that transformers loads, so that the run keeps them itself."""
-    if options.model_in_memory:  # checkpoints leave out the frozen weights
+    """Return whether the run must keep the starting weights in base/, as no folder that transformers loads has them."""
+    if options.model_in_memory:
+        # Checkpoints leave out the frozen weights, and have all the others.
         return bool(options.lora.rank or options.optim.freeze or tower_weights(options.model))
-    return source.checkpoint or bool(source.adapter_rank and options.task == "reward" and options.lora.rank)
-
-
-def write_copy(source: ModelSource, tokenizer: Any, folder: Path) -> None:
-    """Write base/ in the run's folder, unless a checkpoint already rests on the one that is there."""
-    if not (folder / BASE).exists() or not any((folder / "checkpoints").glob(f"step-*/{MANIFEST}")):
-        with torch.random.fork_rng(devices=[]):
-            model = source.deferred() if source.deferred else source.load(None)
-            export_model(model, tokenizer, folder / BASE, "float32", original=source.original())
-
-
-def write_copy_from_memory(model: Model, tokenizer: Any, folder: Path) -> None:
-    """The same for a model in memory, in its own data type. It is not needed until there is a checkpoint."""
-    if not (folder / BASE).exists() or not any((folder / "checkpoints").glob(f"step-*/{MANIFEST}")):
-        with torch.random.fork_rng(devices=[]):
-            stock = memory_source(model, share=True).load(None)
-        generation_config = stock.generation_config if stock.can_generate() else None
-        contents = contents_of(stock, stock.dtype, type_of=own_type)
-        write_folder(folder / BASE, replace(contents, generation_config=generation_config, tokenizer=tokenizer))
+    # A reward model merges the adapter that it starts from, and trains a new one on top of the result.
+    adapts_merged_adapter = source.adapter_rank and options.task == "reward" and options.lora.rank
+    return source.checkpoint or bool(adapts_merged_adapter)

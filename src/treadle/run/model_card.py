@@ -1,14 +1,18 @@
-"""The README.md of an exported model: what it was made from, how, and how well it did. It may be published as it is."""
+"""Writes the README.md of an exported model: what it was made from, how, and how well it did.
+
+The card may be published as it is, so it holds no secrets, no addresses and no paths of the user's machine.
+"""
 
 import json
 import re
 import shlex
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from typing import Any
 
 from huggingface_hub import ModelCardData
 
 from treadle.checkpoint.format import Checkpoint
+from treadle.checkpoint.restore import Blueprint
 from treadle.report import jsonl
 from treadle.report.metrics_file import METRICS
 from treadle.report.secrets import redact
@@ -16,75 +20,122 @@ from treadle.report.units import number
 from treadle.run.settings import default_settings
 from treadle.tasks.registry import TASKS
 
-# These say where and how fast a run went, and may name the user's machines and accounts.
+# Flags that begin so say only where and how fast a run went, and may name the user's machines and accounts.
 _LEFT_OUT = ("out", "log.", "wandb.", "profile.", "save.", "device", "micro_batch_tokens", "data.cache")
 _ADDRESSES = ("rollout.url", "rollout.ray_address")
+_SHOWN_METRICS = re.compile(r"(loss|reward)$|(eval|test|benchmark)/")
 
 
 def model_card(checkpoint: Checkpoint, *, adapter: bool = False) -> str:
-    record, blueprint = checkpoint.record, checkpoint.record["blueprint"]
-    task, settings = record["identity"]["task"], record["settings"]
-    flags = _changed_flags(settings, default_settings(TASKS[task]))
-    base = _public((blueprint["base"] or [blueprint["name"]])[0])
-    on_hub = bool(blueprint["base"] and blueprint["base"][1]) and not blueprint["from_scratch"]
-    about = ModelCardData(
-        base_model=base if on_hub else None,
+    """Return the card of a checkpoint's merged model, or of its `adapter`, in Markdown."""
+    task = checkpoint.record["identity"]["task"]
+    flags = _changed_flags(checkpoint.record["settings"], default_settings(TASKS[task]))
+    title = "A LoRA adapter" if adapter else "A model"
+
+    lines = ["---", _metadata(checkpoint.record["blueprint"], task, adapter=adapter), "---", ""]
+    lines += [f"# {title} trained with treadle", ""]
+    lines += [f"- **{label}:** {text}" for label, text in _facts(checkpoint, flags, adapter=adapter).items()]
+    metrics = _latest_metrics(checkpoint)
+    if metrics:
+        lines += ["", "## Results", "", "| Metric | Value |", "|---|---|"]
+        lines += [f"| {_as_code(name)} | {number(value)} |" for name, value in metrics.items()]
+    lines += ["", "## Settings", "", "This command repeats the run. It gives local files by their names alone.", ""]
+    lines += [f"    {line}" for line in _command(task, flags).splitlines()]
+    return "\n".join(lines) + "\n"
+
+
+def _metadata(blueprint: Blueprint, task: str, *, adapter: bool) -> str:
+    """Return the YAML at the top of a card, which the hub reads."""
+    base_model = None
+    if blueprint["base"] and not blueprint["from_scratch"]:
+        _, commit = blueprint["base"]
+        if commit:  # Only a model from the hub has one.
+            base_model = _base_name(blueprint)
+    metadata = ModelCardData(
+        base_model=base_model,
         library_name="peft" if adapter else "transformers",
         pipeline_tag="text-classification" if task == "reward" else "text-generation",
         tags=["treadle", task],
     )
-    rank, quantize = settings["lora"]["rank"], settings["quantize"]
+    return metadata.to_yaml()
+
+
+def _facts(checkpoint: Checkpoint, flags: dict[str, str], *, adapter: bool) -> dict[str, str]:
+    blueprint = checkpoint.record["blueprint"]
+    settings = checkpoint.record["settings"]
+    task = checkpoint.record["identity"]["task"]
+    rank = settings["lora"]["rank"]
+    if blueprint["from_scratch"]:
+        base = "none; it began with random weights"
+    else:
+        base = _as_code(_base_name(blueprint))
+    method = f"LoRA of rank {rank}" if rank else "all weights trained"
     facts = {
-        "Base model": "none; it began with random weights" if blueprint["from_scratch"] else _code(base),
-        "Data": _code(flags.get("data.train", "saved rollouts")),
-        "Method": f"`treadle {task}`, " + (f"LoRA of rank {rank}" if rank else "all weights trained"),
+        "Base model": base,
+        "Data": _as_code(flags.get("data.train", "saved rollouts")),
+        "Method": f"`treadle {task}`, {method}",
         "Steps": f"{checkpoint.step:,}, of {settings['batch_size']} examples each",
     }
-    if rank and quantize:
-        facts["Quantisation"] = f"It was trained over the base model in {quantize}. " + (
-            "Load the base in that form to get the trained model."
-            if adapter
-            else "The adapter is merged into those quantised weights, and not into the original ones."
-        )
-    metrics = "".join(f"| {_code(name)} | {number(value)} |\n" for name, value in _metrics(checkpoint).items())
-    command = " \\\n  ".join([f"treadle {task}", *(f"--{flag} {shlex.quote(text)}" for flag, text in flags.items())])
-    return (
-        f"---\n{about.to_yaml()}\n---\n\n# {'A LoRA adapter' if adapter else 'A model'} trained with treadle\n\n"
-        + "".join(f"- **{label}:** {text}\n" for label, text in facts.items())
-        + (f"\n## Results\n\n| Metric | Value |\n|---|---|\n{metrics}" if metrics else "")
-        + "\n## Settings\n\nThis command repeats the run. It gives local files by their names alone.\n\n"
-        + "".join(f"    {line}\n" for line in command.splitlines())
-    )
+    if rank and settings["quantize"]:
+        if adapter:
+            consequence = "Load the base in that form to get the trained model."
+        else:
+            consequence = "The adapter is merged into those quantised weights, and not into the original ones."
+        facts["Quantisation"] = f"It was trained over the base model in {settings['quantize']}. {consequence}"
+    return facts
+
+
+def _base_name(blueprint: Blueprint) -> str:
+    name = blueprint["name"]
+    if blueprint["base"]:
+        name, _ = blueprint["base"]
+    return _without_paths(name)
+
+
+def _command(task: str, flags: dict[str, str]) -> str:
+    arguments = [f"--{flag} {shlex.quote(value)}" for flag, value in flags.items()]
+    return " \\\n  ".join([f"treadle {task}", *arguments])
 
 
 def _changed_flags(settings: dict[str, Any], defaults: dict[str, Any]) -> dict[str, str]:
+    """Return the flags that differ from their defaults, with each value as it would be typed and may be published."""
     flags = {}
     for flag, default in defaults.items():
         group, _, key = flag.rpartition(".")
-        value = (settings.get(group, {}) if group else settings).get(key, default)
-        if value != default and not flag.startswith(_LEFT_OUT):
-            value = "ADDRESS" if flag in _ADDRESSES else redact(_public(value))
-            flags[flag] = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        values = settings.get(group, {}) if group else settings
+        value = values.get(key, default)
+        if value == default or flag.startswith(_LEFT_OUT):
+            continue
+        if flag in _ADDRESSES:
+            flags[flag] = "ADDRESS"
+            continue
+        public = redact(_without_paths(value))
+        flags[flag] = public if isinstance(public, str) else json.dumps(public, ensure_ascii=False)
     return flags
 
 
-def _public(value: Any) -> Any:
-    """With the last part of each local path in place of the whole."""
+def _without_paths(value: Any) -> Any:
+    """Return a setting with the last part of each local path in place of the whole path."""
     if isinstance(value, dict):
-        return {_public(key): _public(item) for key, item in value.items()}
+        return {_without_paths(key): _without_paths(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_public(item) for item in value]
-    local = isinstance(value, str) and (PurePath(value).is_absolute() or value.startswith("~/"))
-    return PurePath(value).name if local else value
+        return [_without_paths(item) for item in value]
+    if isinstance(value, str) and (PurePath(value).is_absolute() or value.startswith("~/")):
+        return PurePath(value).name
+    return value
 
 
-def _metrics(checkpoint: Checkpoint) -> dict[str, float]:
-    """The latest values up to the checkpoint's step."""
-    path: Path = checkpoint.path.resolve().parent.parent / METRICS
-    rows = [row for row in jsonl.read(path) if row["step"] <= checkpoint.step]
-    latest = {name: value for row in rows for name, value in row.items() if jsonl.is_number(value)}
-    return {name: value for name, value in latest.items() if re.match(r"(loss|reward)$|(eval|test|benchmark)/", name)}
+def _latest_metrics(checkpoint: Checkpoint) -> dict[str, float]:
+    """Return the last value, up to the checkpoint's step, of the loss, the reward and each metric of an evaluation."""
+    run_folder = checkpoint.path.resolve().parent.parent
+    latest: dict[str, float] = {}
+    for row in jsonl.read(run_folder / METRICS):
+        if row["step"] <= checkpoint.step:
+            latest |= {name: value for name, value in row.items() if jsonl.is_number(value)}
+    return {name: value for name, value in latest.items() if _SHOWN_METRICS.match(name)}
 
 
-def _code(text: str) -> str:
-    return "`" + re.sub(r"[`|\s]+", " ", text) + "`"
+def _as_code(text: str) -> str:
+    """Return text as Markdown code, without the characters that would end the code or a table's cell."""
+    one_line = re.sub(r"[`|\s]+", " ", text)
+    return f"`{one_line}`"

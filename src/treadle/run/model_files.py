@@ -1,16 +1,21 @@
 """Decides when a language run writes tokenizer/, base/, model/ and adapter/ in its folder."""
 
+from dataclasses import replace
 from functools import partial
 
+import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from treadle.checkpoint.format import Checkpoint
-from treadle.checkpoint.restore import TOKENIZER, restore
+from treadle.checkpoint.format import MANIFEST, Checkpoint
+from treadle.checkpoint.restore import BASE, TOKENIZER, restore
 from treadle.engine.hardware import return_freed_memory
-from treadle.model.loading.export import is_intact, publish
+from treadle.model.loading.in_memory import source_in_memory
 from treadle.model.loading.lora import has_lora
 from treadle.model.loading.source import ModelSource
-from treadle.model.loading.tokenizer import save_tokenizer
+from treadle.model.weights.export import export_model
+from treadle.model.weights.folder import contents_of, is_intact, save_tokenizer, write_folder
+from treadle.model.weights.publish import publish
+from treadle.model.weights.stream import own_type
 from treadle.run import base_model
 from treadle.run.lifecycle import Run
 from treadle.run.results import write_adapter, write_model
@@ -47,13 +52,13 @@ class ModelFiles:
         if not self._mesh.ranks.first:
             return
         publish(self._folder / TOKENIZER, partial(save_tokenizer, self._tokenizer))
-        if self._needs_base and not self._options.model_in_memory:
-            base_model.write_copy(self._source, self._tokenizer, self._folder)
+        if self._needs_base and not self._options.model_in_memory and not self._base_is_in_use():
+            self._copy_base_from_disk()
 
     def write_before_save(self) -> None:
         """Before the first checkpoint, write base/ if the run needs one and its starting model is only in memory."""
-        if self._needs_base and self._options.model_in_memory and not self._has_saved:
-            base_model.write_copy_from_memory(self._options.model, self._tokenizer, self._folder)
+        if self._needs_base and self._options.model_in_memory and not self._has_saved and not self._base_is_in_use():
+            self._copy_base_from_memory()
         self._has_saved = True
 
     def export(self, policy: PreTrainedModel, checkpoint: Checkpoint) -> None:
@@ -72,6 +77,28 @@ class ModelFiles:
     def exports_are_intact(self) -> bool:
         """Return whether every folder that a finished run leaves as its result is there and undamaged."""
         return all(is_intact(self._folder / name) for name in self._result_folders())
+
+    def _base_is_in_use(self) -> bool:
+        """Return whether base/ exists and a checkpoint rests on it, so that it must not be written again."""
+        manifests = (self._folder / "checkpoints").glob(f"step-*/{MANIFEST}")
+        return (self._folder / BASE).exists() and any(manifests)
+
+    def _copy_base_from_disk(self) -> None:
+        source = self._source
+        with torch.random.fork_rng(devices=[]):  # Loading a model must not advance the run's random state.
+            model = source.deferred() if source.deferred else source.load(None)
+            export_model(model, self._tokenizer, self._folder / BASE, "float32", original=source.original())
+
+    def _copy_base_from_memory(self) -> None:
+        """Write the model that the user has passed from Python, with each weight in the type that it has."""
+        with torch.random.fork_rng(devices=[]):
+            model = source_in_memory(self._options.model, share=True).load(None)
+        contents = replace(
+            contents_of(model, model.dtype, type_of=own_type),
+            generation_config=model.generation_config if model.can_generate() else None,
+            tokenizer=self._tokenizer,
+        )
+        write_folder(self._folder / BASE, contents)
 
     def _result_folders(self) -> list[str]:
         if not self._trains:

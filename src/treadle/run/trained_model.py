@@ -1,37 +1,46 @@
-"""`Result.model` of a language task, which is loaded only if it is asked for."""
+"""The result of a language task, whose `model` is loaded only if the user asks for it."""
 
-import json
 from dataclasses import fields
 from functools import cached_property
+from pathlib import Path
 
 import torch
+from transformers import PreTrainedModel
 
-from treadle.checkpoint.marker import MARKER, is_run
+from treadle.checkpoint.marker import is_run, read_marker
 from treadle.checkpoint.restore import find_source
 from treadle.checkpoint.store import Store
 from treadle.errors import require
-from treadle.model.backbone import Model
 from treadle.report.library_bars import library_bars
 from treadle.run.lifecycle import Result
 
 
 class LanguageResult(Result):
-    """Its `model` is a plain transformers model with any LoRA merged: model/, or after a stop the last checkpoint."""
+    """A `Result` whose `model` is a plain transformers model, with any LoRA merged."""
 
     _device: torch.device
 
     @classmethod
     def of(cls, result: Result, device: torch.device) -> "LanguageResult":
-        lazy = cls(**{each.name: getattr(result, each.name) for each in fields(result)})
-        del vars(lazy)["model"]
-        vars(lazy).update(_device=device)
+        """Return the same result, with a model that is loaded onto `device` when it is first read."""
+        lazy = cls(**{field.name: getattr(result, field.name) for field in fields(result)})
+        attributes = vars(lazy)  # A frozen dataclass refuses plain assignment.
+        del attributes["model"]  # The field's value would hide the property below.
+        attributes["_device"] = device
         return lazy
 
     @cached_property
-    def model(self) -> Model:
-        folder = self.folder
-        exported = is_run(folder) and json.loads((folder / MARKER).read_text())["finished"] == self.step
-        path = folder / "model" if exported and (folder / "model").is_dir() else Store(folder).path(self.step)
-        require(path.is_dir(), f"{folder} holds no weights of step {self.step}, so this result has no model.")
+    def model(self) -> PreTrainedModel:
+        path = self._weights_folder()
+        require(path.is_dir(), f"{self.folder} holds no weights of step {self.step}, so this result has no model.")
         with torch.random.fork_rng(devices=[]), library_bars("warning"):
-            return find_source(path).load(None).to(self._device).eval()
+            model = find_source(path).load(None)
+            return model.to(self._device).eval()
+
+    def _weights_folder(self) -> Path:
+        """Return model/ if the run finished at this result's step and has exported it, and else that checkpoint."""
+        export = self.folder / "model"
+        finished_here = is_run(self.folder) and read_marker(self.folder)["finished"] == self.step
+        if finished_here and export.is_dir():
+            return export
+        return Store(self.folder).path(self.step)

@@ -1,1 +1,1 @@
-"""`treadle export`: a Hugging Face folder or a GGUF file, and its upload."""
+"""`treadle export` writes a Hugging Face folder or a GGUF file, and may upload it."""

@@ -1,4 +1,4 @@
-"""Connecting to Ray, or starting one that never looks beyond this machine."""
+"""Connects to a Ray cluster, or starts a local one that never looks beyond this machine."""
 
 import importlib.util
 import logging
@@ -7,14 +7,17 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from types import ModuleType
 from unittest.mock import patch
 
 from treadle.errors import InputError, require
 from treadle.internals.ray import staying_local
 
-_LOCAL = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}  # the first keeps it on loopback
-_STORE_BYTES = 200 * 2**20  # weights do not go through the object store
+_LOCAL_VARIABLES = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, this keeps Ray on loopback on any system.
+    "RAY_USAGE_STATS_ENABLED": "0",
+}
+_OBJECT_STORE_BYTES = 200 * 2**20  # The store can be small, because no weights go through it.
 
 
 def require_ray() -> None:
@@ -22,34 +25,51 @@ def require_ray() -> None:
 
 
 @contextmanager
-def connected(address: str | None) -> Iterator[tuple[Any, bool]]:
-    """The `ray` module, and whether its cluster is one started here. A caller's own connection is used as it is."""
-    with patch.dict(os.environ, {} if address else _LOCAL):
+def connected(address: str | None) -> Iterator[tuple[ModuleType, bool]]:
+    """Connect to the cluster at `address`, or with None start one. Yield the `ray` module, and whether one was started.
+
+    If the user's program has connected to Ray already, that connection is used as it is.
+    """
+    with patch.dict(os.environ, {} if address else _LOCAL_VARIABLES):
         import ray
 
         if ray.is_initialized():
             yield ray, False
             return
-        with _signals_kept():
-            quiet: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
+        with _keeping_sigterm_handler():
             if address:
-                try:
-                    ray.init(address, **quiet)
-                except (ConnectionError, ValueError, RuntimeError) as error:
-                    raise InputError(f"--rollout.ray_address {address}: {str(error).splitlines()[0]}") from None
+                _join_cluster(ray, address)
             else:
-                with staying_local():
-                    ray.init("local", include_dashboard=False, num_cpus=0, object_store_memory=_STORE_BYTES, **quiet)
+                _start_local_cluster(ray)
         try:
             yield ray, not address
         finally:
             ray.shutdown()
 
 
+def _join_cluster(ray: ModuleType, address: str) -> None:
+    try:
+        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+    except (ConnectionError, ValueError, RuntimeError) as error:
+        raise InputError(f"--rollout.ray_address {address}: {str(error).splitlines()[0]}") from None
+
+
+def _start_local_cluster(ray: ModuleType) -> None:
+    with staying_local():
+        ray.init(
+            "local",
+            include_dashboard=False,
+            num_cpus=0,
+            object_store_memory=_OBJECT_STORE_BYTES,
+            log_to_driver=False,
+            logging_level=logging.ERROR,
+        )
+
+
 @contextmanager
-def _signals_kept() -> Iterator[None]:
-    """Keep our handler for SIGTERM. Ray's would exit at once, without a checkpoint."""
-    with ExitStack() as restore:
+def _keeping_sigterm_handler() -> Iterator[None]:
+    """Put our handler for SIGTERM back after the block. Ray's own would exit at once, without a checkpoint."""
+    with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
-            restore.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
+            stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
         yield

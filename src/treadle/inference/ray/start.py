@@ -1,13 +1,14 @@
-"""Starting the Ray workers, each with its share of the hardware."""
+"""Starts the Ray workers, and gives each its share of the hardware."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 from unittest.mock import patch
 
 import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from treadle.distributed.pickling import pickler
 from treadle.engine.engine import Engine
@@ -16,7 +17,6 @@ from treadle.inference.options import SyncOptions, WorkerOptions
 from treadle.inference.ray.cluster import connected
 from treadle.inference.ray.pool import WorkerPool
 from treadle.inference.ray.worker import WorkerSetup
-from treadle.model.backbone import Model
 
 
 @contextmanager
@@ -24,42 +24,79 @@ def started_workers(
     options: WorkerOptions,
     sync: SyncOptions,
     engine: Engine,
-    model: tuple[Model, Any],
+    model: tuple[PreTrainedModel, PreTrainedTokenizerBase],
     scratch: Path,
     check_stop: Callable[[], None],
     *,
     compiles: bool,
 ) -> Iterator[WorkerPool]:
-    """A pool that lasts as long as the block. `model` is a weightless copy of the policy, and its tokenizer."""
-    count, device, threads = options.count, engine.device.type, torch.get_num_threads()
+    """Yield a pool of workers that lasts as long as the block.
+
+    `model` is a weightless copy of the policy, and its tokenizer. `scratch` is the folder for --sync.method files.
+    """
+    device = engine.device.type
     with ExitStack() as stack:
-        if not (options.ray_address or engine.mesh.ranks.size > 1):
-            stack.enter_context(patch.dict(os.environ, {"NCCL_SOCKET_IFNAME": "lo", **os.environ}))
-        ray, local = stack.enter_context(connected(options.ray_address))
-        gpus: list[Any] = [None] * count
-        if device == "cuda" and local:
-            gpus = _spare_gpus(int(os.environ.get("LOCAL_WORLD_SIZE", engine.mesh.layout.size)), count)
-        if device == "cpu" and local and "OMP_NUM_THREADS" not in os.environ:
-            stack.callback(torch.set_num_threads, threads)
-            threads = max(threads // (count + options.overlaps_training), 1)
-            if options.overlaps_training:
-                torch.set_num_threads(threads)
-        pickled, device = pickler().dumps(model), "cpu" if device == "mps" else device
-        setups = [
-            WorkerSetup(pickled, device, engine.dtype, threads, options.cache_bytes, gpu, compiles) for gpu in gpus
-        ]
-        gpus_each = int(device == "cuda" and not local)
-        yield stack.enter_context(
-            closing(WorkerPool(ray, setups, gpus_each, sync, scratch, check_stop, options.timeout))
+        if not options.ray_address and engine.mesh.ranks.size == 1 and "NCCL_SOCKET_IFNAME" not in os.environ:
+            stack.enter_context(patch.dict(os.environ, NCCL_SOCKET_IFNAME="lo"))
+        ray, is_local = stack.enter_context(connected(options.ray_address))
+
+        # A local Ray knows nothing of the GPUs that the trainer uses, so we choose the workers'. A cluster does that.
+        gpus: Sequence[str | None] = [None] * options.count
+        gpus_from_ray = 0
+        if device == "cuda" and is_local:
+            local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", engine.mesh.layout.size))
+            gpus = _spare_gpus(ranks=local_ranks, workers=options.count)
+        elif device == "cuda":
+            gpus_from_ray = 1
+
+        threads = torch.get_num_threads()
+        if device == "cpu" and is_local and "OMP_NUM_THREADS" not in os.environ:
+            threads = stack.enter_context(_sharing_cores(options))
+
+        setup = WorkerSetup(
+            model=pickler().dumps(model),
+            device="cpu" if device == "mps" else device,
+            dtype=engine.dtype,
+            threads=threads,
+            cache_bytes=options.cache_bytes,
+            compiles=compiles,
         )
+        pool = WorkerPool(
+            ray,
+            [replace(setup, gpu=gpu) for gpu in gpus],
+            gpus_from_ray=gpus_from_ray,
+            sync=sync,
+            scratch=scratch,
+            check_stop=check_stop,
+            timeout=options.timeout,
+        )
+        yield stack.enter_context(closing(pool))
 
 
-def _spare_gpus(ranks: int, count: int) -> list[str]:
+@contextmanager
+def _sharing_cores(options: WorkerOptions) -> Iterator[int]:
+    """Yield the threads of each worker. A trainer that runs at the same time keeps as many, until the block ends."""
+    all_threads = torch.get_num_threads()
+    processes = options.count + 1 if options.overlaps_training else options.count
+    threads = max(all_threads // processes, 1)
+    if options.overlaps_training:
+        torch.set_num_threads(threads)
+    try:
+        yield threads
+    finally:
+        torch.set_num_threads(all_threads)
+
+
+def _spare_gpus(*, ranks: int, workers: int) -> list[str]:
+    """Return a GPU for each worker, as CUDA_VISIBLE_DEVICES names it. The trainer's ranks have the first ones."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    names = visible.split(",") if visible else [str(number) for number in range(torch.cuda.device_count())]
+    if visible:
+        names = visible.split(",")
+    else:
+        names = [str(number) for number in range(torch.cuda.device_count())]
     require(
-        ranks + count <= len(names),
-        f"{ranks} ranks and {count} workers need a GPU each, and this machine has {len(names)}. "
+        ranks + workers <= len(names),
+        f"{ranks} ranks and {workers} workers need a GPU each, and this machine has {len(names)}. "
         "Use fewer, or put the workers on a cluster with --rollout.ray_address.",
     )
-    return names[ranks : ranks + count]
+    return names[ranks : ranks + workers]

@@ -1,1 +1,1 @@
-"""Inference servers as samplers."""
+"""Samples on a vLLM or SGLang server, over HTTP. `server.py` is the place to start."""

@@ -1,37 +1,50 @@
 """A stock vLLM server as the sampler."""
 
 import hashlib
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import safe_open
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from treadle.errors import InputError, TreadleError, require
 from treadle.inference.options import ServerOptions
 from treadle.inference.sampler import Sampling
 from treadle.inference.servers.http import HttpClient, ServerError
-from treadle.inference.servers.server import NAME, HttpServer, ServerSetup
+from treadle.inference.servers.server import (
+    SAME_ARCHITECTURE,
+    SERVED_ADAPTER,
+    HttpServer,
+    ServerAnswer,
+    ServerSetup,
+    TokenRequest,
+)
+from treadle.model.weights.tensor_files import bytes_of
 
-VERSION = "0.33.0"  # whose source this follows
-_RAW, _PROCESSED = "raw_logprobs", "processed_logprobs"
+VERSION = "0.33.0"  # This module follows the source of that version of vLLM.
+
+# These are values of vLLM's --logprobs-mode. Raw log-probs come before the temperature and the top-k or top-p cut.
+_RAW = "raw_logprobs"
+_PROCESSED = "processed_logprobs"
 _PAUSE = "/pause?mode=abort"
 _CLOSING_SECONDS = 5
 
-# What a request leaves out, the server takes from the model's generation_config.json or from its own flags.
-_NEUTRAL_SETTINGS = {
+# A setting that a request leaves out is taken from the model's generation_config.json or from the server's flags.
+_FIXED_SETTINGS = {
     "min_p": 0.0,
     "repetition_penalty": 1.0,
     "presence_penalty": 0.0,
     "frequency_penalty": 0.0,
     "watermarking": False,
-    "ignore_eos": True,  # only our stop tokens end a reply
-    "skip_special_tokens": False,  # a stop string may hold one
+    "ignore_eos": True,  # Only the stop tokens in the request end a reply.
+    "skip_special_tokens": False,  # A stop string may hold a special token.
     "spaces_between_special_tokens": False,
-    "logprobs": 0,  # of the sampled token, and of no other
+    "logprobs": 0,  # This asks for the log-prob of the sampled token, and of no other.
     "return_token_ids": True,
     "return_tokens_as_token_ids": True,
     "return_weight_versions": True,
@@ -39,94 +52,129 @@ _NEUTRAL_SETTINGS = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Setup(ServerSetup):
+class VllmSetup(ServerSetup):
     logprobs_mode: str
     most_stop_strings: int
     can_sleep: bool
 
 
-class VllmServer(HttpServer):
-    product, key_variable, length_flag = f"vLLM {VERSION}", "VLLM_API_KEY", "--max-model-len"
+class VllmServer(HttpServer[VllmSetup]):
+    """Talks to vLLM, through its completions route and the routes of its development mode."""
+
+    software = f"vLLM {VERSION}"
+    key_variable = "VLLM_API_KEY"
+    length_flag = "--max-model-len"
+
+    def __init__(
+        self,
+        options: ServerOptions,
+        weightless: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        scratch: Path,
+        check_stop: Callable[[], None] = lambda: None,
+    ) -> None:
+        super().__init__(options, weightless, tokenizer, scratch, check_stop)
+        # These weights' checksums have once been those of our files. The server fuses, shards or repacks the others.
+        self._kept_as_sent: set[str] = set()
 
     @classmethod
-    def read_setup(cls, http: HttpClient, options: ServerOptions, *, retry: bool) -> _Setup:
-        return _read_setup(http, options, retry=retry)
+    def read_setup(cls, http: HttpClient, options: ServerOptions, *, retry: bool) -> VllmSetup:
+        info = _server_info(http, retry=retry)
+        try:
+            setup = _parse_setup(info)
+        except (KeyError, TypeError, AttributeError) as error:
+            raise InputError(
+                f"{http.subject} does not describe itself as vLLM {VERSION} does ({error!r}). "
+                "Check --rollout.url, or use that version."
+            ) from None
+        require(
+            setup.can_sleep or not options.sleeps,
+            f"{http.subject} cannot sleep. Start it with --enable-sleep-mode, or leave out --rollout.server_sleeps.",
+        )
+        _check_sampling(http, setup, options.sampling)
+        return setup
 
-    async def _complete(self, ids: list[int], most: int, seed: int, sampling: Sampling, adapter: str | None) -> Any:
-        check_sampling(self._http, self._setup, sampling)
-        body = _NEUTRAL_SETTINGS | {
-            "model": adapter,
-            "prompt": ids,
-            "max_tokens": most,
-            "seed": seed,
+    async def _post_request(self, request: TokenRequest) -> Any:
+        sampling = request.sampling
+        _check_sampling(self._http, self._setup, sampling)
+        body = _FIXED_SETTINGS | {
+            "model": request.adapter,
+            "prompt": request.token_ids,
+            "max_tokens": request.max_tokens,
+            "seed": request.seed,
             "temperature": sampling.temperature,
             "top_k": sampling.top_k,
             "top_p": sampling.top_p,
             "stop_token_ids": sampling.stop_tokens,
-            "stop": sampling.stop_strings[: self._setup.most_stop_strings],  # it misses one that spans a sync
+            # These only save work. `generate` finds the other stop strings, and any that spans a sync.
+            "stop": sampling.stop_strings[: self._setup.most_stop_strings],
         }
         return await self._http.post("/v1/completions", body)
 
-    def _columns(self, answer: Any) -> tuple[list[int], list[float], list[dict[str, Any]]]:
+    def _parse_answer(self, answer: Any) -> ServerAnswer:
         [choice] = answer["choices"]
         if choice["token_ids"] == []:
-            return [], [], []
-        return choice["token_ids"], choice["logprobs"]["token_logprobs"], choice["weight_versions"]
+            return ServerAnswer(token_ids=[], logprobs=[], label_spans=[])
+        return ServerAnswer(
+            token_ids=choice["token_ids"],
+            logprobs=choice["logprobs"]["token_logprobs"],
+            label_spans=choice["weight_versions"],
+        )
 
-    def _rehearse(self) -> None:
-        if not self._ask("/is_sleeping", "is_sleeping"):
+    def _pause_and_resume(self) -> None:
+        if not self._fetch("/is_sleeping", "is_sleeping"):
             self._http.call("POST", _PAUSE)
             self._http.call("POST", "/resume")
 
-    def _replace(self, label: str, model: Path | None, adapter: Path | None, *, on_top: bool) -> bool:
-        # A killed run may have left it asleep. Waking a server that is not asleep would end a pause, so that is later.
-        asleep = self._ask("/is_sleeping", "is_sleeping")
-        if asleep:
-            torch.cuda.empty_cache()  # it needs the memory that training has used
+    def _swap_weights(self, label: str, model: Path | None, adapter: Path | None, *, needs_earlier_sync: bool) -> bool:
+        # Ask, since a killed run may have left the server asleep. To wake one that is awake would end a pause.
+        is_asleep = self._fetch("/is_sleeping", "is_sleeping")
+        if is_asleep:
+            torch.cuda.empty_cache()  # The server needs the memory that training has used.
             self._http.call("POST", "/wake_up?tags=weights")
         self._http.call("POST", _PAUSE)
-        if on_top and (found := self._ask("/weight_info", "weight_version")) != self._label:
-            self._weights_lost(str(found), self._interruptions)
-            return False
-        # The label goes first. A restart before it shows as the end of the pause, and one after it as its loss.
+        if needs_earlier_sync:
+            found_label = self._label_on_server()
+            if found_label != self._label:
+                self._note_lost_weights(str(found_label), self._interruptions)
+                return False
+
+        # The label goes first. A restart before it shows as the end of the pause, and one after it as the label's loss.
         self._http.call("POST", "/update_weight_version", {"new_version": label})
-        if not self._ask("/is_paused", "is_paused"):
+        if not self._fetch("/is_paused", "is_paused"):
             return False
         if model:
             reload = {"method": "reload_weights", "kwargs": {"weights_path": str(model)}}
-            self._send("/collective_rpc", reload, model, "runs the same architecture as --model, unquantized")
+            self._post_folder("/collective_rpc", reload, folder=model, requirement=SAME_ARCHITECTURE)
         if adapter:
-            request = {"lora_name": NAME, "lora_path": str(adapter), "load_inplace": True}
-            self._send("/v1/load_lora_adapter", request, adapter, "supports --lora.targets (or drop --enable-lora)")
-        if not self._ask("/reset_prefix_cache", "success", "POST"):
+            request = {"lora_name": SERVED_ADAPTER, "lora_path": str(adapter), "load_inplace": True}
+            requirement = "supports --lora.targets (or drop --enable-lora)"
+            self._post_folder("/v1/load_lora_adapter", request, folder=adapter, requirement=requirement)
+        if not self._fetch("/reset_prefix_cache", "success", method="POST"):
             raise TreadleError(
-                f"{self._http.where} cannot drop the keys and values that the old weights computed. "
+                f"{self._http.subject} cannot drop the keys and values that the old weights computed. "
                 "Restart it, with no other clients. The same command continues the run."
             )
-        if asleep:
+
+        if is_asleep:
             self._http.call("POST", "/wake_up?tags=kv_cache")
         self._http.call("POST", "/resume")
-        return self._ask("/weight_info", "weight_version") == label
+        return self._label_on_server() == label
 
-    @cached_property
-    def _kept_as_sent(self) -> set[str]:
-        """The weights whose checksum has once been that of our file. The server fuses, shards or repacks the others."""
-        return set()
+    def _label_on_server(self) -> str | None:
+        return self._fetch("/weight_info", "weight_version")
 
-    def _verify(self, model: Path) -> None:
-        found = self._ask("/weight_checker", "checksums", "POST", {"action": "checksum"})
-        ours = {}
-        for file in model.glob("*.safetensors"):
-            with safe_open(file, "pt") as stored:
-                for name in {key.rpartition(":")[2] for key in found} & set(stored.keys()):
-                    ours[name] = hashlib.sha256(stored.get_tensor(name).flatten().view(torch.uint8).numpy()).hexdigest()
-        same = {key for key, checksum in found.items() if ours.get(key.rpartition(":")[2]) == checksum}
-        if stale := sorted(self._kept_as_sent - same):
+    def _verify_checksums(self, model: Path) -> None:
+        on_server = self._fetch("/weight_checker", "checksums", method="POST", body={"action": "checksum"})
+        in_files = _checksums_in(model, names={_tensor_name(key) for key in on_server})
+        equal = {key for key, checksum in on_server.items() if in_files.get(_tensor_name(key)) == checksum}
+        stale = sorted(self._kept_as_sent - equal)
+        if stale:
             raise TreadleError(
-                f"After a sync, the checksums of the server show that it has not taken the new "
-                f"{stale[0].rpartition(':')[2]}. Restart it with the flags in docs/vllm.md."
+                "After a sync, the checksums of the server show that it has not taken the new "
+                f"{_tensor_name(stale[0])}. Restart it with the flags in docs/vllm.md."
             )
-        self._kept_as_sent.update(same)
+        self._kept_as_sent |= equal
 
     def sleep(self) -> None:
         if self._options.sleeps:
@@ -135,71 +183,92 @@ class VllmServer(HttpServer):
             self._http.call("POST", "/sleep?level=1&mode=abort")
 
     def close(self) -> None:
-        """A sleeping server stays asleep, since the trainer still holds the memory."""
+        """Unload the adapter and delete the files. A sleeping server stays asleep, as the trainer holds the memory."""
         if self._adapter and self._label:
             self._http.timeout = min(self._http.timeout, _CLOSING_SECONDS)
-            with suppress(ServerError):  # it may be the reason why the run ends
-                self._http.call("POST", "/v1/unload_lora_adapter", {"lora_name": NAME}, retry=False)
+            with suppress(ServerError):  # A failed server may be the reason why the run ends.
+                self._http.call("POST", "/v1/unload_lora_adapter", {"lora_name": SERVED_ADAPTER}, retry=False)
         super().close()
 
 
-def _read_setup(http: HttpClient, options: ServerOptions, *, retry: bool) -> _Setup:
+def _server_info(http: HttpClient, *, retry: bool) -> Any:
+    """Return the server's description of itself, and refuse a server that lacks the routes that a sync needs."""
     try:
-        http.call("GET", "/v1/models", retry=retry)  # of these, the only route that asks for the key
+        http.call("GET", "/v1/models", retry=retry)  # Of these three routes, only this one asks for the API key.
         info = http.call("GET", "/server_info?config_format=json", retry=retry)
         http.call("GET", "/weight_info", retry=retry)
     except ServerError as error:
-        remedies = {
-            None: "Start it as in docs/vllm.md, wait until it is ready, and check --rollout.url.",
-            404: f"It must be vLLM {VERSION} or later, started with VLLM_SERVER_DEV_MODE=1. See docs/vllm.md.",
-        }
-        remedy = remedies.get(error.status)
-        raise InputError(f"{error.problem} {remedy}" if remedy else str(error)) from None
-    try:
-        config, variables = info["vllm_config"], info["vllm_env"]
-        model, lora = config["model_config"], config["lora_config"]
-        # With --lora-target-modules, it would ignore the rest of an adapter.
-        adapters = lora and variables["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] and not lora["target_modules"]
-        setup = _Setup(
-            model["max_model_len"],
-            getattr(torch, model["dtype"].removeprefix("torch.")),
-            config["scheduler_config"]["max_num_seqs"] * config["parallel_config"]["data_parallel_size"],
-            lora["max_lora_rank"] if adapters else 0,
-            logprobs_mode=model["logprobs_mode"],
-            most_stop_strings=variables["VLLM_MAX_STOP_STRINGS"],
-            can_sleep=model["enable_sleep_mode"],
-        )
-    except (KeyError, TypeError, AttributeError) as error:
-        raise InputError(
-            f"{http.where} does not describe itself as vLLM {VERSION} does ({error!r}). "
-            "Check --rollout.url, or use that version."
-        ) from None
-    require(
-        setup.can_sleep or not options.sleeps,
-        f"{http.where} cannot sleep. Start it with --enable-sleep-mode, or leave out --rollout.server_sleeps.",
+        if error.status is None:
+            remedy = "Start it as in docs/vllm.md, wait until it is ready, and check --rollout.url."
+        elif error.status == HTTPStatus.NOT_FOUND:
+            remedy = f"It must be vLLM {VERSION} or later, started with VLLM_SERVER_DEV_MODE=1. See docs/vllm.md."
+        else:
+            raise InputError(str(error)) from None
+        raise InputError(f"{error.problem} {remedy}") from None
+    return info
+
+
+def _parse_setup(info: dict[str, Any]) -> VllmSetup:
+    config = info["vllm_config"]
+    variables = info["vllm_env"]
+    model = config["model_config"]
+    lora = config["lora_config"]
+    # A server that was started with --lora-target-modules would ignore the rest of an adapter.
+    takes_adapters = lora and variables["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] and not lora["target_modules"]
+    return VllmSetup(
+        context=model["max_model_len"],
+        dtype=getattr(torch, model["dtype"].removeprefix("torch.")),
+        most_running=config["scheduler_config"]["max_num_seqs"] * config["parallel_config"]["data_parallel_size"],
+        most_adapter_rank=lora["max_lora_rank"] if takes_adapters else 0,
+        logprobs_mode=model["logprobs_mode"],
+        most_stop_strings=variables["VLLM_MAX_STOP_STRINGS"],
+        can_sleep=model["enable_sleep_mode"],
     )
-    check_sampling(http, setup, options.sampling)
-    return setup
 
 
-def check_sampling(http: HttpClient, setup: _Setup, sampling: Sampling) -> None:
-    """Ours are log-probs after the temperature and before the cut. vLLM's come before both, or after both."""
+def _check_sampling(http: HttpClient, setup: VllmSetup, sampling: Sampling) -> None:
+    """Refuse sampling settings under which the server's log-probs would not be those that training needs.
+
+    Training needs them after the temperature and before the top-k or top-p cut. vLLM's come before both, or after both.
+    """
     temperature = sampling.temperature
     require(
         temperature == 0 or 0.01 <= temperature <= 2,
         f"--rollout.temperature is {temperature:g}, and vLLM samples only between 0.01 and 2. Choose one of those.",
     )
-    scaled = temperature not in (0, 1)
-    cut = temperature > 0 and (sampling.top_k > 0 or sampling.top_p < 1)
+    is_scaled = temperature not in (0, 1)
+    is_cut = temperature > 0 and (sampling.top_k > 0 or sampling.top_p < 1)
     require(
-        not (scaled and cut),
+        not (is_scaled and is_cut),
         "vLLM cannot give log-probs after the temperature and before the top-k or top-p cut, as training needs them. "
         "Use --rollout.temperature 1, or leave out --rollout.top_k and --rollout.top_p.",
     )
-    modes = [_PROCESSED] if scaled else [_RAW] if cut else [_RAW, _PROCESSED]
-    purpose = f"a temperature of {temperature:g}" if scaled else "top-k or top-p" if cut else "training"
+    if is_scaled:
+        right_modes = [_PROCESSED]
+        purpose = f"a temperature of {temperature:g}"
+    elif is_cut:
+        right_modes = [_RAW]
+        purpose = "top-k or top-p"
+    else:
+        right_modes = [_RAW, _PROCESSED]
+        purpose = "training"
     require(
-        setup.logprobs_mode in modes,
-        f"{http.where} gives {setup.logprobs_mode}, which are wrong for {purpose}. "
-        f"Start it with --logprobs-mode {modes[0]}.",
+        setup.logprobs_mode in right_modes,
+        f"{http.subject} gives {setup.logprobs_mode}, which are wrong for {purpose}. "
+        f"Start it with --logprobs-mode {right_modes[0]}.",
     )
+
+
+def _tensor_name(checksum_key: str) -> str:
+    """Return the tensor's name in a key of the server's checksums, which begins with the rank that holds it."""
+    return checksum_key.rpartition(":")[2]
+
+
+def _checksums_in(model: Path, *, names: set[str]) -> dict[str, str]:
+    """Return the checksums, as vLLM computes them, of those of the named tensors that a model's folder has."""
+    checksums = {}
+    for file in model.glob("*.safetensors"):
+        with safe_open(file, "pt") as stored:
+            for name in names.intersection(stored.keys()):
+                checksums[name] = hashlib.sha256(bytes_of(stored.get_tensor(name)).numpy().data).hexdigest()
+    return checksums

@@ -1,1 +1,1 @@
-"""Finding and loading models, tokenizers and LoRA adapters."""
+"""Finds and loads models, tokenizers and LoRA adapters. `source.py` is the place to start."""

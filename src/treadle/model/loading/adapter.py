@@ -1,131 +1,208 @@
-"""Reading and writing a LoRA adapter's folder, so that treadle and peft get the same logits from it.
+"""Loads a LoRA adapter from its folder, so that treadle and peft get the same logits from it.
 
-peft itself loads the adapter. Its wrappers are then taken off: a module in `modules_to_save` becomes an ordinary one
-that trains, and `trainable_token_indices` become `TokenRows`.
+peft itself loads the adapter. Two of its wrappers are then taken off: a module in `modules_to_save` becomes an ordinary
+module that trains, and `trainable_token_indices` become `TokenRows`.
 """
 
+from __future__ import annotations
+
 import warnings
-from typing import Any
+from itertools import chain
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedModel
 
 from treadle.errors import require
-from treadle.model.backbone import Model
-from treadle.model.loading.hub import Repository, refusing
-from treadle.model.loading.lora import PEFT_PREFIX, inject, keep_with_adapter
-from treadle.model.loading.vocabulary import note_untied, resize, tables_of, vocabulary_size
+from treadle.model.loading.hub import GENERATION_CONFIG, Repository, refusing
+from treadle.model.loading.lora import ADAPTER_NAME, PEFT_PREFIX, inject, keep_with_adapter, lora_layers
+from treadle.model.loading.vocabulary import record_if_untied, resize, tables_of, vocabulary_size
 from treadle.model.token_rows import TokenRows
 
-# The settings of peft's LoraConfig under which an adapter is a fixed change to the weights, and so can be merged.
-_SUPPORTED = {
-    *("peft_type", "peft_version", "task_type", "auto_mapping", "base_model_name_or_path", "revision"),
-    *("inference_mode", "r", "lora_alpha", "lora_dropout", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora"),
-    *("target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern"),
-    *("fan_in_fan_out", "bias", "lora_bias", "modules_to_save", "trainable_token_indices", "ensure_weight_tying"),
-    *("init_lora_weights", "eva_config", "megatron_core", "qalora_group_size", "runtime_config"),
+if TYPE_CHECKING:
+    from peft import LoraConfig
+
+# Under these settings of peft's LoraConfig, an adapter is a fixed change to the weights, and so can be merged.
+_SUPPORTED_SETTINGS = {
+    "alpha_pattern",
+    "auto_mapping",
+    "base_model_name_or_path",
+    "bias",
+    "ensure_weight_tying",
+    "eva_config",
+    "exclude_modules",
+    "fan_in_fan_out",
+    "inference_mode",
+    "init_lora_weights",
+    "layers_pattern",
+    "layers_to_transform",
+    "lora_alpha",
+    "lora_bias",
+    "lora_dropout",
+    "megatron_core",
+    "modules_to_save",
+    "peft_type",
+    "peft_version",
+    "qalora_group_size",
+    "r",
+    "rank_pattern",
+    "revision",
+    "runtime_config",
+    "target_modules",
+    "target_parameters",
+    "task_type",
+    "trainable_token_indices",
+    "use_dora",
+    "use_rslora",
 }
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
-_STARTS_FROM_BASE = ("pissa", "olora")  # peft takes a part out of the base's weights, the same at each loading
+# These are values of `init_lora_weights`. With the second kind, peft takes the adapter's starting value out of the base
+# model's weights, and does so in the same way each time that it loads the adapter.
+_INITS_THAT_KEEP_BASE = (True, False, "gaussian", "eva", "orthogonal")
+_INITS_THAT_CHANGE_BASE = ("pissa", "olora")
 
 
 def check_adapter(name: str, settings: dict[str, Any]) -> None:
-    """Refuse, from its config alone, an adapter whose logits a merged model could not give."""
+    """Refuse an adapter whose logits no merged model could give. `settings` are those of its adapter_config.json."""
+    remedy = "Use a model that it has been merged into."
+    method = settings.get("peft_type")
+    require(method == "LORA", f"--model {name} is a {method} adapter. Only LoRA is supported. {remedy}")
+    require(settings.get("task_type") != "SEQ_CLS", f"--model {name} is a reward model's adapter. {remedy}")
+    require(settings.get("base_model_name_or_path"), f"The adapter {name} does not name its base model.")
+    unsupported = _unsupported_settings(settings)
+    require(
+        not unsupported,
+        f"The adapter {name} uses {' and '.join(unsupported)}, which treadle does not support. {remedy}",
+    )
+
+
+def _unsupported_settings(settings: dict[str, Any]) -> list[str]:
     from peft import LoraConfig
 
-    kind, merged = settings.get("peft_type"), "Use a model that it has been merged into."
-    require(kind == "LORA", f"--model {name} is a {kind} adapter. Only LoRA is supported. {merged}")
-    require(settings.get("task_type") != "SEQ_CLS", f"--model {name} is a reward model's adapter. {merged}")
-    require(settings.get("base_model_name_or_path"), f"The adapter {name} does not name its base model.")
     defaults = LoraConfig().to_dict()
-    odd = [
-        key
-        for key, value in settings.items()
-        if key in defaults.keys() - _SUPPORTED and value and value != defaults[key]
-    ]
-    if settings.get("init_lora_weights", True) not in (*_PLAIN_STARTS, *_STARTS_FROM_BASE):
-        odd.append(f"init_lora_weights {settings['init_lora_weights']}")
-    require(not odd, f"The adapter {name} uses {' and '.join(odd)}, which treadle does not support. {merged}")
+    unsupported = []
+    for key, value in settings.items():
+        is_in_use = key in defaults and value and value != defaults[key]
+        if is_in_use and key not in _SUPPORTED_SETTINGS:
+            unsupported.append(key)
+    init = settings.get("init_lora_weights", True)
+    if init not in _INITS_THAT_KEEP_BASE and init not in _INITS_THAT_CHANGE_BASE:
+        unsupported.append(f"init_lora_weights {init}")
+    return unsupported
 
 
 def changes_base(settings: dict[str, Any]) -> bool:
-    """Whether loading the adapter computes new base weights, which must then be in float32."""
-    return settings.get("init_lora_weights") in _STARTS_FROM_BASE
+    """Return whether loading the adapter computes new base weights, for which the base must be in float32."""
+    return settings.get("init_lora_weights") in _INITS_THAT_CHANGE_BASE
 
 
-def load_adapter(model: Model, repository: Repository) -> None:
-    """Put a trained adapter in the model, ready to train further."""
+def load_adapter(model: PreTrainedModel, repository: Repository) -> None:
+    """Put a trained adapter into its base model, ready to be trained further."""
     from peft import PeftConfig, load_peft_weights, set_peft_model_state_dict
 
-    name, commit = repository.name, repository.commit
+    name = repository.name
     with refusing(f"The adapter {name} cannot be loaded on its base model"), warnings.catch_warnings(action="ignore"):
-        config = PeftConfig.from_pretrained(name, revision=commit)
+        config = PeftConfig.from_pretrained(name, revision=repository.commit)
         config.inference_mode = False
-        weights = {_own_name(model, key): t for key, t in load_peft_weights(name, "cpu", revision=commit).items()}
-        resize(model, _vocabulary_of(model, config, weights))
+        stored = load_peft_weights(name, device="cpu", revision=repository.commit)
+        weights = {_name_in_model(model, key): weight for key, weight in stored.items()}
+        resize(model, _trained_vocabulary_size(model, config, weights))
         inject(model, config)
         for key, weight in model.named_parameters():
-            if weight.requires_grad or key in weights:  # or loading would round them to the base's type
-                weight.data = weight.data.float()
-        loaded = set_peft_model_state_dict(model, weights)
+            if weight.requires_grad or key in weights:
+                weight.data = weight.data.float()  # Loading would otherwise round the values to the base's type.
+        result = set_peft_model_state_dict(model, weights)
+    _require_fit(name, missing=result.missing_keys, unexpected=result.unexpected_keys)
+    if config.lora_bias:
+        require(
+            all(layer.base_layer.bias is not None for layer in lora_layers(model).values()),
+            f"The adapter {name} adds a bias (lora_bias) to layers that have none, so it cannot be merged or exported.",
+        )
+
+    keep_with_adapter(model, [key for key in weights if "lora_" not in key])
+    _unwrap_saved_modules(model)
+    _unwrap_token_rows(model)
+    if getattr(config, "target_modules_to_tie", None):
+        _untie_head_adapter(model, config)
+    record_if_untied(model)
+    if model.can_generate():
+        _load_generation_config(model, repository)
+
+
+def _name_in_model(model: PreTrainedModel, stored_name: str) -> str:
+    """Return a stored tensor's name in the model, which may be only the text model of the adapter's base."""
+    name = stored_name.removeprefix(PEFT_PREFIX)
+    if hasattr(model.base_model, "language_model"):
+        return name
+    return name.replace(".language_model.", ".", 1)
+
+
+def _trained_vocabulary_size(model: PreTrainedModel, config: LoraConfig, weights: dict[str, Tensor]) -> int:
+    """Return the size of the vocabulary that the adapter was trained with, which may exceed its base model's."""
+    table_prefixes = tuple(f"{path}." for path in tables_of(model))
+    for name, weight in weights.items():
+        if name.startswith(table_prefixes) and name.endswith(".weight") and "lora_" not in name:
+            return len(weight)
+    token_ids = getattr(config, "trainable_token_indices", None) or []
+    if isinstance(token_ids, dict):
+        token_ids = list(chain.from_iterable(token_ids.values()))
+    return max(vocabulary_size(model), max(token_ids, default=0) + 1)
+
+
+def _require_fit(name: str, *, missing: list[str], unexpected: list[str]) -> None:
     # After a resize, peft saves a whole module a second time, under a name that it does not load.
-    unexpected = [key for key in loaded.unexpected_keys if ".modules_to_save." not in key]
-    missing = [key for key in loaded.missing_keys if "lora_" in key]
+    unexpected = [key for key in unexpected if ".modules_to_save." not in key]
     require(
         not unexpected, f"The adapter {name} does not fit its base model, which has no {', '.join(unexpected[:3])}."
     )
+    missing = [key for key in missing if "lora_" in key]
     require(not missing, f"The adapter {name} lacks {len(missing)} weights, such as {', '.join(missing[:3])}.")
-    require(
-        not config.lora_bias or all(m.base_layer.bias is not None for m in model.modules() if hasattr(m, "lora_bias")),
-        f"The adapter {name} adds a bias (lora_bias) to layers that have none, so it cannot be merged or exported.",
-    )
-    keep_with_adapter(model, (key for key in weights if "lora_" not in key))
-    _unwrap(model, config)
-    note_untied(model)
-    if model.can_generate() and (file := repository.file("generation_config.json")):
+
+
+def _unwrap_saved_modules(model: PreTrainedModel) -> None:
+    from peft.utils.other import ModulesToSaveWrapper
+
+    for path, wrapper in list(model.named_modules()):
+        if not isinstance(wrapper, ModulesToSaveWrapper):
+            continue
+        module = wrapper.modules_to_save[ADAPTER_NAME]
+        if isinstance(module, nn.Linear):
+            module.out_features, module.in_features = module.weight.shape  # peft swaps these in a head that it ties.
+        model.set_submodule(path, module)
+        keep_with_adapter(model, [f"{path}.{key}" for key in module.state_dict()])
+
+
+def _unwrap_token_rows(model: PreTrainedModel) -> None:
+    from peft.utils.other import TrainableTokensWrapper
+
+    deltas: dict[Tensor, nn.Parameter] = {}
+    for path, wrapper in list(model.named_modules()):
+        if not isinstance(wrapper, TrainableTokensWrapper):
+            continue
+        table = wrapper.token_adapter.base_layer
+        token_ids = wrapper.token_adapter.token_indices[ADAPTER_NAME]
+        rows = wrapper.token_adapter.trainable_tokens_delta[ADAPTER_NAME]  # These are whole rows, despite the name.
+        if rows not in deltas:  # A tied head has the embedding's rows, and so shares its delta.
+            deltas[rows] = nn.Parameter(rows.detach() - table.weight[token_ids].float())
+        model.set_submodule(path, TokenRows(table, token_ids, deltas[rows]))
+
+
+def _untie_head_adapter(model: PreTrainedModel, config: LoraConfig) -> None:
+    """Give the output head LoRA matrices of its own.
+
+    peft ties them to the embedding's only by sharing their memory, which no checkpoint or shard would keep.
+    """
+    head = model.get_output_embeddings()
+    head.kwargs.pop("tied_adapter", None)
+    for weight in (*head.lora_A.parameters(), *head.lora_B.parameters()):
+        weight.data = weight.data.clone(memory_format=torch.contiguous_format)
+    config.target_modules = set(lora_layers(model))
+    config.ensure_weight_tying = False
+    config.target_modules_to_tie = None
+
+
+def _load_generation_config(model: PreTrainedModel, repository: Repository) -> None:
+    file = repository.file(GENERATION_CONFIG)
+    if file:
         with refusing(f"{file} cannot be read"):
             model.generation_config = GenerationConfig.from_pretrained(file.parent)
-
-
-def _own_name(model: Model, key: str) -> str:
-    """An adapter for a vision-language model names its layers in the whole, of which only the text model is loaded."""
-    key = key.removeprefix(PEFT_PREFIX)
-    return key if hasattr(model.base_model, "language_model") else key.replace(".language_model.", ".", 1)
-
-
-def _vocabulary_of(model: Model, config: Any, weights: dict[str, Tensor]) -> int:
-    """The size of the vocabulary that the adapter was trained with."""
-    tables = tuple(f"{path}." for path in tables_of(model))
-    for key, weight in weights.items():
-        if key.startswith(tables) and key.endswith(".weight") and "lora_" not in key:
-            return len(weight)
-    rows = getattr(config, "trainable_token_indices", None) or []
-    ids = [each for some in rows.values() for each in some] if isinstance(rows, dict) else rows
-    return max(vocabulary_size(model), max(ids, default=0) + 1)
-
-
-def _unwrap(model: Model, config: Any) -> None:
-    from peft.utils.other import ModulesToSaveWrapper, TrainableTokensWrapper
-
-    deltas: dict[Tensor, nn.Parameter] = {}  # a tied head has the embedding's
-    for path, module in list(model.named_modules()):
-        if isinstance(module, ModulesToSaveWrapper):
-            whole = module.modules_to_save["default"]
-            if isinstance(whole, nn.Linear):  # peft swaps them in a head that it ties
-                whole.out_features, whole.in_features = whole.weight.shape
-            model.set_submodule(path, whole)
-            keep_with_adapter(model, (f"{path}.{key}" for key in whole.state_dict()))
-        elif isinstance(module, TrainableTokensWrapper):
-            layer = module.token_adapter
-            ids, rows = layer.token_indices["default"], layer.trainable_tokens_delta["default"]
-            delta = deltas.setdefault(rows, nn.Parameter(rows.detach() - layer.base_layer.weight[ids].float()))
-            model.set_submodule(path, TokenRows(layer.base_layer, ids, delta))
-    if getattr(config, "target_modules_to_tie", None):
-        # peft ties the head's matrices to the embedding's by their memory alone, which no checkpoint or shard keeps.
-        head = model.get_output_embeddings()
-        head.kwargs.pop("tied_adapter", None)
-        for weight in (*head.lora_A.parameters(), *head.lora_B.parameters()):
-            weight.data = weight.data.clone(memory_format=torch.contiguous_format)
-        config.target_modules = {path for path, module in model.named_modules() if hasattr(module, "lora_A")}
-        config.ensure_weight_tying, config.target_modules_to_tie = False, None

@@ -1,71 +1,78 @@
-"""A model with random weights, none of which is in memory until it is asked for.
+"""Builds a model with random weights, of which no matrix is in memory until it is asked for.
 
-The stock initialisation runs once, a module at a time, and its matrices are thrown away. Each is drawn again from the
-random state that it had then. So a seed gives the same weights as it does to a model that is built whole.
+The stock initialisation runs once, a module at a time, and its matrices are thrown away. When a matrix is read, it is
+generated again from the random state that it had then. So a seed gives the same weights as in a model built whole.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
+from transformers import PreTrainedModel
 
 from treadle import fallbacks
 from treadle.internals.torch import parameter_slots, shallow_copy
 from treadle.internals.transformers import around_initialization, initialize, is_initialized
-from treadle.model.backbone import Model
-from treadle.model.loading.deferred import defer
+from treadle.model.loading.deferred import defer, drop_values, is_deferred
 
 
-def deferred_random(build: Callable[[], Model]) -> Model:
-    start = torch.get_rng_state()
-
-    def drop(parent: nn.Module, name: str, module: nn.Module | None) -> None:
-        """The module's constructor has drawn values, which the initialisation will replace."""
-        for weight in _matrices(module).values() if module else ():
-            if "read" not in vars(weight):
-                weight.data = weight.new_empty(()).expand(weight.shape)
-
-    def initialise(model: Model, module: nn.Module, stock: Callable[[], None]) -> None:
-        matrices, state = _matrices(module), torch.get_rng_state()
-        if is_initialized(module) or not matrices:
-            return stock()
-        for weight in matrices.values():
-            weight.data = weight.new_full(weight.shape, torch.nan)
-        outlines = {
-            name: None if weight is None else weight.detach().to("meta")
-            for name, weight in parameter_slots(module).items()
-        }
-        before = shallow_copy(module, parameters=outlines)
-        stock()
-        for name, weight in matrices.items():
-            if not weight.isnan().any():
-                defer(weight, partial(_drawn_again, model, before, name, state))
-
-    try:
-        with register_module_module_registration_hook(drop), around_initialization(initialise):
+def deferred_random(build: Callable[[], PreTrainedModel]) -> PreTrainedModel:
+    """Return the model that `build` makes, with deferred matrices if its family allows that, and otherwise whole."""
+    random_state = torch.get_rng_state()
+    # A RuntimeError means that the family writes to a matrix while it initialises another module than the matrix's.
+    with suppress(RuntimeError):
+        with register_module_module_registration_hook(_drop_matrices), around_initialization(_initialize_and_defer):
             model = build()
-        if all("read" in vars(weight) for weight in model.parameters() if weight.ndim > 1):
+        if all(is_deferred(weight) for weight in model.parameters() if weight.ndim > 1):
             return model
-    except RuntimeError:  # it writes to a matrix from another module than its own
-        pass
     fallbacks.fell_back("Drawing weights a layer at a time", "the model does not initialise each module by itself")
-    torch.set_rng_state(start)
+    torch.set_rng_state(random_state)
     return build()
+
+
+def _drop_matrices(parent: nn.Module, name: str, module: nn.Module | None) -> None:
+    """Free the values that a module's constructor has generated, since the initialisation will replace them."""
+    if not module:
+        return
+    for weight in _matrices(module).values():
+        if not is_deferred(weight):
+            drop_values(weight)
+
+
+def _initialize_and_defer(model: PreTrainedModel, module: nn.Module, initialize_stock: Callable[[], None]) -> None:
+    matrices = _matrices(module)
+    if is_initialized(module) or not matrices:
+        initialize_stock()
+        return
+    random_state = torch.get_rng_state()
+    for weight in matrices.values():
+        weight.data = weight.new_full(weight.shape, torch.nan)  # NaNs that remain show what the family leaves out.
+    uninitialized = _with_empty_parameters(module, device="meta")
+    initialize_stock()
+    for name, weight in matrices.items():
+        if not weight.isnan().any():
+            defer(weight, partial(_generate_again, model, uninitialized, name, random_state))
+
+
+def _generate_again(model: PreTrainedModel, uninitialized: nn.Module, name: str, random_state: Tensor) -> Tensor:
+    module = _with_empty_parameters(uninitialized, device="cpu")
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.set_rng_state(random_state)
+        initialize(model, module)
+    return module.get_parameter(name).data
+
+
+def _with_empty_parameters(module: nn.Module, *, device: str) -> nn.Module:
+    """Return a shallow copy of a module, with new parameters of the same shapes and no values yet."""
+    parameters = parameter_slots(module)
+    for name, weight in parameters.items():
+        if weight is not None:
+            parameters[name] = nn.Parameter(torch.empty_like(weight, device=device))
+    return shallow_copy(module, parameters=parameters)
 
 
 def _matrices(module: nn.Module) -> dict[str, nn.Parameter]:
     return {name: weight for name, weight in module.named_parameters(recurse=False) if weight.ndim > 1}
-
-
-def _drawn_again(model: Model, outline: nn.Module, name: str, state: Tensor) -> Tensor:
-    empty = {
-        key: None if like is None else nn.Parameter(torch.empty_like(like, device="cpu"))
-        for key, like in parameter_slots(outline).items()
-    }
-    module = shallow_copy(outline, parameters=empty)
-    with torch.random.fork_rng(devices=[]), torch.no_grad():
-        torch.set_rng_state(state)
-        initialize(model, module)
-    return module.get_parameter(name).data

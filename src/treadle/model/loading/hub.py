@@ -1,4 +1,4 @@
-"""A model's files, in a folder or on the Hugging Face hub, and plain messages for why they cannot be had."""
+"""Finds a model's files in a folder or on the Hugging Face hub, and says plainly why they cannot be had."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -13,22 +13,26 @@ from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, RemoteEnt
 from treadle.engine.hardware import out_of_memory
 from treadle.errors import InputError, TreadleError
 
-CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 GENERATION_CONFIG = "generation_config.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
+
+_LONGEST_QUOTE = 400  # characters of another library's error
 
 
 @dataclass(frozen=True)
 class Repository:
-    """A local folder, or one commit of a hub repository."""
+    """A local folder, or one commit of a repository on the hub."""
 
     name: str  # an absolute path, or a hub id
-    commit: str | None = None
+    commit: str | None = None  # None for a local folder
 
     def file(self, name: str) -> Path | None:
-        """The file on the local disk, downloaded if need be, or None where the repository has no such file."""
+        """Return the file on the local disk, downloaded if need be, or None if the repository has no such file."""
         if self.commit is None:
-            return Path(self.name, name) if Path(self.name, name).is_file() else None
+            file = Path(self.name, name)
+            return file if file.is_file() else None
         with refusing(f"{name} of {self.name} cannot be fetched"):
             try:
                 return Path(hf_hub_download(self.name, name, revision=self.commit))
@@ -42,53 +46,71 @@ class Repository:
 
 
 def locate(model: str, revision: str | None, flag: str = "--model") -> tuple[Repository, Path]:
-    """The repository of a model or an adapter, and its config file. One that has both configs is an adapter."""
-    folder, names = Path(model).expanduser(), (ADAPTER_CONFIG, CONFIG)
+    """Return the repository of a model or an adapter, and its config file. `flag` begins any error message.
+
+    A repository that has both kinds of config is an adapter.
+    """
+    folder = Path(model).expanduser()
     if folder.is_dir():
         repository = Repository(str(folder.resolve()))
-        if file := next(filter(None, map(repository.file, names)), None):
-            return repository, file
-        raise InputError(f"{flag} {model} has no config.json.")
-    for name in names:
-        try:
-            file = Path(hf_hub_download(model, name, revision=revision))
-            return Repository(model, file.parent.name), file
-        except Exception as error:  # the hub's client has many kinds
-            if name == CONFIG or not isinstance(error, EntryNotFoundError):
-                raise InputError(f"{flag} {model} {why_not_fetched(error, revision)}") from None
-    raise AssertionError
+        config_file = repository.file(ADAPTER_CONFIG) or repository.file(CONFIG)
+        if config_file is None:
+            raise InputError(f"{flag} {model} has no config.json.")
+        return repository, config_file
+    try:
+        config_file = _download_config(model, revision)
+    except Exception as error:  # The hub's client raises errors of many kinds.
+        raise InputError(f"{flag} {model} {why_not_fetched(error, revision)}") from None
+    commit = config_file.parent.name  # The hub's cache names each snapshot's folder by its commit.
+    return Repository(model, commit), config_file
+
+
+def _download_config(model: str, revision: str | None) -> Path:
+    try:
+        return Path(hf_hub_download(model, ADAPTER_CONFIG, revision=revision))
+    except EntryNotFoundError:
+        return Path(hf_hub_download(model, CONFIG, revision=revision))
 
 
 def why_not_fetched(error: BaseException, revision: str | None) -> str:
-    """The rest of a sentence that begins with a repository's name."""
-    causes: list[BaseException] = [error]
-    while causes[-1].__cause__ is not None:
-        causes.append(causes[-1].__cause__)
-    if any(isinstance(cause, GatedRepoError) for cause in causes):
+    """Explain an error of the hub's client, as the rest of a sentence that begins with the repository's name."""
+    if _is_caused_by(error, GatedRepoError):
         return "is gated. Ask for access on its page on the Hugging Face hub, and sign in with `hf auth login`."
-    if any(isinstance(cause, RevisionNotFoundError) for cause in causes):
+    if _is_caused_by(error, RevisionNotFoundError):
         return f"has no branch, tag or commit {revision!r} on the Hugging Face hub. Check the revision."
     if isinstance(error, RemoteEntryNotFoundError):
-        return f"has no config.json{f' at the revision {revision!r}' if revision else ''}."
+        at_revision = f" at the revision {revision!r}" if revision else ""
+        return f"has no config.json{at_revision}."
+    with_revision = f" with the revision {revision!r}" if revision else ""
     return (
-        f"is no folder, and no model of that name{f' with the revision {revision!r}' if revision else ''} could be "
-        "fetched from the Hugging Face hub. Check the spelling and the network; a private model needs `hf auth login`."
+        f"is no folder, and no model of that name{with_revision} could be fetched from the Hugging Face hub. "
+        "Check the spelling and the network; a private model needs `hf auth login`."
     )
 
 
+def _is_caused_by(error: BaseException | None, kind: type[Exception]) -> bool:
+    while error is not None:
+        if isinstance(error, kind):
+            return True
+        error = error.__cause__
+    return False
+
+
 def read_json(file: Path) -> dict[str, Any]:
+    """Return the settings in a config file, or refuse a file that is not a JSON object."""
     with refusing(f"{file} cannot be read as a model's config"):
         return dict(json.loads(file.read_text(encoding="utf-8-sig")))
 
 
 @contextmanager
-def refusing(what: str) -> Iterator[None]:
-    """Turn a library's error into a refusal that begins with `what`."""
+def refusing(problem: str) -> Iterator[None]:
+    """Inside the block, turn another library's error into an `InputError` whose message begins with `problem`."""
     try:
         yield
     except (TreadleError, MemoryError):
         raise
-    except Exception as error:  # each library on the way has error classes of its own
+    except Exception as error:  # Each library on the way has error classes of its own.
         if isinstance(error, RuntimeError) and out_of_memory(error):
             raise
-        raise InputError(f"{what}: {' '.join(str(error).split())[:400]}") from None
+        one_line = " ".join(str(error).split())
+        raise InputError(f"{problem}: {one_line[:_LONGEST_QUOTE]}") from None

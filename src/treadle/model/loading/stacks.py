@@ -1,8 +1,13 @@
-"""Stacks of experts that stay in their files. Checkpoints have each expert apart, and transformers joins them all."""
+"""Leaves the weights of experts in their files while a model is loaded.
+
+A checkpoint stores each expert apart, and transformers joins a layer's experts into one stacked tensor as it loads.
+That would bring every expert into memory, where the model's other weights stay memory-mapped.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import chain
 from typing import Any
 from unittest.mock import patch
 
@@ -14,29 +19,37 @@ from treadle.model.loading.deferred import deferred_like, release
 
 @contextmanager
 def deferring_stacks() -> Iterator[None]:
-    """A model that is loaded inside the block, in its stored type, has deferred weights for its stacks."""
-    stock = WeightConverter.convert
+    """Inside the block, a model that is loaded in its stored type gets deferred weights for its stacked experts."""
+    stock_convert = WeightConverter.convert
 
-    def convert(converter: Any, name: str, **settings: Any) -> dict[str, Any]:
+    def convert(converter: WeightConverter, name: str, **settings: Any) -> dict[str, Tensor]:
         if settings.get("hf_quantizer") is not None or ".experts." not in name:
-            return stock(converter, name, **settings)
-        mapped = converter.materialize_tensors()
+            return stock_convert(converter, name, **settings)
+        stored: dict[str, list[Tensor]] = converter.materialize_tensors()  # These are still memory-mapped.
 
-        def converted(device: str) -> dict[str, Tensor]:
-            converter.collected_tensors = {key: [part.to(device) for part in parts] for key, parts in mapped.items()}
-            found = stock(converter, name, **settings).items()
-            return {key: value[0] if isinstance(value, list) else value for key, value in found}
+        def stacked(device: str) -> dict[str, Tensor]:
+            converter.collected_tensors = {key: _moved(parts, device) for key, parts in stored.items()}
+            results = stock_convert(converter, name, **settings)
+            return {key: _only_tensor(result) for key, result in results.items()}
 
         def read(key: str) -> Tensor:
-            value = converted("cpu")[key]
-            for part in (part for parts in mapped.values() for part in parts):
+            stack = stacked("cpu")[key]
+            for part in chain.from_iterable(stored.values()):
                 release(part)
-            return value
+            return stack
 
-        outlines = converted("meta")
+        outlines = stacked("meta")
         if any(outline.ndim != 3 for outline in outlines.values()):
-            return converted("cpu")
+            return stacked("cpu")
         return {key: deferred_like(like, partial(read, key), requires_grad=True) for key, like in outlines.items()}
 
     with patch.object(WeightConverter, "convert", convert):
         yield
+
+
+def _moved(tensors: list[Tensor], device: str) -> list[Tensor]:
+    return [tensor.to(device) for tensor in tensors]
+
+
+def _only_tensor(result: Tensor | list[Tensor]) -> Tensor:
+    return result[0] if isinstance(result, list) else result

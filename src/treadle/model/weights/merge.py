@@ -18,7 +18,7 @@ from transformers import PreTrainedModel
 from treadle.model.cpu.lora import is_plain_lora
 from treadle.model.loading.deferred import deferred_like, is_mapped, release, value_of, with_weights
 from treadle.model.loading.lora import ADAPTER_NAME, forget_adapter, has_lora, lora_layers
-from treadle.model.loading.vocabulary import note_untied
+from treadle.model.loading.vocabulary import record_if_untied
 from treadle.model.quantized import QuantizedLinear, dequantize
 from treadle.model.token_rows import TokenRows
 from treadle.model.weights.rounding import NearestRounding, Rounding, rounded
@@ -49,7 +49,7 @@ def merge_lora(model: PreTrainedModel) -> None:
     """
     _merge_layers(model)
     forget_adapter(model)
-    note_untied(model)
+    record_if_untied(model)
 
 
 def merged_view(model: PreTrainedModel, rounding: Rounding | None = None) -> PreTrainedModel:

@@ -1,0 +1,99 @@
+"""Has transformers build a model: with the weights of a folder or a hub repository, or with random ones."""
+
+import copy
+
+import torch
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
+
+from treadle.errors import require
+from treadle.internals.torch import persistent_buffer_slots
+from treadle.internals.transformers import initialize
+from treadle.model.loading.hub import Repository, refusing
+from treadle.model.loading.quantize import ask_to_dequantize, replace_stored_layers, stored_method
+from treadle.model.shape import shape_of
+
+
+def load_pretrained(
+    repository: Repository, config: PreTrainedConfig, dtype: torch.dtype | None, *, towers: bool
+) -> PreTrainedModel:
+    """Load a model in `dtype`, or with None in its stored type, so that its weights stay memory-mapped.
+
+    With `towers`, a multimodal model is loaded whole.
+    """
+    config = copy.deepcopy(config)
+    config.dtype = None  # The stored weights tell their type more reliably than the config does.
+    is_quantized = stored_method(config) is not None
+    ask_to_dequantize(config)
+    with refusing(f"The weights of --model {repository.name} cannot be loaded"):
+        model, report = _auto_class(config, towers=towers).from_pretrained(
+            repository.name,
+            revision=repository.commit,
+            config=config,
+            dtype=dtype or "auto",
+            trust_remote_code=False,
+            # transformers would fetch kernels that no probe has seen, and swap them between training and eval mode.
+            use_kernels=False,
+            output_loading_info=True,
+            device_map="cpu" if is_quantized else None,
+            **_attention_settings(config),
+        )
+    missing = sorted(report["missing_keys"])
+    require(not missing, f"--model {repository.name} lacks {len(missing)} weights, such as {', '.join(missing[:3])}.")
+    if is_quantized:
+        replace_stored_layers(model)
+    if dtype is None:
+        _widen_buffers(model)
+    return model
+
+
+def build_random(config: PreTrainedConfig, dtype: torch.dtype | None, *, towers: bool) -> PreTrainedModel:
+    """Build a model with its family's own initialisation, in `dtype` or with None in float32."""
+    auto_class = _auto_class(config, towers=towers)
+    return auto_class.from_config(copy.deepcopy(config), dtype=dtype or torch.float32, **_attention_settings(config))
+
+
+def describes_scalar_head(config: PreTrainedConfig) -> bool:
+    """Return whether a config is that of a reward model, which has a scalar head in place of its output head."""
+    return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
+
+
+def _auto_class(config: PreTrainedConfig, *, towers: bool) -> type[AutoModelForCausalLM]:
+    """Return the class that loads the model. AutoModelForCausalLM loads only the text model of a multimodal one."""
+    if describes_scalar_head(config):
+        return AutoModelForSequenceClassification
+    if towers or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return AutoModelForImageTextToText
+    return AutoModelForCausalLM
+
+
+def _attention_settings(config: PreTrainedConfig) -> dict[str, str]:
+    if shape_of(config).attention_cap:
+        return {"attn_implementation": "eager"}  # The default, SDPA, silently ignores a cap on the attention scores.
+    return {}
+
+
+def _widen_buffers(model: PreTrainedModel) -> None:
+    """Make every floating-point buffer float32.
+
+    A buffer that is computed and not stored, such as Gemma's embedding scale, has been rounded to the weights' type. So
+    it is computed again, by initialising its module in a copy of the model that has no weights to overwrite.
+    """
+    with torch.device("meta"):
+        skeleton = type(model)(copy.deepcopy(model.config))
+    for path, module in model.named_modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            if not buffer.is_floating_point() or buffer.dtype == torch.float32:
+                continue
+            widened = buffer.float()
+            setattr(module, name, widened)
+            if name not in persistent_buffer_slots(module):
+                twin = skeleton.get_submodule(path)
+                setattr(twin, name, widened)
+                initialize(skeleton, twin)
