@@ -8,7 +8,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from treadle.checkpoint.format import MANIFEST, Checkpoint
 from treadle.checkpoint.restore import BASE, TOKENIZER, restore
-from treadle.engine.hardware import return_freed_memory
+from treadle.engine.allocators import return_freed_memory
 from treadle.model.loading.in_memory import source_in_memory
 from treadle.model.loading.lora import has_lora
 from treadle.model.loading.source import ModelSource

@@ -63,7 +63,7 @@ class HttpClient:
         self.subject = f"The server at {self._root}"  # begins a message
 
     def call(self, method: str, path: str, body: Any = None, *, retry: bool = True) -> Any:
-        """Make a call and wait for its answer. Without `retry`, the call fails at once if the server is down or busy."""
+        """Make a call and wait for its answer. Without `retry`, it fails at once if the server is down or busy."""
         retry_seconds = self.timeout if retry else 0
         request = self._request(method, path, body, retry_seconds, most_crashes=1, check_stop=self._check_stop)
         answer, _ = in_thread(lambda: asyncio.run(request))  # This thread may have an event loop already.

@@ -5,7 +5,7 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from treadle import notices
-from treadle.engine.hardware import return_freed_memory
+from treadle.engine.allocators import return_freed_memory
 from treadle.errors import require
 from treadle.internals.transformers import forget_quantizer
 from treadle.model.backbone import layers_of

@@ -16,7 +16,6 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from treadle import fallbacks
-from treadle.engine.hardware import autocast_kind
 from treadle.internals.torch import child_slots, has_forward_hooks, parameter_slots, shallow_copy
 from treadle.model.cpu.lora import is_plain_lora
 from treadle.model.forward.half import group_experts
@@ -54,7 +53,7 @@ class SamplingCopy:
         """Copy the model's weights as they are now. A copy that holds memory keeps its address, for the CUDA graphs."""
         copies = self._cloner.copies
         roundings = {copy.parameter.dtype: StochasticRounding(copy.parameter.dtype) for copy in copies}
-        with torch.no_grad(), torch.autocast(autocast_kind(next(self.model.parameters())), enabled=False):
+        with torch.no_grad(), torch.autocast(self.model.device.type, enabled=False):
             for copy in copies:
                 copy.refresh(roundings[copy.parameter.dtype])
         self._report_merging()
