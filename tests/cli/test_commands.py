@@ -53,6 +53,8 @@ SFT = "sft --model tiny --data.train chats.jsonl --log.peak_tflops 1"
         (f"{SFT} --compile maybe", "true or false"),
         (f"{SFT} --config typo.yaml", "Did you mean optim.lr?"),
         (f"{SFT} --config none.yaml", "none.yaml"),
+        (f"{SFT} --config", "--config needs the name of a YAML file"),
+        (f"{SFT} --lora 16", "--lora is a group of flags. See treadle sft --help lora."),
         (f"{SFT} --data.train none.jsonl", "none.jsonl"),
         (f"{SFT} --data.train unscored.jsonl", "unscored.jsonl"),
         (f"{SFT} --data.max_length 4", "no scored token"),

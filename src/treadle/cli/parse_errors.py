@@ -50,11 +50,13 @@ def _reword(message: str, command: str, flags: list[str]) -> str:
 
 
 def _advice(typed: str, command: str, flags: list[str]) -> str:
-    """Return a sentence that points from a flag which does not exist to the one that was probably meant."""
+    """Return a sentence that points from a flag which cannot be used to what was probably meant."""
     name = typed.removeprefix("--")
     answer_for_trl = ANSWERS.get(name.replace("-", "_"))
     if answer_for_trl:
         return f"{answer_for_trl} See docs/from-trl.md."
+    if any(flag.startswith(f"{typed}.") for flag in flags):
+        return f"See {command} --help {name}."
     # A flag that was typed without its group, such as --lr, is nearest to the one that ends that way.
     similar = [flag for flag in flags if flag.endswith(f".{name}")]
     if not similar:

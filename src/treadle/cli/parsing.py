@@ -27,7 +27,7 @@ class Parser(ArgumentParser):
 
     def parse(self, arguments: Sequence[str]) -> Namespace:
         """Parse the arguments as `parse_args` does, but take a boolean flag that has no value as true."""
-        boolean_flags = set()
+        boolean_flags: set[str] = set()
         for action in actions_of(self):
             if type_of(action) in (bool, bool | None):
                 boolean_flags.update(action.option_strings)

@@ -64,6 +64,7 @@ def _split_off_config_files(arguments: Sequence[str]) -> tuple[list[str], list[s
 
 def _check_config_file(name: str) -> None:
     """Refuse a file that holds no YAML mapping, since jsonargparse's own errors name neither the file nor the cause."""
+    require(name, "--config needs the name of a YAML file after it.")
     path = Path(name)
     try:
         if not path.is_file():  # it may be a pipe, which can be read only once
