@@ -164,6 +164,15 @@ def test_the_reference_is_attention_under_a_dense_mask(case, window, heads, soft
 
 
 @settings(max_examples=15)
+@given(forests(), windows, heads)
+def test_so_is_the_reference_with_a_gpus_layout_of_heads(case, window, heads):
+    call = random_call(case, window, heads)
+    tiles = [replace(tile, stacks_heads=True) for tile in reference.plan_tiles(case.ranges, window, CPU, torch.float32)]
+    found = with_gradients(call, reference.attend(call, call.key, call.value, tiles))
+    assert_near(found, with_gradients(call, by_hand(call, case.dense(window))))
+
+
+@settings(max_examples=15)
 @given(forests() | decoding_steps(), windows, softcaps)
 def test_the_reference_keeps_bfloat16_and_errs_only_by_its_rounding(case, window, softcap):
     call = random_call(case, window, (2, 2), softcap=softcap, dtype=torch.bfloat16)

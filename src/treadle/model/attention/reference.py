@@ -27,7 +27,7 @@ _CPU_DECODING_TILE = 4
 _GPU_TILE = 512
 _GPU_DECODING_TILE = 16
 
-_MOST_COPIED_KEYS = 8  # for each query of a tile; a larger copy is not kept for the backward pass
+_MOST_KEYS_PER_QUERY = 8  # The copies that a tile with more keys makes are not kept for the backward pass.
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Tile:
 
     places: slice | Tensor  # where those keys lie; a slice, which needs no copy, if they lie together
     bias: Tensor  # [queries, keys]; 0 where the query sees the key, and minus infinity elsewhere
-    decoding: bool
+    stacks_heads: bool  # whether the heads that share a key are run as one head with more queries
 
     @property
     def dtype(self) -> torch.dtype:
@@ -51,6 +51,9 @@ def plan_tiles(ranges: KeyRanges, window: Window | None, device: torch.device, d
     places = ranges.places()
     if ranges.decoding or (ranges.pages is not None and device.type == "cpu"):
         dtype = torch.float32  # The sampler gains little from 16-bit products here, so it takes the more exact ones.
+    # Stacking reads each key only once, which is the main cost in decoding. A GPU always stacks, because its fused
+    # kernels that take a mask do not all take grouped heads.
+    stacks_heads = ranges.decoding or device.type != "cpu"
 
     tiles = []
     for start, stop in pairwise(_tile_bounds(ranges, device)):
@@ -60,7 +63,7 @@ def plan_tiles(ranges: KeyRanges, window: Window | None, device: torch.device, d
         queries = torch.arange(start, stop, device=device)
         visible = sees(queries[:, None], upload(keys, device))
         bias = torch.where(visible, 0.0, -torch.inf).to(dtype)
-        tiles.append(Tile(places=_as_index(places[keys], device), bias=bias, decoding=ranges.decoding))
+        tiles.append(Tile(places=_as_index(places[keys], device), bias=bias, stacks_heads=stacks_heads))
     return tiles
 
 
@@ -147,10 +150,10 @@ def _needs_scores(call: AttentionCall) -> bool:
 
 
 def _is_too_large_to_keep(call: AttentionCall, tile: Tile) -> bool:
-    """Return whether the backward pass should compute the tile again, rather than keep its scores or copied keys."""
+    """Return whether the backward pass should compute the tile again, rather than keep its scores or its copies."""
     queries, keys = tile.bias.shape
-    is_copied = isinstance(tile.places, Tensor)
-    return _needs_scores(call) or (is_copied and keys > _MOST_COPIED_KEYS * queries)
+    makes_copies = isinstance(tile.places, Tensor) or tile.stacks_heads  # of the keys, or of the bias
+    return _needs_scores(call) or (makes_copies and keys > _MOST_KEYS_PER_QUERY * queries)
 
 
 def _select(rows: Tensor, tile: Tile) -> Tensor:
@@ -167,18 +170,18 @@ def _attend_tile(call: AttentionCall, query: Tensor, key: Tensor, value: Tensor,
     if _needs_scores(call):
         return _by_scores(call, query, key, value, tile.bias)
 
-    _, group, queries, _ = query.shape
-    if tile.decoding:
-        # With so few queries, reading the keys is the cost. So a group's heads pose as more queries of a single head.
-        query = query.flatten(1, 2)[:, None]
+    kv_heads, group, queries, _ = query.shape
+    if tile.stacks_heads:
+        query = query.reshape(kv_heads, 1, group * queries, -1)
+        key = key[:, None]
+        value = value[:, None]
         bias = tile.bias.repeat(group, 1)
     else:
+        key = key[:, None].expand(-1, group, -1, -1)
+        value = value[:, None].expand(-1, group, -1, -1)
         bias = tile.bias
-    # The fused GPU kernels that take a mask do not all take grouped heads. Expanding the keys copies nothing.
-    key = key[:, None].expand(-1, query.shape[1], -1, -1)
-    value = value[:, None].expand(-1, query.shape[1], -1, -1)
     output = F.scaled_dot_product_attention(query, key, value, bias, dropout_p=call.dropout, scale=call.scale)
-    return output.reshape(len(key), group, queries, -1)
+    return output.reshape(kv_heads, group, queries, -1)
 
 
 def _by_scores(call: AttentionCall, query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Tensor:
