@@ -182,6 +182,13 @@ def test_the_reference_keeps_bfloat16_and_errs_only_by_its_rounding(case, window
     assert_near(with_gradients(call, output), with_gradients(call, by_hand(call, case.dense(window))), tolerance=2e-2)
 
 
+@settings(max_examples=10)
+@given(forests() | decoding_steps(), softcaps)
+def test_the_reference_loses_no_precision_of_float64(case, softcap):
+    call = random_call(case, None, (2, 2), softcap=softcap, dtype=torch.float64)
+    assert_near([by_reference(call, case, None)], [by_hand(call, case.dense(None))], tolerance=1e-12)
+
+
 @given(forests() | decoding_steps(), windows)
 def test_a_tile_reads_only_keys_that_one_of_its_queries_sees(case, window):
     """So a page that was never written, and may hold NaN, is never read."""

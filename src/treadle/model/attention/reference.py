@@ -50,7 +50,8 @@ def plan_tiles(ranges: KeyRanges, window: Window | None, device: torch.device, d
     expiry = ranges.expiry(window)
     places = ranges.places()
     if ranges.decoding or (ranges.pages is not None and device.type == "cpu"):
-        dtype = torch.float32  # The sampler gains little from 16-bit products here, so it takes the more exact ones.
+        # The sampler gains little from 16-bit products here, so it takes more exact ones.
+        dtype = torch.promote_types(dtype, torch.float32)
     # Stacking reads each key only once, which is the main cost in decoding. A GPU always stacks, because its fused
     # kernels that take a mask do not all take grouped heads.
     stacks_heads = ranges.decoding or device.type != "cpu"
