@@ -11,7 +11,6 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedToken
 
 from treadle.errors import InputError, require
 from treadle.model.loading.hub import why_not_fetched
-from treadle.model.weights.folder import save_tokenizer as save_tokenizer  # It has moved there.
 
 BYTES = "bytes"  # the value of --tokenizer that names the byte tokenizer
 

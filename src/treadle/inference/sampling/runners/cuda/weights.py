@@ -20,6 +20,7 @@ from treadle.internals.torch import child_slots, has_forward_hooks, parameter_sl
 from treadle.model.cpu.lora import is_plain_lora
 from treadle.model.forward.half import group_experts
 from treadle.model.loading.lora import has_lora
+from treadle.model.replacing import computes_as_its_class, undo_changes
 from treadle.model.weights.merge import merged_matrix
 from treadle.model.weights.rounding import Rounding, StochasticRounding
 from treadle.model.weights.weightless import empty_weights
@@ -229,9 +230,7 @@ def _plain_clone(
     """Return a shallow copy in eval mode. It has none of treadle's `forward`s, which are bound to the original."""
     clone = shallow_copy(module, parameters=parameters, children=children)
     clone.training = False
-    forward = vars(clone).get("forward")
-    if str(getattr(getattr(forward, "func", forward), "__module__", "")).startswith("treadle."):
-        del vars(clone)["forward"]
+    undo_changes(clone)
     return clone
 
 
@@ -245,7 +244,7 @@ def _is_one_matmul(layer: nn.Module) -> bool:
     if type(layer) is not nn.Linear:
         return _is_mergeable(layer)
     is_whole = type(layer.weight) is nn.Parameter
-    return is_whole and "forward" not in vars(_plain_clone(layer)) and not has_forward_hooks(layer)
+    return is_whole and computes_as_its_class(layer) and not has_forward_hooks(layer)
 
 
 def _is_mergeable(layer: nn.Module) -> bool:
