@@ -1,0 +1,42 @@
+"""Stored runs with an environment or an agent must resume, from their checkpoints and journals. See make_turns.py."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from treadle.cli.main import main
+
+import runs
+import tiny
+
+STORED = sorted(Path(__file__).parent.glob("turns-*"))
+
+
+@pytest.mark.parametrize("stored", STORED, ids=lambda folder: folder.name)
+@pytest.mark.parametrize("name", ["environment", "agent"])
+@pytest.mark.parametrize("rewards_are_journalled", [True, False])
+def test_a_stored_run_trains_on_the_rollouts_in_its_queue_its_replay_buffer_and_its_journal(
+    tmp_path, monkeypatch, stored, name, rewards_are_journalled
+):
+    monkeypatch.chdir(shutil.copytree(stored, tmp_path / "moved"))
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    if not rewards_are_journalled:
+        journal = Path(name, "journal", "episode-00000002.jsonl")
+        rollout_lines, _, rewards_line = journal.read_text().rpartition("\n")
+        assert "rewards of" in rewards_line
+        journal.write_text(rollout_lines)
+
+    flags = ["--config", f"{name}/config.yaml", "--out", name, "--data.train", "rows.jsonl", "--stop_after", "4"]
+    assert main(["grpo", *flags]) == 0
+
+    files = sorted(Path(f"{name}-rollouts").glob("*.jsonl"))
+    assert runs.rollouts(name) == [row for file in files for row in tiny.read_jsonl(file)]
+    expected_rows = json.loads(Path("metrics.json").read_text())[name]
+    for row, expected in zip(runs.rows(name), expected_rows, strict=True):
+        for key in ("reward", "tokens", "rollouts", "generated_tokens", "turns/count", "turns/failures"):
+            assert row[key] == expected[key]
+        assert row["loss"] == pytest.approx(expected["loss"], rel=1e-4, abs=1e-7)
+        assert row["grad_norm"] == pytest.approx(expected["grad_norm"], rel=1e-4)
