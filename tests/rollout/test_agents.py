@@ -19,8 +19,8 @@ import treadle
 from treadle import GRPO, InputError
 from treadle.inference.api import endpoint
 from treadle.inference.native import paged
-from treadle.inference.native.sampler import NativeSampler
 from treadle.inference.sampler import Completion, Request, Sampling
+from treadle.inference.sampling.sampler import Sampler
 
 import decoding
 import ranks
@@ -118,7 +118,7 @@ def test_an_agent_trains_unchanged_and_its_second_call_keeps_the_firsts_ids(agen
         )
         return [Completion([*text.encode(), END], [-1.0] * (len(text) + 1), False) for text in replies]
 
-    monkeypatch.setattr(NativeSampler, "sample", sample)
+    monkeypatch.setattr(Sampler, "sample", sample)
     rows = [{"prompt": "Add 1 and 2.", "stream": stream, **columns} for stream in (False, True)]
     model, rollout = (
         tiny.save(tmp_path / "model", max_position_embeddings=2048),
@@ -233,7 +233,7 @@ def test_the_example_runs(llama, tmp_path, capsys):
 @pytest.mark.parametrize("kind", ["llama", "gemma3_text", "qwen3_5_text"])
 def test_a_later_turn_runs_only_its_new_tokens(kind, monkeypatch):
     model = (tiny.model if kind in tiny.FAST else tiny.of_family)(kind).eval()
-    sampler, prefilled, run = NativeSampler(model, tiny.tokenizer()), [], paged._prefill_pass
+    sampler, prefilled, run = Sampler(model, tiny.tokenizer()), [], paged._prefill_pass
     monkeypatch.setattr(
         paged, "_prefill_pass", lambda *args: prefilled.extend(b - a for _, a, b in args[-1]) or run(*args)
     )

@@ -53,17 +53,11 @@ def test_a_samples_randomness_does_not_depend_on_the_batch(llama, tmp_path):
     assert found[0] == found[1][:3] and len(set(map(tuple, found[1]))) == 12
 
 
-def test_equal_rewards_cost_no_pass_unless_the_kl_needs_one(llama, tmp_path):
-    for kl in (0.0, 0.1):
-        result = run(
-            llama,
-            tmp_path / str(kl),
-            steps=1,
-            reward=lambda completions, **_: [0.1] * len(completions),
-            grpo={"kl": kl},
-        )
-        assert (result.metrics["computed_tokens"] > 0) == bool(kl) and result.metrics["tokens"] > 0
-        assert result.metrics["grad_norm"] < 1e-6 and result.metrics["equal_groups"] == 1
+@pytest.mark.parametrize("kl", [0.0, 0.1])
+def test_equal_rewards_cost_no_pass_unless_the_kl_needs_one(llama, tmp_path, kl):
+    result = run(llama, tmp_path, steps=1, reward=lambda completions, **_: [0.1] * len(completions), grpo={"kl": kl})
+    assert (result.metrics["computed_tokens"] > 0) == bool(kl) and result.metrics["tokens"] > 0
+    assert result.metrics["grad_norm"] < 1e-6 and result.metrics["equal_groups"] == 1
 
 
 @pytest.mark.parametrize("kind", [GRPO, PPO])

@@ -14,14 +14,15 @@ from treadle.commands.verify.shorten import shortened
 from treadle.commands.verify.trial import Trial
 from treadle.data.sample import Example
 from treadle.engine.engine import Engine
-from treadle.inference.native.sampler import NativeSampler
-from treadle.inference.sampler import Request, Sampling
+from treadle.inference.sampler import Completion, Request, Sampling
+from treadle.inference.sampling.sampler import Sampler
 from treadle.model import routing
 from treadle.model.forward.half import is_expert_stack
 from treadle.model.forward.logprob_model import LogProbModel
 from treadle.model.forward.micro_batcher import MicroBatcher, ObjectiveBatch
-from treadle.model.loading.prepare import checkpoint_activations
 from treadle.model.objective import TokenBatch
+from treadle.model.paths import ModelPaths
+from treadle.model.preparing.checkpointing import checkpoint_activations
 from treadle.rollout.rollout import Rollout
 from treadle.tasks.sft import CrossEntropy
 
@@ -44,10 +45,10 @@ def stock_routing(model, tokens):
 @pytest.mark.parametrize("kind", ["qwen3_moe", "deepseek_v3", "gpt_oss"])
 def test_the_sampler_records_the_stock_routing_with_shared_evicted_and_retained_pages(kind):
     model, sampling = tiny.of_family(kind).eval(), Sampling(9, routing=True)
-    assert routing.obstacle(model) is None
+    assert routing.why_not_replayable(model) is None
     requests = [Request([5, 6, 7, 8, *[9] * (seed % 3)], seed) for seed in range(5)]
-    roomy = NativeSampler(model, tiny.tokenizer())
-    cramped = NativeSampler(model, tiny.tokenizer(), cache_bytes=24 * roomy._portable.page_bytes)
+    roomy = Sampler(model, tiny.tokenizer())
+    cramped = Sampler(model, tiny.tokenizer(), cache_bytes=24 * roomy._portable.page_bytes)
     with roomy.retaining():
         first = roomy.sample(requests, sampling)
         later = [Request([*given.prompt, *own.tokens, 3, 4], 0) for given, own in zip(requests, first, strict=True)]
@@ -80,8 +81,8 @@ def test_the_gradient_is_that_of_the_given_experts_however_the_batch_is_split():
             hook.remove()
     expected = reference.gradient(model)
 
-    models = {"policy": LogProbModel(model)}
-    models["policy"].replays_routing = bool(routing.watch_routers(model))
+    assert routing.watch_routers(model)
+    models = {"policy": LogProbModel(model, ModelPaths(replays_routing=True))}
     checkpoint_activations(model)
     for budget in (200, 16):
         batcher = MicroBatcher(models, budget)
@@ -92,9 +93,10 @@ def test_the_gradient_is_that_of_the_given_experts_however_the_batch_is_split():
 
 def test_each_turn_and_each_branch_keeps_the_routing_that_it_was_sampled_with():
     calls = [([1, 2], [3]), ([1, 2, 3, 4], [5, 6]), ([1, 9], [8])]
-    records = [routes.encode(np.full((len(given + own) - 1, 1, 1), n)) for n, (given, own) in enumerate(calls)]
-    calls = [{"prompt_tokens": given, "tokens": own} for given, own in calls]
-    rollout = Rollout(1, 0, 0, "", "", 0.0, False, 0, [1, 2], [3, 5, 6, 8], [], calls=calls, routing=records)
+    rollout = Rollout(episode=1, group=0, prompt_id=0, prompt_tokens=[1, 2], version=0)
+    for number, (prompt, tokens) in enumerate(calls):
+        record = routes.encode(np.full((len(prompt + tokens) - 1, 1, 1), number))
+        rollout = rollout.with_call(prompt, Completion(tokens, [-1.0] * len(tokens), truncated=False, routing=record))
     assert [each.routing.ravel().tolist() for each in rollout.example().samples] == [[0, 0, 1, 1, 1], [2, 2]]
 
 

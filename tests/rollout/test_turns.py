@@ -12,8 +12,9 @@ import torch
 
 import treadle
 from treadle import GRPO, PPO, InputError, TreadleError
-from treadle.inference.native.sampler import NativeSampler
 from treadle.inference.sampler import Completion
+from treadle.inference.sampling.sampler import Sampler
+from treadle.rollout.rows import from_row
 
 import ranks
 import reference
@@ -46,7 +47,7 @@ def play(monkeypatch, tmp_path):
             run.seen = completions[0]
             return [1.0] * len(completions)
 
-        monkeypatch.setattr(NativeSampler, "sample", sample)
+        monkeypatch.setattr(Sampler, "sample", sample)
         rollout = {"only": True, "group_size": 1, "max_new_tokens": 900} | rollout
         settings = {"steps": 1, "batch_size": 1, "reward": reward, "data": {"template": template, "shuffle": False}}
         treadle.train(runs.options(GRPO, model, tmp_path / "run", rows, rollout=rollout, **settings))
@@ -67,7 +68,7 @@ def test_a_tools_result_comes_back_in_the_templates_own_words_and_is_not_scored(
         ("tool", "42"),
         ("assistant", "It is 42"),
     ]
-    [sample] = treadle.Rollout(**{key: value for key, value in row.items() if key != "step"}).example().samples
+    [sample] = from_row(row).example().samples
     assert tiny.tokenizer().decode(sample.tokens) == f"{asked[1]}It is 42<|im_end|>"
     assert tiny.tokenizer().decode(sample.tokens[sample.scored]) == f"{first}<|im_end|>It is 42<|im_end|>"
     assert not row["truncated"] and row["extras"]["turns/count"] == 2 and row["turns"] == play.seen
@@ -186,33 +187,39 @@ def test_many_turns_resume_exactly_train_from_their_files_and_run_on_ranks(llama
     assert texts[0] == texts[1]
 
 
-def test_an_environment_that_is_wrong_is_named_and_one_that_fails_in_a_step_goes_on(llama, tmp_path):
+def test_an_environment_that_fails_in_a_step_goes_on(llama, tmp_path):
     class Failing(Guessing):
         def step(self, reply):
             raise KeyError("lost")
 
-    class Unbegun(Guessing):
-        def reset(self):
-            pass
+    assert treadle.train(guessing(GRPO, llama, tmp_path, Failing, steps=1)).metrics["turns/failures"] > 1
+    assert "Error: KeyError: 'lost'" in runs.rollouts(tmp_path)[0]["text"]
+    [warning] = [event for event in runs.events(tmp_path, "warning") if "step raised KeyError" in event["message"]]
+    assert 'raise KeyError("lost")' in warning["message"] and "watchdog.py" not in warning["message"]
 
-    class Misshapen(Guessing):
-        def step(self, reply):
-            return "text"
 
-    assert treadle.train(guessing(GRPO, llama, tmp_path / "a", Failing, steps=1)).metrics["turns/failures"] > 1
-    assert "Error: KeyError: 'lost'" in runs.rollouts(tmp_path / "a")[0]["text"]
-    [warning] = [
-        event for event in runs.events(tmp_path / "a", "warning") if "step raised KeyError" in event["message"]
-    ]
-    assert 'raise KeyError("lost")' in warning["message"] and "background.py" not in warning["message"]
-    for kind, message in (
-        (Unbegun, r"On row \d, the environment could not begin: TypeError"),
-        (Misshapen, "from step"),
-    ):
-        with pytest.raises(TreadleError, match=message):
-            treadle.train(guessing(GRPO, llama, tmp_path / kind.__name__, kind))
-    with pytest.raises(InputError, match="a class with reset"):
-        treadle.train(guessing(GRPO, llama, tmp_path / "b", dict))
+class Unbegun(Guessing):
+    def reset(self):
+        pass
+
+
+class Misshapen(Guessing):
+    def step(self, reply):
+        return "text"
+
+
+@pytest.mark.parametrize(
+    ("environment", "error", "message"),
+    [
+        (Unbegun, TreadleError, r"On row \d, the environment could not begin: TypeError"),
+        (Misshapen, TreadleError, "from step"),
+        (dict, InputError, "a class with reset"),
+        ({"guess": Guessing}, TreadleError, r"Row \d has no `environment` column, which must name one of: guess"),
+    ],
+)
+def test_an_environment_that_is_wrong_is_named(llama, tmp_path, environment, error, message):
+    with pytest.raises(error, match=message):
+        treadle.train(guessing(GRPO, llama, tmp_path, environment))
 
 
 def test_a_stop_in_the_middle_of_an_episode_closes_every_environment(llama, tmp_path):

@@ -1,10 +1,12 @@
 """Brings what an earlier release stored up to today's format, as it is read. No other module knows of old formats.
 
 Format 1 was written by two releases, and the first of them wrote fewer keys. Format 2 always has every key, and has
-explicit flags for the behaviour that a run must keep if it began with that first release.
+explicit flags for the behaviour that a run must keep if it began with that first release. Its journal holds a
+rollout as the row that rollout files have.
 """
 
 import json
+from itertools import accumulate, chain
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +32,48 @@ def migrate_marker(marker: Document, run: Path) -> Document:
             marker["task"] = _task_in_checkpoints(run)
         marker["treadle_format"] = FORMAT
     return marker
+
+
+def migrate_journal_entry(entry: Document) -> Document:
+    """Return one line of a run's journal in today's format. A line of format 1 does not name its format."""
+    if "format" in entry:
+        return entry
+    value = entry["value"]
+    if "replies" in value:  # it is a rollout, and not a batch's rewards, whose form has not changed
+        value = {"rollout": _row_from_format_1(value), "needs_environment": value["lives"]}
+    return {"format": FORMAT, "key": entry["key"], "value": value}
+
+
+def _row_from_format_1(transcript: Document) -> Document:
+    """Return the fields of a rollout's row that a journal of format 1 has. It held a rollout as a "transcript"."""
+    replies = transcript["replies"]
+    row = {
+        "prompt_tokens": transcript["prompt"],
+        "turns": transcript["messages"],
+        "truncated": transcript["truncated"],
+        "reward": transcript["reward"],
+        "routing": [reply["routing"] for reply in replies if reply["routing"]],
+    }
+    for key in ("tokens", "logprobs", "versions"):
+        row[key] = list(chain.from_iterable(reply[key] for reply in replies))
+    versions = [reply["oldest"] for reply in replies if reply["oldest"] is not None]
+    if versions:  # the trainer's own sampler recorded none
+        row["version"] = min(versions)
+
+    by_agent = transcript["prompts"] is not None
+    if by_agent:
+        pairs = zip(transcript["prompts"], replies, strict=True)
+        row["calls"] = [{"prompt_tokens": prompt, "tokens": reply["tokens"]} for prompt, reply in pairs]
+    else:
+        sampled_counts = accumulate(len(reply["tokens"]) for reply in replies)
+        row["observations"] = list(zip(sampled_counts, transcript["observations"], strict=False))
+
+    row["extras"] = {}
+    if by_agent or transcript["messages"]:
+        row["extras"] = {"turns/count": len(replies), "turns/failures": transcript["failures"]}
+    if transcript["error"]:
+        row["extras"]["error"] = transcript["error"]
+    return row
 
 
 def _record_from_format_1(record: Document) -> None:

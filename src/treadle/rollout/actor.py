@@ -1,131 +1,210 @@
-"""The actor: it samples a group of rollouts for each prompt, and computes their rewards."""
+"""The actor, which turns prompts into groups of scored rollouts: `start` them, `wait` for them, and `score` them."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
-from itertools import accumulate, islice
+from functools import cache, partial
 
 import numpy as np
 
 from treadle.data.images.keys import images_in
+from treadle.data.images.reader import ImageReader
 from treadle.data.sample import Example
 from treadle.distributed.ranks import Ranks
 from treadle.inference.sampler import Sampling
 from treadle.inference.text import Decoder
 from treadle.loop.state import State
-from treadle.report import jsonl
-from treadle.rollout.backends.backend import RolloutBackend
-from treadle.rollout.envs.dialogue import Playable, Transcript
-from treadle.rollout.journal import Journal
-from treadle.rollout.ledger import Ledger, Scorer
+from treadle.rollout.backends.backend import RolloutBackend, Wait
+from treadle.rollout.dialogue import Dialogue, RolloutSpec
+from treadle.rollout.journal import EpisodeJournal, Journal
 from treadle.rollout.metrics import mean_of_logs
 from treadle.rollout.rewards.combined import RewardResult
 from treadle.rollout.rollout import Group, Rollout
+from treadle.rollout.scoring import Scorer, messages_after_prompt, with_rewards
 from treadle.seeds import derive_seed
 from treadle.timers import Timers
 
-_EVALUATED_AT_ONCE = 256  # rollouts
-
-# Waits for rollouts that were started, and returns their groups and the metrics that reward functions logged.
-PendingGroups = Callable[[], tuple[list[Group], dict[str, float]]]
+_EVALUATION_EPISODE = 0
+_EVALUATION_BATCH_ROLLOUTS = 256  # An evaluation starts this many rollouts at a time.
 
 
-@dataclass
+@dataclass(frozen=True, kw_only=True)
+class PendingRollouts:
+    """Rollouts that were started together, and that have not yet been returned with their rewards."""
+
+    episode: int
+    group_size: int
+    dialogues: list[Dialogue]  # one for each rollout, in the order of their groups
+    reward_batches: list[list[Dialogue]]  # One call of a reward function gets one of these.
+    journal: EpisodeJournal  # On the first rank, it receives each rollout and each batch's rewards.
+    wait: Wait
+
+
+@dataclass(frozen=True)
+class ScoredGroups:
+    """Groups of rollouts that have their rewards."""
+
+    groups: list[Group]
+    logged_metrics: dict[str, float]  # the mean of what reward functions passed to `log_metric`
+
+    @classmethod
+    def joined(cls, parts: Sequence["ScoredGroups"]) -> "ScoredGroups":
+        """Return the groups of all the parts, as if they had been scored together."""
+        groups = []
+        for part in parts:
+            groups.extend(part.groups)
+        sizes_and_metrics = [(len(part.groups), part.logged_metrics) for part in parts]
+        return cls(groups, mean_of_logs(sizes_and_metrics))
+
+
+@dataclass(frozen=True, kw_only=True)
 class Actor:
-    """Turns prompts into groups of rewarded rollouts. All ranks make the same calls, and get the same results."""
+    """Samples and scores rollouts. All ranks make the same calls, and get the same results."""
 
     backend: RolloutBackend
     sampling: Sampling
-    dialogue: Callable[[Example, int, Sampling], Playable]  # for a prompt and a seed
-    multi_turn: bool
+    make_dialogue: Callable[[RolloutSpec], Dialogue]
     scorer: Scorer
-    journal: Journal | None  # on the first rank of a run
+    journal: Journal | None  # Only the first rank of a training run has one.
     decode: Decoder
+    images: ImageReader | None
     state: State
     timers: Timers
     seed: int
     ranks: Ranks
 
     def start(
-        self, prompts: Sequence[Example], size: int, episode: int, earlier: Sequence[Group] = ()
-    ) -> PendingGroups:
-        """Start `size` rollouts for each prompt. `earlier` holds the groups that this episode already has."""
-        seen = Counter(group[0].prompt_id for group in earlier)  # a small source in a mix can repeat a prompt
-        seeds = []
-        for prompt in prompts:
-            numbers = range(seen[prompt.id] * size, (seen[prompt.id] + 1) * size)
-            seeds += [derive_seed(self.seed, "rollout", episode, prompt.id, number) for number in numbers]
-            seen[prompt.id] += 1
-        examples = [prompt for prompt in prompts for _ in range(size)]
-        dialogues = [self.dialogue(example, seed, self.sampling) for example, seed in zip(examples, seeds, strict=True)]
-        ledger = Ledger(self.journal if episode else None, episode, self.scorer, examples, seeds, dialogues, size)
-        wait, first_group = self.backend.start(ledger.to_play(self.backend.lockstep), self.sampling), len(earlier)
+        self, prompts: Sequence[Example], *, group_size: int, episode: int, earlier: Sequence[Group] = ()
+    ) -> PendingRollouts:
+        """Start a group of rollouts for each prompt. `earlier` holds the groups that this episode already has."""
+        specs = self._specs(prompts, group_size=group_size, episode=episode, earlier=earlier)
+        dialogues = [self.make_dialogue(spec) for spec in specs]
+        reward_batches = self.scorer.split(dialogues, group_size)
 
-        def finish() -> tuple[list[Group], dict[str, float]]:
-            with self.timers("generate"):
-                wait(ledger.score_early)
-            with self.timers("reward"):
-                transcripts, result = self.ranks.decide(ledger.close)
-            rollouts = self._rollouts(examples, transcripts, result)
-            placed = [replace(each, episode=episode, group=first_group + n // size) for n, each in enumerate(rollouts)]
-            return [placed[start : start + size] for start in range(0, len(placed), size)], result.metrics
+        journal = EpisodeJournal(file=None)
+        if self.journal is not None and episode != _EVALUATION_EPISODE:
+            journal = self.journal.open_episode(episode)
+        for batch in reward_batches:
+            journal.restore(batch)
+        to_run = journal.wrap(
+            dialogues, lockstep=self.backend.lockstep, has_reward_functions=self.scorer.rewards is not None
+        )
 
-        return finish
+        return PendingRollouts(
+            episode=episode,
+            group_size=group_size,
+            dialogues=dialogues,
+            reward_batches=reward_batches,
+            journal=journal,
+            wait=self.backend.start(to_run, self.sampling),
+        )
 
-    def _rollouts(
-        self, examples: Sequence[Example], transcripts: Sequence[Transcript], result: RewardResult
-    ) -> list[Rollout]:
-        extras = result.extras | {f"reward/{name}": values for name, values in result.by_function.items()}
-        if self.multi_turn:
-            extras["turns/count"] = [len(transcript.replies) for transcript in transcripts]
-            extras["turns/failures"] = [transcript.failures for transcript in transcripts]
-        if any(transcript.error for transcript in transcripts):
-            extras["error"] = [transcript.error for transcript in transcripts]
-        prompt_text = cache(lambda tokens: self.decode(tokens, special=True))
-        rollouts, images = [], self.scorer.images
-        for index, transcript in enumerate(transcripts):
-            sampled, ends = transcript.joined(), accumulate(len(reply.tokens) for reply in transcript.replies)
-            calls = zip(transcript.prompts or (), transcript.replies, strict=False)
-            rollout = Rollout(
-                episode=0,
-                group=0,
-                prompt_id=examples[index].id,
-                prompt=prompt_text(tuple(transcript.prompt)),
-                text="\n".join(message["content"] for message in transcript.after_prompt(self.decode)),
-                reward=result.rewards[index],
-                truncated=sampled.truncated,
-                version=self.state.step if sampled.oldest is None else sampled.oldest,
-                prompt_tokens=transcript.prompt,
-                tokens=sampled.tokens,
-                logprobs=sampled.logprobs,
-                extras={name: jsonl.plain(values[index]) for name, values in extras.items()},
-                versions=sampled.versions or [self.state.step] * len(sampled.tokens),
-                observations=[[end, tokens] for end, tokens in zip(ends, transcript.observations, strict=False)],
-                temperature=self.sampling.temperature,
-                answer=result.answers[index],
-                turns=transcript.messages,
-                routing=[reply.routing for reply in transcript.replies if reply.routing],
-                images=[images.thumbnail(key) for key in images_in(np.array(transcript.prompt))] if images else [],
-                calls=[
-                    {"prompt_tokens": given, "tokens": own.tokens, "logprobs": own.logprobs} for given, own in calls
-                ],
-            )
-            rollouts.append(rollout)
-        return rollouts
+    def wait(self, pending: PendingRollouts) -> None:
+        """Sample until all the pending rollouts are finished."""
 
-    def evaluate(self, prompts: Sequence[Example], size: int) -> tuple[list[Group], dict[str, float]]:
-        """`size` rollouts for each prompt, and what the rewards logged. A single one is greedy.
+        def meanwhile() -> None:
+            if self.scorer.by_group:
+                self._score_finished_batches(pending)
 
-        They belong to episode 0, so every evaluation has the same seeds, and training has none of them.
+        with self.timers("generate"):
+            pending.wait(meanwhile)
+
+    def score(self, pending: PendingRollouts) -> ScoredGroups:
+        """Return the finished rollouts with their rewards. The first rank computes them, and sends them to the rest."""
+        with self.timers("reward"):
+            return self.ranks.decide(partial(self._score, pending))
+
+    def generate(
+        self, prompts: Sequence[Example], *, group_size: int, episode: int, earlier: Sequence[Group] = ()
+    ) -> ScoredGroups:
+        """Start, wait for and score a group of rollouts for each prompt."""
+        pending = self.start(prompts, group_size=group_size, episode=episode, earlier=earlier)
+        self.wait(pending)
+        return self.score(pending)
+
+    def evaluate(self, prompts: Sequence[Example], group_size: int) -> ScoredGroups:
+        """Return a scored group for each held-out prompt. With a group size of 1, decoding is greedy.
+
+        Evaluations have an episode number of their own, so all of them use the same seeds, and training uses none.
         """
-        temperature = self.sampling.temperature if size > 1 else 0.0
-        actor = replace(self, sampling=replace(self.sampling, temperature=temperature, routing=False))
-        groups, logs, rest = list[Group](), [], iter(prompts)
+        sampling = replace(self.sampling, routing=False)
+        if group_size == 1:
+            sampling = replace(sampling, temperature=0.0)
+        actor = replace(self, sampling=sampling)
+
         self.backend.sync_weights()
-        while some := list(islice(rest, max(_EVALUATED_AT_ONCE // size, 1))):
-            more, logged = actor.start(some, size, 0, groups)()
-            groups += more
-            logs.append((len(more), logged))
+        prompts_at_once = max(_EVALUATION_BATCH_ROLLOUTS // group_size, 1)
+        parts = []
+        groups: list[Group] = []
+        for start in range(0, len(prompts), prompts_at_once):
+            batch = prompts[start : start + prompts_at_once]
+            scored = actor.generate(batch, group_size=group_size, episode=_EVALUATION_EPISODE, earlier=groups)
+            parts.append(scored)
+            groups.extend(scored.groups)
         self.backend.sleep()
-        return groups, mean_of_logs(logs)
+        return ScoredGroups.joined(parts)
+
+    def _specs(
+        self, prompts: Sequence[Example], *, group_size: int, episode: int, earlier: Sequence[Group]
+    ) -> list[RolloutSpec]:
+        """Describe each rollout. Its seed depends on the episode and the prompt, and not on the rest of the batch."""
+        # A small source in a mix can give a prompt twice in one episode, and the second group needs other seeds.
+        groups_of_prompt = Counter(group[0].prompt_id for group in earlier)
+        specs = []
+        for group_index, prompt in enumerate(prompts, start=len(earlier)):
+            first_number = groups_of_prompt[prompt.id] * group_size
+            groups_of_prompt[prompt.id] += 1
+            for number in range(first_number, first_number + group_size):
+                spec = RolloutSpec(
+                    example=prompt,
+                    seed=derive_seed(self.seed, "rollout", episode, prompt.id, number),
+                    sampling=self.sampling,
+                    episode=episode,
+                    group=group_index,
+                    step=self.state.step,
+                )
+                specs.append(spec)
+        return specs
+
+    def _score(self, pending: PendingRollouts) -> ScoredGroups:
+        journal = pending.journal
+        self._score_finished_batches(pending)
+        journal.flush()
+
+        result = RewardResult.concatenated([journal.rewards(batch) for batch in pending.reward_batches])
+        rollouts = with_rewards(journal.rollouts(pending.dialogues), result)
+        rollouts = self._with_text(rollouts)
+
+        size = pending.group_size
+        groups: list[Group] = [rollouts[start : start + size] for start in range(0, len(rollouts), size)]
+        return ScoredGroups(groups, result.metrics)
+
+    def _score_finished_batches(self, pending: PendingRollouts) -> None:
+        """Compute the rewards of each batch whose rollouts are all finished, unless the journal has them already."""
+        journal = pending.journal
+        for batch in pending.reward_batches:
+            if journal.has_rollouts(batch) and not journal.has_rewards(batch):
+                result = self.scorer.score(batch, journal.rollouts(batch))
+                journal.add_rewards(batch, result)
+
+    def _with_text(self, rollouts: Sequence[Rollout]) -> list[Rollout]:
+        """Return the rollouts with what a person reads of them: the prompt, its images, and the text after it."""
+        decode_prompt = cache(partial(self.decode, special=True))  # The rollouts of a group share their prompt.
+        readable = []
+        for rollout in rollouts:
+            messages = messages_after_prompt(rollout, self.decode)
+            rollout = replace(
+                rollout,
+                prompt=decode_prompt(tuple(rollout.prompt_tokens)),
+                text="\n".join(message["content"] for message in messages),
+                images=self._thumbnails(rollout.prompt_tokens),
+            )
+            if not rollout.calls:  # No weights took part in it, so it does not count as stale.
+                rollout = replace(rollout, version=self.state.step)
+            readable.append(rollout)
+        return readable
+
+    def _thumbnails(self, prompt_tokens: list[int]) -> list[str]:
+        if self.images is None:
+            return []
+        return [self.images.thumbnail(key) for key in images_in(np.array(prompt_tokens))]

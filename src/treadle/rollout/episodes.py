@@ -1,183 +1,215 @@
-"""The batches of RL. An episode generates the rollouts for one or more steps, whose batches then wait in a queue."""
+"""Gives the training loop its batches in RL. `Episodes._run_episode` is RL in brief: sample, score, advantages, train.
 
-from __future__ import annotations
+An episode is one round of generation. It yields one or more training steps, which wait in a queue.
+"""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Protocol
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol, TypeVar
 
-import torch
-from torch import Tensor
-
-from treadle.loop.callback import Callback, StepResult
+from treadle.loop.callback import Callback
 from treadle.loop.state import Batch, State
 from treadle.model.forward.micro_batcher import ObjectiveBatch
-from treadle.model.objective import Objective, TokenBatch
-from treadle.rollout import files
+from treadle.model.objective import TokenBatch
+from treadle.rollout.experience import Algorithm, ExperienceBatch, per_token
 from treadle.rollout.options import RolloutOptions
+from treadle.rollout.queued_step import QueuedStep
 from treadle.rollout.replay import Replay
-from treadle.rollout.rollout import Collector, Group, Rollout, pack, unpack
+from treadle.rollout.rollout import Group, Rollout, rollouts_in
 
-if TYPE_CHECKING:
-    from treadle.loop.trainer import Trainer
+Sampled = TypeVar("Sampled")
 
 
-@dataclass(frozen=True)
-class ExperienceBatch:
-    """A step's rollouts as an objective needs them, with columns such as the advantage."""
+@dataclass(frozen=True, kw_only=True)
+class StepGroups:
+    """The new, scored groups of one training step."""
 
-    rollouts: list[Rollout]  # those that have a gradient
-    columns: dict[str, Tensor]  # an entry for each of their tokens
+    groups: list[Group]
+    epochs: int  # how many whole epochs are done once this step has been trained on
     metrics: dict[str, float]
+    filtered: list[Group] = field(default_factory=list)  # groups that were generated, but are never trained on
 
 
-_NO_EXPERIENCE = ExperienceBatch([], {}, {})
+class RolloutSource(Protocol[Sampled]):
+    """Supplies the rollouts of each episode. `RolloutGenerator` samples new ones, and `SavedRollouts` reads files."""
+
+    def sample(self, episode: int) -> Sampled:
+        """Return the episode's finished rollouts, in the form that `score` takes. No episode spans two epochs."""
+
+    def score(self, sampled: Sampled, /) -> list[StepGroups]:
+        """Return those rollouts with their rewards, divided among the episode's training steps."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
 
-class Algorithm(Protocol):
-    """What differs between GRPO and PPO: the advantages and the objectives."""
-
-    objectives: Mapping[str, Objective]
-    rewarded: bool  # false in distillation, whose rollouts have no rewards and no advantages
-
-    def prepare(self, groups: Sequence[Group], *, at_once: bool) -> ExperienceBatch:
-        """Compute a step's advantages as its episode begins. `at_once` says that no update comes before that step."""
-
-
-@dataclass(frozen=True)
-class _Queued:
-    """A step that waits to be trained on. Checkpoints hold its experience under the key "lesson"."""
-
-    new: list[Group]  # those that no earlier step has trained on
-    filtered: list[Group]
-    first: bool  # whether this is the first of `--rollout.passes`
-    experience: ExperienceBatch
-    batch: Batch  # all but its data
-
-    def pack(self) -> dict[str, Any]:
-        experience = vars(self.experience) | {"rollouts": pack([self.experience.rollouts])}
-        groups = {"new": pack(self.new), "filtered": pack(self.filtered)}
-        return {**groups, "first": self.first, "lesson": experience, "batch": vars(self.batch)}
-
-    @classmethod
-    def unpack(cls, state: dict[str, Any]) -> _Queued:
-        experience = ExperienceBatch(**state["lesson"] | {"rollouts": unpack(state["lesson"]["rollouts"])[0]})
-        return cls(unpack(state["new"]), unpack(state["filtered"]), state["first"], experience, Batch(**state["batch"]))
-
-
-@dataclass
 class Episodes:
-    """The loop's source of batches in RL. When its queue is empty, it runs an episode."""
+    """The training loop's source of batches in RL. Whenever its queue is empty, it runs an episode."""
 
-    collector: Collector
-    algorithm: Algorithm
-    replay: Replay
-    options: RolloutOptions
-    state: State
-    hooks: Sequence[Callback]
-    before_training: Callable[[], None]
-
-    def __post_init__(self) -> None:
+    def __init__(
+        self,
+        *,
+        source: RolloutSource[Any],
+        algorithm: Algorithm,
+        replay: Replay,
+        options: RolloutOptions,
+        state: State,
+        callbacks: Sequence[Callback],
+        before_training: Callable[[], None],
+    ) -> None:
+        self._source = source
+        self._algorithm = algorithm
+        self._replay = replay
+        self._options = options
+        self._state = state
+        self._callbacks = callbacks
+        self._before_training = before_training
+        self._queue: list[QueuedStep] = []
         self.episode = 0
-        self.unwritten: _Queued | None = None  # the latest step, until its rollouts are in their files
-        self._queue: list[_Queued] = []
+        self.unwritten: QueuedStep | None = None  # the latest step, until `RolloutFiles` has written its rollouts
 
     def next(self) -> Batch:
+        """Return the next step's batch, on which the loop then computes the loss and updates the weights."""
         if not self._queue:
-            self._queue = self._run_episode()
-        queued = self._queue.pop(0)
-        self.unwritten = replace(queued, experience=_NO_EXPERIENCE) if queued.first else None
-        self.before_training()
-        rollouts, columns = queued.experience.rollouts, queued.experience.columns
-        # The gap between sampler and trainer shows only where the weights have not moved since.
-        current = torch.tensor([r.version == self.state.step for r in rollouts for _ in r.tokens])
-        if current.any():
-            columns = columns | {"gap_weight": current / current.sum()}
-        batch = replace(TokenBatch.of([rollout.example() for rollout in rollouts]), columns=columns)
-        return replace(queued.batch, data=ObjectiveBatch(batch, self.algorithm.objectives))
+            self._run_episode()
+        step = self._queue.pop(0)
+        self.unwritten = None
+        if step.first_pass:
+            self.unwritten = replace(step, experience=ExperienceBatch())
+        self._before_training()
+        data = ObjectiveBatch(self._token_batch(step.experience), self._algorithm.objectives)
+        return replace(step.batch, data=data)
 
-    def _run_episode(self) -> list[_Queued]:
+    def _run_episode(self) -> None:
         self.episode += 1
-        for hook in self.hooks:
-            hook.before_episode(self.episode)
-        steps = self.collector.collect(self.episode)
-        new = [group for step in steps for group in step.groups]
-        for hook in self.hooks:
-            hook.after_episode(self.episode, new)
-        queue = []
-        for number, step in enumerate(steps):
-            old = self.replay.sample(len(step.groups), self.episode, number)
-            groups = [*step.groups, *old]
-            at_once = number == 0 and self.options.passes == 1
-            experience = _NO_EXPERIENCE
-            if not self.options.only:
-                experience = self.algorithm.prepare(groups, at_once=at_once)
-            # The collector's figures come last, because it has also seen the groups that it filtered out.
-            metrics = {"episode": self.episode, **experience.metrics, **step.metrics, **self._counts([])}
-            if not self.algorithm.rewarded:
-                metrics = {name: value for name, value in metrics.items() if "reward" not in name}
-            metrics |= {"replayed": len(old)} if old else {}
-            tokens = sum(rollout.length for group in groups for rollout in group)
-            batch = Batch(None, [group[0].prompt_id for group in groups], self.state.epochs, tokens, metrics)
-            queue.append(
-                _Queued(self._with_advantages(step.groups, experience), step.filtered, True, experience, batch)
-            )
-        self.replay.add(self.episode, new)
-        queue += [replace(queued, new=[], filtered=[], first=False) for queued in queue] * (self.options.passes - 1)
-        counts = self._counts([*new, *(group for step in steps for group in step.filtered)])
-        queue[0] = replace(queue[0], batch=replace(queue[0].batch, metrics=queue[0].batch.metrics | counts))
-        queue[-1] = replace(queue[-1], batch=replace(queue[-1].batch, epochs=steps[-1].epochs))
+        for callback in self._callbacks:
+            callback.before_episode(self.episode)
+
+        # 1. Sample a group of rollouts for each of the episode's prompts.
+        sampled = self._source.sample(self.episode)
+
+        # 2. Score the rollouts, and divide their groups among the episode's steps.
+        steps = self._source.score(sampled)
+        new_groups = []
+        for step in steps:
+            new_groups.extend(step.groups)
+        for callback in self._callbacks:
+            callback.after_episode(self.episode, new_groups)
+
+        # 3. Compute each step's advantages, over its new groups and any that are replayed.
+        first_pass = []
+        for index, step in enumerate(steps):
+            replayed = self._replay.sample(new_group_count=len(step.groups), episode=self.episode, step_index=index)
+            experience = self._make_experience([*step.groups, *replayed], is_first_step=index == 0)
+            first_pass.append(self._queued_step(step, replayed, experience))
+        self._replay.add(self.episode, new_groups)
+
+        # 4. Train: the loop takes these steps one at a time, through `next`.
+        self._queue = self._all_passes(first_pass, epochs_after=steps[-1].epochs)
+
+    def _make_experience(self, groups: list[Group], *, is_first_step: bool) -> ExperienceBatch:
+        if self._options.only:
+            return ExperienceBatch()
+        trains_next = is_first_step and self._options.passes == 1
+        return self._algorithm.make_experience(groups, trains_next=trains_next)
+
+    def _token_batch(self, experience: ExperienceBatch) -> TokenBatch:
+        """Return the experience as the objective gets it: token sequences with loss masks, and per-token columns."""
+        rollouts = experience.rollouts
+        columns = dict(experience.columns)
+        # The metric `logprob_gap` compares the sampler with the trainer, so it counts only tokens from these weights.
+        is_current = per_token([rollout.version == self._state.step for rollout in rollouts], rollouts)
+        if is_current.any():
+            columns["gap_weight"] = is_current / is_current.sum()
+        batch = TokenBatch.of([rollout.example() for rollout in rollouts])
+        return replace(batch, columns=columns)
+
+    def _queued_step(self, step: StepGroups, replayed: list[Group], experience: ExperienceBatch) -> QueuedStep:
+        """Return the first pass over a step's experience, with its metrics and the rollouts to write to its file."""
+        # The source's metrics replace the algorithm's, because the source has also seen the groups that it dropped.
+        metrics = {"episode": self.episode, **experience.metrics, **step.metrics, "rollouts": 0, "generated_tokens": 0}
+        new_groups = list(step.groups)
+        if self._algorithm.uses_rewards:
+            new_groups = self._with_advantages(step.groups, experience)
+        else:
+            metrics = {name: value for name, value in metrics.items() if "reward" not in name}
+        if replayed:
+            metrics["replayed"] = len(replayed)
+
+        groups = [*step.groups, *replayed]
+        batch = Batch(
+            data=None,
+            ids=[group[0].prompt_id for group in groups],
+            epochs=self._state.epochs,
+            tokens=sum(rollout.length for rollout in rollouts_in(groups)),
+            metrics=metrics,
+        )
+        return QueuedStep(
+            experience=experience, batch=batch, first_pass=True, new_groups=new_groups, filtered_groups=step.filtered
+        )
+
+    def _all_passes(self, first_pass: list[QueuedStep], *, epochs_after: int) -> list[QueuedStep]:
+        """Return the episode's whole queue, which repeats its steps for each of `--rollout.passes`."""
+        queue = list(first_pass)
+        for _ in range(self._options.passes - 1):
+            for step in first_pass:
+                queue.append(replace(step, first_pass=False, new_groups=[], filtered_groups=[]))
+
+        # Only the first step counts what the episode generated, so that sums over a run are right.
+        first = queue[0]
+        metrics = first.batch.metrics | self._generation_counts(first_pass)
+        queue[0] = replace(first, batch=replace(first.batch, metrics=metrics))
+        # Only the last step can complete an epoch.
+        last = queue[-1]
+        queue[-1] = replace(last, batch=replace(last.batch, epochs=epochs_after))
         return queue
 
-    def _counts(self, groups: Sequence[Group]) -> dict[str, float]:
-        """What an episode has produced. Only its first step counts it, so that the sums over a run are right."""
-        tokens = 0 if self.options.saved else sum(len(rollout.tokens) for group in groups for rollout in group)
-        return {"rollouts": sum(map(len, groups)), "generated_tokens": tokens}
+    def _generation_counts(self, steps: Sequence[QueuedStep]) -> dict[str, float]:
+        """Return how many rollouts and tokens were generated for these steps, with the groups that were dropped."""
+        rollouts = []
+        for step in steps:
+            rollouts.extend(rollouts_in([*step.new_groups, *step.filtered_groups]))
+        token_count = 0
+        if not self._options.saved:
+            token_count = sum(len(rollout.tokens) for rollout in rollouts)
+        return {"rollouts": len(rollouts), "generated_tokens": token_count}
 
     def _with_advantages(self, groups: Sequence[Group], experience: ExperienceBatch) -> list[Group]:
-        """The groups as their file shows them."""
-        if not self.algorithm.rewarded:
-            return list(groups)
-        lengths = [len(rollout.tokens) for rollout in experience.rollouts]
-        parts = experience.columns["advantage"].double().split(lengths) if lengths else ()
-        trained = {id(rollout): part.mean().item() for rollout, part in zip(experience.rollouts, parts, strict=True)}
+        """Return the groups with each rollout's `advantage` filled in, for their file."""
+        advantage_by_identity = {}
+        if experience.rollouts:
+            lengths = [len(rollout.tokens) for rollout in experience.rollouts]
+            token_advantages = experience.columns["advantage"].double().split(lengths)
+            for rollout, advantages in zip(experience.rollouts, token_advantages, strict=True):
+                advantage_by_identity[id(rollout)] = advantages.mean().item()
 
-        def advantage(rollout: Rollout) -> float | None:
-            masked = self.options.only or (rollout.truncated and self.options.mask_truncated)
-            # An advantage of 0 gives no gradient, so the experience need not have that rollout.
-            return None if masked or rollout.reward is None else trained.get(id(rollout), 0.0)
+        def with_advantage(rollout: Rollout) -> Rollout:
+            is_masked = rollout.truncated and self._options.mask_truncated
+            if self._options.only or is_masked or rollout.reward is None:
+                return replace(rollout, advantage=None)
+            # An advantage of 0 gives no gradient, so the experience may have left that rollout out.
+            return replace(rollout, advantage=advantage_by_identity.get(id(rollout), 0.0))
 
-        return [[replace(rollout, advantage=advantage(rollout)) for rollout in group] for group in groups]
+        return [list(map(with_advantage, group)) for group in groups]
 
     def state_dict(self) -> dict[str, Any]:
+        unwritten = None
+        if self.unwritten is not None:
+            unwritten = self.unwritten.to_state()
         return {
             "episode": self.episode,
-            "queue": [queued.pack() for queued in self._queue],
-            "unwritten": self.unwritten and self.unwritten.pack(),
-            "collector": self.collector.state_dict(),
-            "replay": self.replay.state_dict(),
+            "queue": [step.to_state() for step in self._queue],
+            "unwritten": unwritten,
+            "collector": self._source.state_dict(),
+            "replay": self._replay.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.episode, self._queue = state["episode"], [_Queued.unpack(queued) for queued in state["queue"]]
-        self.unwritten = _Queued.unpack(state["unwritten"]) if state["unwritten"] else None
-        self.collector.load_state_dict(state["collector"])
-        self.replay.load_state_dict(state["replay"])
-
-
-class RolloutFiles(Callback):
-    """Writes each rollout once, at the first step that trains on it. After a failed write, the resume does."""
-
-    def __init__(self, episodes: Episodes) -> None:
-        self._episodes = episodes
-
-    def on_start(self, trainer: Trainer) -> None:
-        self._folder = trainer.folder
-        files.forget_after(self._folder, trainer.state.step)
-
-    def after_step(self, state: State, result: StepResult) -> None:
-        if queued := self._episodes.unwritten:
-            files.write_step(self._folder, self._episodes.episode, state.step, queued.new)
-            if queued.filtered:
-                files.write_step(self._folder, self._episodes.episode, state.step, queued.filtered, files.FILTERED)
-            self._episodes.unwritten = None
+        self.episode = state["episode"]
+        self._queue = [QueuedStep.from_state(step) for step in state["queue"]]
+        self.unwritten = None
+        if state["unwritten"] is not None:
+            self.unwritten = QueuedStep.from_state(state["unwritten"])
+        self._source.load_state_dict(state["collector"])
+        self._replay.load_state_dict(state["replay"])

@@ -1,120 +1,191 @@
-"""Generating new rollouts episode by episode, at most `max_staleness` episodes ahead of training.
+"""Chooses each episode's prompts, and has the actor generate their rollouts, up to `max_staleness` episodes early.
 
-An episode's prompts are fixed when it begins, and it ends when all of them have. So timing never decides what a step
-trains on, and a resume only has to begin again the rollouts that the journal does not have.
+An episode's prompts are fixed when it begins, and it ends when all their rollouts are finished. So timing never decides
+what a step trains on, and a resume only has to sample again the rollouts that the journal does not have.
 """
 
 import statistics
 from collections import deque
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, replace
 from typing import Any
 
 from treadle.data.loader.feed import Feed
 from treadle.data.sample import Example
-from treadle.rollout.actor import Actor, PendingGroups
-from treadle.rollout.metrics import mean_of_logs, summarise
+from treadle.rollout.actor import Actor, PendingRollouts, ScoredGroups
+from treadle.rollout.episodes import StepGroups
+from treadle.rollout.metrics import equal_group_share, summarise
 from treadle.rollout.options import RolloutOptions
-from treadle.rollout.rollout import Group, StepGroups, informative, share_equal
+from treadle.rollout.rollout import Group, rewards_differ, rollouts_in
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class _PromptRange:
-    """Where an episode's prompts are in the feed."""
+    """Says where in the data an episode's prompts are, so that a resume can take the same ones again."""
 
-    cursor: dict[str, Any]
+    cursor: dict[str, Any]  # the state of the feed before the first prompt
     epoch: int
-    sizes: list[int]  # of its steps
+    sizes: list[int]  # the number of prompts in each of the episode's steps
 
 
 class RolloutGenerator:
-    """A `Collector` that takes prompts from the data, and has the actor generate their rollouts."""
+    """The `RolloutSource` that samples new rollouts for the prompts of the training data."""
 
-    def __init__(self, feed: Feed, actor: Actor, options: RolloutOptions, sync_every: int = 1) -> None:
-        self._feed, self._actor, self._options, self._sync_every = feed, actor, options, sync_every
-        self._drawn: deque[_PromptRange] = deque()  # the episodes to come, in order
-        self._started: deque[PendingGroups] = deque()  # those of them that have begun
-        self._synced: int | None = None  # the episodes done by the sampler's weights
-        self._first_steps: deque[int] = deque(maxlen=options.max_staleness + 1)  # of the recent episodes
+    def __init__(self, feed: Feed, actor: Actor, options: RolloutOptions, *, sync_every: int) -> None:
+        self._feed = feed
+        self._actor = actor
+        self._options = options
+        self._sync_every = sync_every
+        self._upcoming: deque[_PromptRange] = deque()  # the episodes whose prompts have been chosen, in order
+        self._started: deque[PendingRollouts] = deque()  # those of them that have begun; after a resume, none has
+        self._episodes_at_sync: int | None = None  # how many episodes the sampler's weights have been trained on
+        self._first_steps: deque[int] = deque(maxlen=options.max_staleness + 1)  # when each recent episode began
 
-    def collect(self, episode: int) -> list[StepGroups]:
-        feed, actor, options = self._feed, self._actor, self._options
-        self._first_steps.append(actor.state.step)
-        if self._synced is None or episode - 1 - self._synced >= self._sync_every:
-            actor.backend.sync_weights()
-            self._synced = episode - 1
-        last = self._synced + 1 + options.max_staleness
-        while (coming := episode + len(self._started)) <= last and self._needs_another_episode():
-            self._started.append(actor.start(self._prompts(), options.group_size, coming))
-        drawn, (groups, logged) = self._drawn.popleft(), self._started.popleft()()
-        wanted, logs = len(groups), [(len(groups), logged)]
-        for _ in range(options.redraws):
-            missing = wanted - sum(map(informative, groups))
-            if missing and feed.epochs == drawn.epoch:
-                more, logged = actor.start(feed.take(missing), options.group_size, episode, groups)()
-                groups, logs = groups + more, [*logs, (len(more), logged)]
-        metrics = mean_of_logs(logs) | actor.backend.metrics() | self._ages(groups)
-        actor.backend.sleep()
-        return self._split_into_steps(drawn, groups, metrics)
+    def sample(self, episode: int) -> PendingRollouts:
+        """Start this episode and any later ones that may run early, and wait until this one's rollouts are finished."""
+        self._first_steps.append(self._actor.state.step)
+        episodes_done = episode - 1
+        if self._episodes_at_sync is None or episodes_done - self._episodes_at_sync >= self._sync_every:
+            self._actor.backend.sync_weights()
+            self._episodes_at_sync = episodes_done
+
+        first_unstarted = episode + len(self._started)
+        last_allowed = self._episodes_at_sync + 1 + self._options.max_staleness
+        for number in range(first_unstarted, last_allowed + 1):
+            if not self._needs_another_episode():
+                break
+            started = self._actor.start(self._next_prompts(), group_size=self._options.group_size, episode=number)
+            self._started.append(started)
+
+        pending = self._started.popleft()
+        self._actor.wait(pending)
+        return pending
+
+    def score(self, pending: PendingRollouts) -> list[StepGroups]:
+        """Score an episode's rollouts, replace its groups of equal rewards if asked to, and divide it into steps."""
+        prompt_range = self._upcoming.popleft()
+        scored = self._actor.score(pending)
+        scored = self._with_redraws(scored, episode=pending.episode, epoch=prompt_range.epoch)
+        metrics = scored.logged_metrics | self._actor.backend.metrics() | self._age_metrics(scored.groups)
+        self._actor.backend.sleep()
+        return self._split_into_steps(scored.groups, prompt_range, metrics)
 
     def _needs_another_episode(self) -> bool:
-        state, begun = self._actor.state, list(islice(self._drawn, len(self._started)))
-        if not begun or len(self._drawn) > len(begun):
+        """Return whether the run goes on beyond the episodes that have been started."""
+        chosen_before_resume = len(self._upcoming) > len(self._started)
+        if not self._started or chosen_before_resume:
             return True
+        state = self._actor.state
         if state.max_steps is None:
             return self._feed.epochs < (state.max_epochs or 1)
-        return state.step + self._options.passes * sum(len(each.sizes) for each in begun) < state.max_steps
+        started_batches = sum(len(prompt_range.sizes) for prompt_range in self._upcoming)
+        return state.step + self._options.passes * started_batches < state.max_steps
 
-    def _prompts(self) -> list[Example]:
-        feed, cursor, epoch = self._feed, self._feed.state_dict(), self._feed.epochs
-        if len(self._drawn) > len(self._started):  # they were chosen before a resume
-            drawn = self._drawn[len(self._started)]
-            feed.load_state_dict(drawn.cursor)
-            prompts = feed.take(sum(drawn.sizes))
+    def _next_prompts(self) -> list[Example]:
+        """Return the prompts of the first episode that has not been started."""
+        feed = self._feed
+        cursor = feed.state_dict()
+        if len(self._upcoming) > len(self._started):  # Its prompts were chosen before a resume.
+            prompt_range = self._upcoming[len(self._started)]
+            feed.load_state_dict(prompt_range.cursor)
+            prompts = feed.take(sum(prompt_range.sizes))
             feed.load_state_dict(cursor)
             return prompts
-        batches: list[list[Example]] = []
-        while len(batches) < self._options.steps_per_episode and feed.epochs == epoch:
-            batches.append(feed.next())
-        self._drawn.append(_PromptRange(cursor, epoch, [len(batch) for batch in batches]))
-        return [prompt for batch in batches for prompt in batch]
 
-    def _ages(self, groups: list[Group]) -> dict[str, float]:
-        """How many episodes old the weights are that sampled these rollouts."""
+        epoch = feed.epochs
+        prompts = []
+        sizes: list[int] = []
+        while len(sizes) < self._options.steps_per_episode and feed.epochs == epoch:
+            batch = feed.next()
+            prompts.extend(batch)
+            sizes.append(len(batch))
+        self._upcoming.append(_PromptRange(cursor=cursor, epoch=epoch, sizes=sizes))
+        return prompts
+
+    def _with_redraws(self, first: ScoredGroups, *, episode: int, epoch: int) -> ScoredGroups:
+        """Do dynamic sampling: for each group of equal rewards, add the group of a new prompt from the same epoch."""
+        parts = [first]
+        groups = list(first.groups)
+        for _ in range(self._options.redraws):
+            useful = [group for group in groups if rewards_differ(group)]
+            missing = len(first.groups) - len(useful)
+            if not missing or self._feed.epochs != epoch:
+                break
+            prompts = self._feed.take(missing)
+            more = self._actor.generate(prompts, group_size=self._options.group_size, episode=episode, earlier=groups)
+            parts.append(more)
+            groups.extend(more.groups)
+        return ScoredGroups.joined(parts)
+
+    def _age_metrics(self, groups: list[Group]) -> dict[str, float]:
+        """Return how many episodes old the weights were that sampled these rollouts, in asynchronous RL."""
         if not self._options.max_staleness:
             return {}
-        ages = [sum(start > rollout.version for start in self._first_steps) for group in groups for rollout in group]
+        ages = []
+        for rollout in rollouts_in(groups):
+            later_episodes = [step for step in self._first_steps if step > rollout.version]
+            ages.append(len(later_episodes))
         return {"age": statistics.fmean(ages), "age_max": max(ages)}
 
     def _split_into_steps(
-        self, drawn: _PromptRange, groups: list[Group], metrics: dict[str, float]
+        self, groups: list[Group], prompt_range: _PromptRange, metrics: dict[str, float]
     ) -> list[StepGroups]:
-        filtering = bool(self._options.redraws)
-        kept = [group for group in groups if informative(group) or not filtering]
-        rest = iter(kept)
-        steps = [step for size in drawn.sizes if (step := list(islice(rest, size)))] or [[]]
-        epochs = self._drawn[0].epoch if self._drawn else self._feed.epochs
-        result: list[StepGroups] = []
-        for step in steps:
-            # The reward of the kept groups alone would not show how well the policy does.
-            measured = summarise(groups if filtering else step)
-            if filtering:
-                measured["equal_groups"] = measured["filtered"] = share_equal(groups)
-            elif self._options.only:
-                measured["equal_groups"] = share_equal(step)
-            dropped = [group for group in groups if not informative(group)] if filtering and not result else []
-            result.append(StepGroups(step, epochs if step is steps[-1] else drawn.epoch, metrics | measured, dropped))
-        return result
+        """Divide an episode's groups among its steps. With dynamic sampling, groups of equal rewards are dropped."""
+        kept = groups
+        dropped = []
+        if self._options.redraws:
+            kept = [group for group in groups if rewards_differ(group)]
+            dropped = [group for group in groups if not rewards_differ(group)]
+        batches = _split(kept, prompt_range.sizes)
 
-    def steps_in(self, epochs: int) -> int | None:
-        return self._feed.steps_in(epochs)
+        steps = []
+        for index, batch in enumerate(batches):
+            epochs = prompt_range.epoch
+            if index == len(batches) - 1:
+                epochs = self._epoch_of_next_episode()
+            step_metrics = metrics | self._reward_metrics(batch, episode_groups=groups)
+            steps.append(StepGroups(groups=batch, epochs=epochs, metrics=step_metrics))
+        steps[0] = replace(steps[0], filtered=dropped)
+        return steps
+
+    def _epoch_of_next_episode(self) -> int:
+        if self._upcoming:
+            return self._upcoming[0].epoch
+        return self._feed.epochs
+
+    def _reward_metrics(self, step_groups: list[Group], *, episode_groups: list[Group]) -> dict[str, float]:
+        """Return the reward, length and other means that one step logs."""
+        if self._options.redraws:
+            # The reward of only the kept groups would not show how well the policy does.
+            share = equal_group_share(episode_groups)
+            return summarise(episode_groups) | {"equal_groups": share, "filtered": share}
+        metrics = summarise(step_groups)
+        if self._options.only:  # In a run that trains, the algorithm logs this.
+            metrics["equal_groups"] = equal_group_share(step_groups)
+        return metrics
 
     def state_dict(self) -> dict[str, Any]:
-        drawn = [vars(each) for each in self._drawn]
-        return {"feed": self._feed.state_dict(), "drawn": drawn, "first_steps": list(self._first_steps)}
+        return {
+            "feed": self._feed.state_dict(),
+            "drawn": [vars(prompt_range) for prompt_range in self._upcoming],
+            "first_steps": list(self._first_steps),
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._actor.backend.cancel()
         self._feed.load_state_dict(state["feed"])
-        self._first_steps = deque(state["first_steps"], self._first_steps.maxlen)
-        self._drawn, self._started, self._synced = deque(_PromptRange(**each) for each in state["drawn"]), deque(), None
+        self._first_steps = deque(state["first_steps"], maxlen=self._first_steps.maxlen)
+        self._upcoming = deque(_PromptRange(**fields) for fields in state["drawn"])
+        self._started = deque()
+        self._episodes_at_sync = None
+
+
+def _split(groups: list[Group], sizes: list[int]) -> list[list[Group]]:
+    """Cut the groups into batches of these sizes, as far as they reach. With no groups, return one empty batch."""
+    batches = []
+    start = 0
+    for size in sizes:
+        batch = groups[start : start + size]
+        if batch:
+            batches.append(batch)
+        start += size
+    return batches or [[]]

@@ -1,49 +1,85 @@
-"""The metrics of rollouts: reward, length, truncation and pass@k."""
+"""Computes the metrics of rollouts: reward, length, truncation and pass@k."""
 
 import math
 import statistics
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any
+from itertools import chain
 
-from treadle.rollout.rollout import Group
+from treadle.rollout.rollout import Group, rewards_differ, rollouts_in
 
 
 def summarise(groups: Sequence[Group]) -> dict[str, float]:
-    """Means over the rollouts, and the spread of their rewards. A rollout with no reward is left out of those two."""
-    rollouts = [rollout for group in groups for rollout in group]
+    """Return means over the groups' rollouts. A rollout without a reward counts in none of the reward's metrics."""
+    rollouts = rollouts_in(groups)
     rewards = [rollout.reward for rollout in rollouts if rollout.reward is not None]
     metrics = {
         "reward": _mean(rewards),
-        "reward_std": statistics.stdev(rewards) if len(rewards) > 1 else 0.0 if rewards else math.nan,
+        "reward_std": _standard_deviation(rewards),
         "length": _mean(len(rollout.tokens) for rollout in rollouts),
         "truncated": _mean(rollout.truncated for rollout in rollouts),
     }
-    keys = dict.fromkeys(key for rollout in rollouts for key in rollout.extras)
-    for name in (key for key in keys if key.startswith("reward/") or key in ("turns/count", "turns/failures")):
-        metrics[name] = _mean(rollout.extras.get(name) for rollout in rollouts)
+    extra_names = dict.fromkeys(chain.from_iterable(rollout.extras for rollout in rollouts))
+    for name in extra_names:
+        if name.startswith("reward/") or name in ("turns/count", "turns/failures"):
+            metrics[name] = _mean(rollout.extras.get(name) for rollout in rollouts)
     return metrics
 
 
-def pass_rates(groups: Sequence[Group], least_reward: float) -> dict[str, float]:
-    """For groups of K rollouts: pass@K, the share of groups in which any passes, and pass@1, the share that pass.
+def equal_group_share(groups: Sequence[Group]) -> float:
+    """Return the share of the groups in which all rewards are equal, so that GRPO learns nothing from them."""
+    if not groups:
+        return 0.0
+    equal_groups = [group for group in groups if not rewards_differ(group)]
+    return len(equal_groups) / len(groups)
+
+
+def pass_rates(groups: Sequence[Group], pass_reward: float) -> dict[str, float]:
+    """Return pass@1 and pass@K for groups of K rollouts. A rollout passes if its reward is at least `pass_reward`.
 
     A group in which no rollout has a reward is left out.
     """
-    graded = [group for group in groups if any(rollout.reward is not None for rollout in group)]
-    passed = [[rollout.reward is not None and rollout.reward >= least_reward for rollout in group] for group in graded]
-    return {"pass@1": _mean(map(_mean, passed)), f"pass@{len(groups[0])}": _mean(map(any, passed))}
+    passing_shares = []
+    for group in groups:
+        rewards = [rollout.reward for rollout in group if rollout.reward is not None]
+        if rewards:
+            passing = [reward for reward in rewards if reward >= pass_reward]
+            passing_shares.append(len(passing) / len(group))
+    return {
+        "pass@1": _mean(passing_shares),
+        f"pass@{len(groups[0])}": _mean(share > 0 for share in passing_shares),
+    }
 
 
-def mean_of_logs(logs: Sequence[tuple[int, dict[str, float]]]) -> dict[str, float]:
-    """What reward functions logged for several batches, each given with its size, as if for one."""
+def mean_of_logs(sizes_and_metrics: Sequence[tuple[int, dict[str, float]]]) -> dict[str, float]:
+    """Return the mean of each metric that reward functions logged over several batches, weighted by their sizes."""
+    values_by_name = defaultdict(list)
+    sizes_by_name = defaultdict(list)
+    for size, metrics in sizes_and_metrics:
+        for name, value in metrics.items():
+            values_by_name[name].append(value)
+            sizes_by_name[name].append(size)
     means = {}
-    for name in dict.fromkeys(name for _, logged in logs for name in logged):
-        sizes, values = zip(*((size, logged[name]) for size, logged in logs if name in logged), strict=True)
-        means[name] = statistics.fmean(values, sizes) if len(values) > 1 else values[0]
+    for name, values in values_by_name.items():
+        if len(values) == 1:  # Weighting a single value could change its last bit.
+            means[name] = values[0]
+        else:
+            means[name] = statistics.fmean(values, weights=sizes_by_name[name])
     return means
 
 
-def _mean(values: Iterable[Any]) -> float:
-    """Of the values that are not None. With none, it is NaN."""
-    given = [value for value in values if value is not None]
-    return sum(given) / len(given) if given else math.nan
+def _mean(values: Iterable[float | None]) -> float:
+    """Return the mean of the values that are not None, or NaN if there are none."""
+    numbers = [value for value in values if value is not None]
+    if not numbers:
+        return math.nan
+    return sum(numbers) / len(numbers)
+
+
+def _standard_deviation(values: Sequence[float]) -> float:
+    """Return the sample standard deviation, which is taken to be 0 for one value and NaN for none."""
+    if not values:
+        return math.nan
+    if len(values) == 1:
+        return 0.0
+    return statistics.stdev(values)

@@ -1,4 +1,4 @@
-"""The options `--rollout.*` and `--replay.*` of the RL tasks."""
+"""Defines the options `--rollout.*` and `--replay.*` of the RL tasks."""
 
 import math
 from dataclasses import dataclass, replace
@@ -40,13 +40,13 @@ class RolloutOptions:
     workers: int = 0
     """Number of Ray workers that generate rollouts; with 0 the trainer's own processes generate them."""
     ray_address: str | None = None
-    """A running Ray cluster's address, or auto. By default a local one is started and stopped."""
+    """The address of a running Ray cluster, or auto. By default treadle starts and stops a local cluster."""
     max_staleness: int = 0
     """Asynchronous RL: how many episodes generation may run ahead of training; 0 is synchronous."""
     tools: Any = None
     """Tools: Python functions that the model may call, each as FILE.py:FUNCTION."""
     environment: Any = None
-    """An environment for multi-turn rollouts, as FILE.py:CLASS. It has reset, and step or methods as tools."""
+    """An environment for multi-turn rollouts, as FILE.py:CLASS. It needs reset, and either step or tool methods."""
     max_turns: int = 8
     """With tools or an environment: the most replies in a rollout. They share max_new_tokens."""
     tool_timeout: float = 60
@@ -66,17 +66,17 @@ class RolloutOptions:
     correction_cap: float | None = None
     """Cap on each token's importance weight (trainer over sampler). By default 2 with replay or staleness, else off."""
     saved: str | None = None
-    """A run's folder: train on the rollouts saved there, and generate none."""
+    """Train on the rollouts that are saved in this run's folder, instead of generating new ones."""
     only: bool = False
     """Generate rollouts, compute their rewards and save them, without training."""
     agent: Any = None
     """An agent as FILE.py:FUNCTION, called as run(base_url, api_key, prompt, **columns). It returns the reward."""
     agent_host: str = "127.0.0.1"
-    """The address at which the agents' endpoint listens."""
+    """The address at which the endpoint for --rollout.agent listens."""
     max_calls: int = 100
     """The most replies that an agent gets in one rollout. Each may have max_new_tokens."""
     reward_each_group: bool = False
-    """Call the rewards for each group as soon as it is finished, while the others go on, and not once for all."""
+    """Compute each group's rewards as soon as it is finished, instead of once for all the groups of an episode."""
     reuse_routing: bool = False
     """For a mixture of experts: train each token on the experts that the sampler chose for it (routing replay)."""
 
@@ -84,63 +84,87 @@ class RolloutOptions:
         self.stop = as_list(self.stop)
         for name in ("group_size", "max_new_tokens", "steps_per_episode", "passes", "max_turns", "max_calls"):
             require(getattr(self, name) >= 1, f"--rollout.{name} must be at least 1.")
+        for name in ("top_k", "redraws", "workers", "max_staleness"):
+            require(getattr(self, name) >= 0, f"--rollout.{name} must be 0 or more.")
         for name in ("temperature", "cache_gb", "reward_timeout", "server_timeout", "max_gap", "tool_timeout"):
             value = getattr(self, name)
             require(value is None or 0 < value < math.inf, f"--rollout.{name} must be a positive, finite number.")
-        require(self.top_k >= 0 and self.redraws >= 0, "--rollout.top_k and --rollout.redraws must be 0 or more.")
         require(0 < self.top_p <= 1, "--rollout.top_p must be above 0 and at most 1.")
         require(all(self.stop), "--rollout.stop has an empty string, which would end every reply at once.")
         require(self.correction_cap is None or self.correction_cap >= 1, "--rollout.correction_cap must be at least 1.")
         require(not (self.saved and self.only), "--rollout.saved with --rollout.only leaves nothing to do.")
         require(not self.redraws or self.group_size > 1, "--rollout.redraws needs a group_size of at least 2.")
-        require(self.workers >= 0, "--rollout.workers must be 0 or more.")
-        require(self.max_staleness >= 0, "--rollout.max_staleness must be 0 or more.")
-        require(
-            not (self.agent and (self.tools or self.environment)),
-            "An agent brings its own tools, so --rollout.agent goes with no --rollout.tools or --rollout.environment.",
-        )
+        if self.agent:
+            require(
+                not self.tools and not self.environment,
+                "An agent brings its own tools, so --rollout.agent goes with no --rollout.tools or "
+                "--rollout.environment.",
+            )
         self._check_backend()
 
     @property
     def remote(self) -> bool:
-        """Whether generation runs outside the trainer's ranks."""
+        """Whether rollouts are sampled outside the trainer's processes, on Ray workers or a server."""
         return bool(self.workers or self.url)
 
     @property
     def multi_turn(self) -> bool:
+        """Whether a rollout may call the policy more than once."""
         return bool(self.tools or self.environment or self.agent)
 
+    @property
+    def cache_bytes(self) -> int | None:
+        """The value of `cache_gb` in bytes."""
+        if self.cache_gb is None:
+            return None
+        return int(self.cache_gb * 1e9)
+
     def in_process(self) -> "RolloutOptions":
+        """Return these options with sampling moved from any workers or server into the trainer's own processes."""
         return replace(
             self, backend="native", url=None, server_sleeps=False, workers=0, ray_address=None, max_staleness=0
         )
 
-    @property
-    def cache_bytes(self) -> int | None:
-        return None if self.cache_gb is None else int(self.cache_gb * 1e9)
-
     def sampling(self, stop_tokens: tuple[int, ...] = ()) -> Sampling:
-        drawing = self.max_new_tokens, self.temperature, self.top_k, self.top_p
-        return Sampling(*drawing, stop_tokens, tuple(self.stop), self.reuse_routing)
+        """Return the sampler's settings, for a model whose replies end at `stop_tokens`."""
+        return Sampling(
+            max_new_tokens=self.max_new_tokens,
+            temperature=self.temperature,
+            top_k=self.top_k,
+            top_p=self.top_p,
+            stop_tokens=stop_tokens,
+            stop_strings=tuple(self.stop),
+            routing=self.reuse_routing,
+        )
 
-    def of_server(self) -> ServerOptions:
-        return ServerOptions(str(self.url), self.server_timeout, self.server_sleeps, self.sampling())
+    def server_options(self) -> ServerOptions:
+        """Return those of the options that the client of a vLLM or SGLang server needs."""
+        return ServerOptions(
+            url=str(self.url), timeout=self.server_timeout, sleeps=self.server_sleeps, sampling=self.sampling()
+        )
 
-    def of_workers(self) -> WorkerOptions:
-        overlaps = self.max_staleness > 0
-        return WorkerOptions(self.workers, self.ray_address, self.server_timeout, self.cache_bytes, overlaps)
+    def worker_options(self) -> WorkerOptions:
+        """Return those of the options that a pool of Ray workers needs."""
+        return WorkerOptions(
+            count=self.workers,
+            ray_address=self.ray_address,
+            timeout=self.server_timeout,
+            cache_bytes=self.cache_bytes,
+            overlaps_training=self.max_staleness > 0,
+        )
 
     def _check_backend(self) -> None:
-        served = self.backend != "native"
-        require(bool(self.url) == served, "--rollout.backend vllm or sglang and --rollout.url go together.")
-        require(not served or str(self.url).startswith(("http://", "https://")), "--rollout.url must begin http(s)://.")
-        require(not (served and self.workers), "A server takes the place of --rollout.workers. Pass only one.")
-        require(
-            not (served and self.reuse_routing),
-            "--rollout.reuse_routing needs treadle's own sampler, since a server's routing is not read.",
-        )
+        uses_server = self.backend != "native"
+        require(bool(self.url) == uses_server, "--rollout.backend vllm or sglang and --rollout.url go together.")
+        if uses_server:
+            require(str(self.url).startswith(("http://", "https://")), "--rollout.url must begin http(s)://.")
+            require(not self.workers, "A server takes the place of --rollout.workers. Pass only one.")
+            require(
+                not self.reuse_routing,
+                "--rollout.reuse_routing needs treadle's own sampler, since a server's routing is not read.",
+            )
         require(self.workers or not self.ray_address, "--rollout.ray_address needs --rollout.workers.")
-        require(served or not self.server_sleeps, "--rollout.server_sleeps needs --rollout.backend vllm.")
+        require(uses_server or not self.server_sleeps, "--rollout.server_sleeps needs --rollout.backend vllm.")
         require(
             self.remote or not self.max_staleness,
             "--rollout.max_staleness needs something to generate while training runs: --rollout.workers, or a server.",

@@ -1,116 +1,170 @@
-"""A rollout (a sampled reply with its reward), groups of rollouts, and where they come from."""
+"""Defines `Rollout`, the one record of what the policy did for a prompt. At its heart is a list of `Call`s."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import chain, pairwise
+from typing import Any
 
 import numpy as np
 
 from treadle.batching import routes
+from treadle.data.formats.messages import Message
 from treadle.data.sample import Example, Sample
+from treadle.inference.sampler import Completion
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
+class Call:
+    """One call of the policy: the tokens that it was given, and the tokens that it sampled."""
+
+    prompt_tokens: list[int]  # the whole context, with any earlier turns
+    tokens: list[int]
+    logprobs: list[float]  # the sampler's log-prob of each sampled token
+    versions: list[int]  # for each sampled token, how many steps the weights that sampled it had been trained for
+    routing: str = ""  # with --rollout.reuse_routing, the experts that each token went to, from `routes.encode`
+
+    def continues(self, earlier: "Call") -> bool:
+        """Return whether this call's prompt begins with the earlier call's prompt and reply."""
+        history = earlier.prompt_tokens + earlier.tokens
+        return self.prompt_tokens[: len(history)] == history
+
+
+@dataclass(frozen=True, kw_only=True)
 class Rollout:
-    """One reply to one prompt. Its fields are a row of rollouts/*.jsonl."""
+    """Everything that the policy did for one prompt, and the reward that it got.
 
-    episode: int  # counted from 1
-    group: int  # its prompt's place in the episode
-    prompt_id: int  # the row's index in the data
-    prompt: str
-    text: str
-    reward: float | None
-    truncated: bool
-    version: int  # the steps done by the oldest weights that sampled it
-    prompt_tokens: list[int]
-    tokens: list[int]  # those that were sampled
-    logprobs: list[float]
-    extras: dict[str, Any] = field(default_factory=dict)  # each reward function's value, and what it logged
-    versions: list[int] = field(default_factory=list)  # for each sampled token
-    observations: list[list[Any]] = field(default_factory=list)  # [the sampled tokens before it, its own tokens]
+    A plain reply is one call. With tools or an environment, each call continues the one before it. An agent's calls may
+    have any prompts. A rollout never changes: each stage returns a copy in which its own fields are filled in.
+    """
+
+    # These fields are known before sampling begins.
+    episode: int  # Training counts episodes from 1, and every evaluation is episode 0.
+    group: int  # the index of the prompt in its episode
+    prompt_id: int  # the index of the prompt's row in the data
     temperature: float = 1.0
-    advantage: float | None = None  # set once a step has it, and only if it is in the loss; in PPO, its tokens' mean
-    answer: Any = None  # the row's, where it has one
-    turns: list[dict[str, Any]] = field(default_factory=list)  # with tools or an environment: the messages of `text`
-    calls: list[dict[str, Any]] = field(default_factory=list)  # an agent's: prompt_tokens, tokens and logprobs
-    images: list[str] = field(default_factory=list)  # small copies of the prompt's, as data URLs
-    routing: list[str] = field(default_factory=list)  # with --rollout.reuse_routing: for each reply
+    by_agent: bool = False  # whether a user's agent makes the calls
+
+    # Sampling fills in these fields.
+    prompt_tokens: list[int]  # the prompt of the first call, or the row's prompt if there is no call
+    calls: list[Call] = field(default_factory=list)
+    turns: list[Message] = field(default_factory=list)  # the messages after the prompt; empty for a plain reply
+    truncated: bool = False  # whether a limit on tokens or turns cut the rollout off
+    version: int  # how many steps the oldest weights that took part had been trained for
+
+    # Scoring fills in these fields. Before that, they hold what an environment or an agent has reported.
+    reward: float | None = None  # None leaves the rollout out of the baseline and the loss.
+    extras: dict[str, Any] = field(default_factory=dict)  # each reward's value, what it logged, and an agent's error
+    answer: Any = None  # the answer in the prompt's row, if it has one
+
+    # These fields are for people to read. Training does not use them.
+    prompt: str = ""
+    text: str = ""
+    images: list[str] = field(default_factory=list)  # small copies of the prompt's images, as data URLs
+    advantage: float | None = None  # the mean over its tokens, or None if the rollout is in no loss
+
+    def with_call(self, prompt_tokens: Sequence[int], completion: Completion) -> "Rollout":
+        """Return the rollout with one more call, in which the sampler gave `completion` for that prompt."""
+        # The trainer's own sampler reports no versions, because its weights stay as they were when the rollout began.
+        call = Call(
+            prompt_tokens=list(prompt_tokens),
+            tokens=completion.tokens,
+            logprobs=completion.logprobs,
+            versions=completion.versions or [self.version] * len(completion.tokens),
+            routing=completion.routing,
+        )
+        version = self.version
+        if completion.oldest is not None:
+            version = completion.oldest
+        if self.calls:
+            version = min(version, self.version)
+        calls = [*self.calls, call]
+        return replace(
+            self,
+            prompt_tokens=calls[0].prompt_tokens,
+            calls=calls,
+            truncated=self.truncated or completion.truncated,
+            version=version,
+        )
 
     def example(self) -> Example:
-        """All turns as one sample, or an agent's as one for each branch. The loss mask has only the sampled tokens."""
-        if self.calls or not self.tokens:
-            samples = (
-                Sample(np.array(ids), np.array(mask), routes.joined(self.routing[calls]))
-                for ids, mask, calls in self._branches()
-            )
-            return Example(self.prompt_id, tuple(samples))
-        tokens, mask = list(self.tokens), [True] * len(self.tokens)
-        context: list[Any] = [[0, self.prompt_tokens], *self.observations]
-        for place, given in reversed(context):
-            tokens[place:place], mask[place:place] = given, [False] * len(given)
-        sample = Sample(np.array(tokens, dtype=np.int64), np.array(mask), routes.joined(self.routing))
-        return Example(self.prompt_id, (sample,))
-
-    def _branches(self) -> list[tuple[list[int], list[bool], slice]]:
-        """Each one's tokens, mask and calls. A call that goes on from the one before it joins that one's branch."""
-        branches: list[tuple[list[int], list[bool], slice]] = []
-        for number, call in enumerate(self.calls):
-            given, own = call["prompt_tokens"], call["tokens"]
-            joins = branches and given[: len(branches[-1][0])] == branches[-1][0]
-            _, mask, calls = branches.pop() if joins else ([], [], slice(number, None))
-            mask = mask + [False] * (len(given) - len(mask)) + [True] * len(own)
-            branches.append((given + own, mask, slice(calls.start, number + 1)))
-        return branches
+        """Return the rollout as the model is trained on it, with one sample for each branch of its calls."""
+        samples = [_sample_of(branch) for branch in _branches(self.calls)]
+        return Example(self.prompt_id, tuple(samples))
 
     @property
     def length(self) -> int:
-        if self.calls or not self.tokens:
-            return sum(len(ids) for ids, *_ in self._branches())
-        return len(self.prompt_tokens) + len(self.tokens) + sum(len(given) for _, given in self.observations)
+        """The number of tokens in the rollout's training samples, prompts included."""
+        last_calls = [branch[-1] for branch in _branches(self.calls)]
+        return sum(len(call.prompt_tokens) + len(call.tokens) for call in last_calls)
+
+    @cached_property
+    def tokens(self) -> list[int]:
+        """The tokens that all calls sampled, in order. These are the tokens that the loss scores."""
+        return list(chain.from_iterable(call.tokens for call in self.calls))
+
+    @cached_property
+    def logprobs(self) -> list[float]:
+        """The sampler's log-prob of each of `tokens`."""
+        return list(chain.from_iterable(call.logprobs for call in self.calls))
+
+    @cached_property
+    def versions(self) -> list[int]:
+        """The version of the weights that sampled each of `tokens`."""
+        return list(chain.from_iterable(call.versions for call in self.calls))
+
+    @property
+    def routing(self) -> list[str]:
+        """The routing of each call, or an empty list if none was recorded."""
+        return [call.routing for call in self.calls if call.routing]
+
+    @cached_property
+    def observations(self) -> list[list[Any]]:
+        """Each observation between two calls, as a pair: [the count of sampled tokens before it, its own tokens]."""
+        if self.by_agent:  # An agent's calls need not continue each other, so nothing lies between them.
+            return []
+        observations = []
+        sampled_count = 0
+        for call, next_call in pairwise(self.calls):
+            sampled_count += len(call.tokens)
+            history_length = len(call.prompt_tokens) + len(call.tokens)
+            observations.append([sampled_count, next_call.prompt_tokens[history_length:]])
+        return observations
 
 
-# All the replies to one prompt.
+# A group holds all the rollouts of one prompt.
 Group = Sequence[Rollout]
 
 
-@dataclass(frozen=True)
-class StepGroups:
-    """The new groups for one step."""
-
-    groups: list[Group]
-    epochs: int  # whole epochs done once they are trained on
-    metrics: dict[str, float]
-    filtered: list[Group] = field(default_factory=list)  # generated, and never trained on
+def rollouts_in(groups: Sequence[Group]) -> list[Rollout]:
+    """Return the rollouts of all the groups as one list."""
+    return list(chain.from_iterable(groups))
 
 
-class Collector(Protocol):
-    """Where an episode's rollouts come from."""
-
-    def collect(self, episode: int) -> list[StepGroups]:
-        """The groups of each of the episode's steps. An episode never goes past the end of an epoch."""
-
-    def steps_in(self, epochs: int) -> int | None:
-        """How many steps that many epochs give, at most."""
-
-    def state_dict(self) -> dict[str, Any]: ...
-
-    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+def rewards_differ(group: Group) -> bool:
+    """Return whether the group has two different rewards. If it has not, all its advantages are zero."""
+    rewards = {rollout.reward for rollout in group if rollout.reward is not None}
+    return len(rewards) > 1
 
 
-def informative(group: Group) -> bool:
-    """Whether the group's rewards differ, so that its advantages are not all zero."""
-    return len({rollout.reward for rollout in group} - {None}) > 1
+def _branches(calls: Sequence[Call]) -> list[list[Call]]:
+    """Split calls into runs in which each call continues the one before it. Such a run trains as one sequence."""
+    branches: list[list[Call]] = []
+    for call in calls:
+        if branches and call.continues(branches[-1][-1]):
+            branches[-1].append(call)
+        else:
+            branches.append([call])
+    return branches
 
 
-def share_equal(groups: Sequence[Group]) -> float:
-    """The share of the groups that are not `informative`."""
-    return sum(not informative(group) for group in groups) / max(len(groups), 1)
-
-
-def pack(groups: Sequence[Group]) -> list[list[dict[str, Any]]]:
-    """Groups as plain data, for a checkpoint. Rollouts never change, so nothing is copied."""
-    return [[vars(rollout) for rollout in group] for group in groups]
-
-
-def unpack(groups: list[list[dict[str, Any]]]) -> list[Group]:
-    return [[Rollout(**fields) for fields in group] for group in groups]
+def _sample_of(branch: Sequence[Call]) -> Sample:
+    """Return a branch as one sequence, whose loss mask covers only the tokens that were sampled."""
+    last_call = branch[-1]
+    tokens = np.array(last_call.prompt_tokens + last_call.tokens, dtype=np.int64)
+    scored = np.zeros(len(tokens), dtype=bool)
+    for call in branch:
+        start = len(call.prompt_tokens)
+        scored[start : start + len(call.tokens)] = True
+    routing = routes.joined([call.routing for call in branch])
+    return Sample(tokens=tokens, scored=scored, routing=routing)

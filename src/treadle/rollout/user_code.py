@@ -1,4 +1,4 @@
-"""Loading FILE.py:NAME from a user's file, and saying where in the user's code something failed."""
+"""Loads FILE.py:NAME from a user's file, and says where in the user's code an error was raised."""
 
 import importlib.util
 import sys
@@ -12,21 +12,24 @@ from typing import Any
 
 from treadle.errors import InputError, require
 
-_NOT_THE_USERS = (
-    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
-    str(Path(__file__).parents[1]) + "/",
+# A frame whose file name begins with one of these is Python's, an installed package's, treadle's, or generated code.
+_LIBRARY_PREFIXES = (
+    sysconfig.get_path("stdlib"),
+    sysconfig.get_path("purelib"),
+    sysconfig.get_path("platlib"),
+    f"{Path(__file__).parents[1]}/",
     "<",
 )
 
 
 class UserFiles:
-    """The Python files of one run. Each is run once, so all that it defines shares its globals, under any flag."""
+    """Loads the Python files that a run's flags name. Each file is run once, so all its functions share its globals."""
 
     def __init__(self) -> None:
         self._modules: dict[Path, ModuleType] = {}
 
-    def named(self, given: Any, flag: str) -> Callable[..., Any]:
-        """The function or class that a flag names as FILE.py:NAME, or that Python code passed itself."""
+    def named(self, given: object, flag: str) -> Callable[..., Any]:
+        """Return the function or class that a flag's value names as FILE.py:NAME. A callable is returned as it is."""
         if callable(given):
             return given
         file, _, name = str(given).rpartition(":")
@@ -34,55 +37,86 @@ class UserFiles:
         return self.function(Path(file).expanduser(), name)
 
     def function(self, path: Path, name: str) -> Callable[..., Any]:
+        """Return the function or class of that name in the file."""
         require(path.is_file(), f"There is no file {path}. Check the path before the colon in FILE.py:FUNCTION.")
-        if (real := path.resolve()) not in self._modules:
-            self._modules[real] = _module(real)
-        module = self._modules[real]
+        real_path = path.resolve()
+        if real_path not in self._modules:
+            self._modules[real_path] = _load_module(real_path)
+        module = self._modules[real_path]
         function = getattr(module, name, None)
-        if not callable(function):
-            own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
-            problem = f"{path} has no function {name!r}" if name else f"Name a function, as in {path}:FUNCTION"
-            raise InputError(f"{problem}. It defines: {', '.join(own) or 'nothing'}.")
-        return function
+        if callable(function):
+            return function
+
+        problem = f"{path} has no function {name!r}"
+        if not name:
+            problem = f"Name a function, as in {path}:FUNCTION"
+        defined = ", ".join(_names_defined_in(module)) or "nothing"
+        raise InputError(f"{problem}. It defines: {defined}.")
 
 
-def _module(path: Path) -> ModuleType:
+def _names_defined_in(module: ModuleType) -> list[str]:
+    """Return the names of the module's own functions and classes, without those that it has imported."""
+    return [name for name, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
+
+
+def _load_module(path: Path) -> ModuleType:
+    """Run a file as a module, unless it has been imported already."""
     # The file may import its neighbours. Its folder comes last, so that they hide no installed package.
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))
-    # Under its importable name, its functions can be sent to a process pool.
+
+    # If the module has the name under which it can be imported, its functions can be sent to a process pool.
     name = path.stem.replace(".", "_")
-    known = sys.modules.get(name)
-    origin = getattr(known, "__file__", None) if known else getattr(importlib.util.find_spec(name), "origin", None)
-    if not origin or Path(origin).resolve() != path:
+    imported = sys.modules.get(name)
+    if _file_of_module(name) != path:
         name = f"treadle_user_{name}"
-    elif known and known.__spec__:  # a neighbour or the user's program has imported it
-        return known
-    module = sys.modules[name] = ModuleType(name)
+    elif imported is not None and imported.__spec__ is not None:  # A neighbour or the user's program has imported it.
+        return imported
+
+    module = ModuleType(name)
     module.__file__ = str(path)
+    sys.modules[name] = module
     try:
-        exec(compile(path.read_bytes(), path, "exec"), vars(module))
+        code = compile(path.read_bytes(), path, "exec")
+        exec(code, vars(module))
     except (Exception, SystemExit) as error:
         del sys.modules[name]
         raise InputError(f"{path} does not load: {describe(error)}{place(error)}. Fix it.") from error
     return module
 
 
+def _file_of_module(name: str) -> Path | None:
+    """Return the file that `import name` would give, or None if there is none."""
+    imported = sys.modules.get(name)
+    if imported is not None:
+        file = getattr(imported, "__file__", None)
+    else:
+        file = getattr(importlib.util.find_spec(name), "origin", None)
+    if not file:
+        return None
+    return Path(file).resolve()
+
+
 def describe(error: BaseException) -> str:
+    """Return the error's type and message, without a full stop, for use inside a sentence."""
     return f"{type(error).__name__}: {error}".rstrip(":. ")
 
 
 def users_traceback(error: BaseException) -> str:
-    """The error's traceback, from the first frame of the user's own code on."""
+    """Return the error's traceback, beginning at the first frame of the user's own code."""
     report = traceback.TracebackException.from_exception(error)
-    frames = dropwhile(lambda frame: frame.filename.startswith(_NOT_THE_USERS), report.stack)
-    report.stack = traceback.StackSummary.from_list(list(frames))
+    frames = list(dropwhile(_is_library_frame, report.stack))
+    report.stack = traceback.StackSummary.from_list(frames)
     return "".join(report.format()).rstrip()
 
 
 def place(error: BaseException) -> str:
-    """The innermost file and line of the user's own code, in brackets, or nothing where there is none."""
-    frames = [
-        each for each in traceback.extract_tb(error.__traceback__) if not each.filename.startswith(_NOT_THE_USERS)
-    ]
-    return f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
+    """Return " (FILE, line N)" for the innermost frame of the user's own code, or "" if the error has no such frame."""
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if not _is_library_frame(frame):
+            return f" ({frame.filename}, line {frame.lineno})"
+    return ""
+
+
+def _is_library_frame(frame: traceback.FrameSummary) -> bool:
+    return frame.filename.startswith(_LIBRARY_PREFIXES)

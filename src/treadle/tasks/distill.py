@@ -1,4 +1,4 @@
-"""Distillation by the exact divergence over the vocabulary: on the data, or on the student's samples (2306.13649)."""
+"""Distillation by the exact divergence over the vocabulary, on the data or on the student's samples (2306.13649)."""
 
 import math
 from collections.abc import Sequence
@@ -9,42 +9,52 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from treadle.data.options import DataOptions
 from treadle.data.readers.files import DataFile, format_of
 from treadle.data.readers.sources import find_shards, weighted_sources
 from treadle.data.sample import Example
 from treadle.data.tokenized.preprocessing import Kind
+from treadle.model.backbone import POLICY
 from treadle.model.forward.teacher import TEACHER, TeacherHead
 from treadle.model.objective import Objective, Scores, TokenBatch, Unit
-from treadle.rollout.episodes import ExperienceBatch
+from treadle.rollout.experience import ExperienceBatch
 from treadle.rollout.metrics import summarise
-from treadle.rollout.rollout import Group
+from treadle.rollout.rollout import Group, rollouts_in
+from treadle.tasks.context import Context
+from treadle.tasks.models import LoadedModels, ModelBuilder, ModelRole
+from treadle.tasks.options import LanguageOptions
 from treadle.tasks.registry import Distill
 from treadle.tasks.rl.task import ReinforcementTask, examples_of
-from treadle.tasks.task import POLICY, Context, LoadedModels, ModelBuilder, ModelRole, Task
+from treadle.tasks.task import Task
 from treadle.tasks.teacher import Teacher
 
 
 @dataclass(frozen=True)
 class Divergence:
-    """The mean over scored tokens of KL(teacher, student), of KL(student, teacher), or of their Jensen-Shannon."""
+    """Computes the mean, over scored tokens, of a divergence between the teacher's distribution and the student's."""
 
-    kind: str
+    kind: str  # "forward" is KL(teacher, student), "reverse" is KL(student, teacher), and "jsd" is Jensen-Shannon.
     temperature: float
     unit: Unit = "token"
 
     def from_logits(self, logits: Tensor, teacher: Tensor | None) -> Tensor:
+        """Return the divergence for each row of the student's `logits` and the `teacher`'s."""
         assert teacher is not None
-        common = min(logits.shape[1], teacher.shape[1])  # what is beyond it is padding
-        ours, theirs = (_logprobs(each[:, :common] / self.temperature) for each in (logits, teacher))
-        if self.kind == "jsd":
-            mixture = torch.logaddexp(ours, theirs) - math.log(2)
-            return (_kl(theirs, mixture) + _kl(ours, mixture)) / 2
-        return _kl(theirs, ours) if self.kind == "forward" else _kl(ours, theirs)
+        vocabulary_size = min(logits.shape[1], teacher.shape[1])  # The columns beyond this are only padding.
+        student_logprobs = _logprobs(logits[:, :vocabulary_size] / self.temperature)
+        teacher_logprobs = _logprobs(teacher[:, :vocabulary_size] / self.temperature)
+        if self.kind == "forward":
+            return _kl(teacher_logprobs, student_logprobs)
+        if self.kind == "reverse":
+            return _kl(student_logprobs, teacher_logprobs)
+        mixture = torch.logaddexp(student_logprobs, teacher_logprobs) - math.log(2)
+        return (_kl(teacher_logprobs, mixture) + _kl(student_logprobs, mixture)) / 2
 
     def loss(self, scores: Scores, batch: TokenBatch) -> tuple[Tensor, dict[str, Tensor]]:
-        assert scores.from_logits is not None
+        divergences = scores.from_logits
+        assert divergences is not None
         cross_entropy = -scores.values.detach().sum() / batch.token_count
-        return scores.from_logits.sum() / batch.token_count, {"cross_entropy": cross_entropy}
+        return divergences.sum() / batch.token_count, {"cross_entropy": cross_entropy}
 
 
 def _logprobs(logits: Tensor) -> Tensor:
@@ -52,11 +62,12 @@ def _logprobs(logits: Tensor) -> Tensor:
 
 
 def _kl(first: Tensor, second: Tensor) -> Tensor:
+    """Return KL(first, second) for each row of two tables of log-probs."""
     return (first.exp() * (first - second)).sum(-1)
 
 
 class DistillTask(Task[Distill]):
-    """On the data's replies, or on all of a plain text."""
+    """Distils a teacher into the policy on the replies in the data, or on the whole of a plain text."""
 
     data_kind: ClassVar[Kind] = "chat"
     default_lr = 5e-5
@@ -67,43 +78,65 @@ class DistillTask(Task[Distill]):
         self._teacher = Teacher(self, "--distill.teacher", options.distill.teacher)
 
     @classmethod
-    def kind_of_data(cls, options: Distill) -> Kind:  # type: ignore[override]
-        """Plain text files are cut into windows, as in pretraining."""
-        given = options.data.valid if options.data.train is None else options.data.train
-        named = [source for source, _ in weighted_sources(given) if isinstance(source, str | PathLike)]
-        shards = [shard for source in named for shard in find_shards(source, "train", options.data)]
-        plain = shards and all(isinstance(each, DataFile) and format_of(each.path) == "text" for each in shards)
-        return "text" if plain and cls.data_kind == "chat" else cls.data_kind
+    def kind_of_data(cls, options: LanguageOptions) -> Kind:
+        """Return "text" for plain text files, which are then cut into windows as in pretraining."""
+        if cls.data_kind == "chat" and _is_plain_text(options.data):
+            return "text"
+        return cls.data_kind
 
     def default_objective(self) -> Objective:
         distill = self.options.distill
-        return Divergence(distill.divergence or ("reverse" if distill.on_policy else "forward"), distill.temperature)
+        kind = distill.divergence
+        if kind is None:
+            kind = "reverse" if distill.on_policy else "forward"
+        return Divergence(kind=kind, temperature=distill.temperature)
 
     def identity(self) -> dict[str, str]:
         return super().identity() | self._teacher.identity()
 
     def models(self, builder: ModelBuilder) -> dict[str, ModelRole]:
         roles = super().models(builder) | self._teacher.role(builder)
-        return roles | {POLICY: replace(roles[POLICY], teacher=TeacherHead.of(roles[TEACHER].model))}
+        teacher_head = TeacherHead.of(roles[TEACHER].model)
+        roles[POLICY] = replace(roles[POLICY], teacher=teacher_head)
+        return roles
 
     def batch(self, models: LoadedModels, examples: Sequence[Example]) -> TokenBatch:
-        hidden, batch = self._teacher.read(models, examples, hidden=True), super().batch(models, examples)
+        """Return the batch with the teacher's last hidden states, from which its logits are made a few at a time."""
+        hidden_states = self._teacher.read(models, examples, hidden=True)
+        batch = super().batch(models, examples)
         models.offload.train()
-        return replace(batch, columns={**batch.columns, TEACHER: hidden})
+        return replace(batch, columns={**batch.columns, TEACHER: hidden_states})
 
 
 class OnPolicyDistillTask(DistillTask, ReinforcementTask[Distill]):
-    """On replies that the student samples."""
+    """Distils a teacher into the policy on replies that the policy samples itself."""
 
-    data_kind, default_lr, rewarded = "prompt", 2e-5, False
+    data_kind = "prompt"
+    default_lr = 2e-5
     eval_metrics = ("loss", "cross_entropy", "length", "truncated")
+    uses_rewards = False
 
-    def prepare(self, models: LoadedModels, groups: Sequence[Group], *, at_once: bool) -> ExperienceBatch:
-        rollouts = [rollout for group in groups for rollout in group if self.unmasked(rollout)]
-        return ExperienceBatch(rollouts, dict(self.batch(models, examples_of(rollouts)).columns), {})
+    def make_experience(self, models: LoadedModels, groups: Sequence[Group], *, trains_next: bool) -> ExperienceBatch:
+        rollouts = [rollout for rollout in rollouts_in(groups) if self.is_trainable(rollout)]
+        batch = self.batch(models, examples_of(rollouts))
+        return ExperienceBatch(rollouts=rollouts, columns=dict(batch.columns))
 
-    def measure(self, models: LoadedModels, groups: Sequence[Group]) -> dict[str, float]:
-        """The loss on the evaluation's own replies."""
-        rollouts = [rollout for group in groups for rollout in group]
+    def evaluation_metrics(self, models: LoadedModels, groups: Sequence[Group]) -> dict[str, float]:
+        """Return the distillation loss on the replies that the evaluation has sampled, and their lengths."""
+        measured = self._evaluate(models, examples_of(rollouts_in(groups)))
         lengths = {name: value for name, value in summarise(groups).items() if "reward" not in name}
-        return self._evaluate(models, examples_of(rollouts)).metrics | lengths
+        return measured.metrics | lengths
+
+
+def _is_plain_text(data: DataOptions) -> bool:
+    """Return whether the training data, or without any the validation data, consists of plain text files."""
+    given = data.train
+    if given is None:
+        given = data.valid
+    shards = []
+    for source, _ in weighted_sources(given):
+        if isinstance(source, str | PathLike):
+            shards.extend(find_shards(source, "train", data))
+    if not shards:
+        return False
+    return all(isinstance(shard, DataFile) and format_of(shard.path) == "text" for shard in shards)

@@ -1,112 +1,172 @@
-"""GRPO (arXiv 2402.03300), with the baselines, losses and reward terms of its relatives as options."""
+"""GRPO (arXiv 2402.03300), with the baselines, losses and reward terms of its relatives as options.
+
+This module computes the advantages. rollout/episodes.py samples and scores the rollouts, and rl/policy_loss.py has the
+loss.
+"""
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-
-import torch
+from functools import partial
+from itertools import chain
 
 from treadle.errors import TreadleError
 from treadle.model.objective import Objective
-from treadle.rollout.episodes import ExperienceBatch
-from treadle.rollout.rollout import Group, Rollout, informative, share_equal
+from treadle.rollout.experience import ExperienceBatch, per_token
+from treadle.rollout.metrics import equal_group_share
+from treadle.rollout.rollout import Group, Rollout, rewards_differ, rollouts_in
 from treadle.rollout.user_code import describe, place
+from treadle.tasks.context import Context
+from treadle.tasks.models import REFERENCE, LoadedModels, ModelBuilder, ModelRole
 from treadle.tasks.registry import GRPO
 from treadle.tasks.rl.policy_loss import ClippedPolicyLoss, WithEntropyBonus
 from treadle.tasks.rl.task import ReinforcementTask, examples_of
-from treadle.tasks.task import REFERENCE, Context, LoadedModels, ModelBuilder, ModelRole
 from treadle.tasks.teacher import Teacher
+
+_STD_EPSILON = 1e-4  # This is added to a group's standard deviation, as in TRL.
+
+# `--grpo.advantages` has this signature. It returns one number for each rollout of each group.
+_AdvantageFunction = Callable[[list[list[Rollout]]], Sequence[Sequence[float]]]
 
 
 class GrpoTask(ReinforcementTask[GRPO]):
+    """Trains on groups of rollouts, each of which is compared with the other rollouts of its prompt."""
+
     def __init__(self, options: GRPO, context: Context) -> None:
         super().__init__(options, context)
         grpo = options.grpo
-        self._teacher = Teacher(self, "--grpo.teacher", grpo.teacher) if grpo.teacher and self.trains else None
-        self._own_advantages = grpo.advantages and context.files.named(grpo.advantages, "--grpo.advantages")
+        self._teacher: Teacher | None = None
+        if grpo.teacher and self.trains:
+            self._teacher = Teacher(self, "--grpo.teacher", grpo.teacher)
+        self._advantage_function: _AdvantageFunction | None = None
+        if grpo.advantages:
+            self._advantage_function = context.files.named(grpo.advantages, "--grpo.advantages")
         if grpo.kl:
             self.use_reference()
 
     def default_objective(self) -> Objective:
         grpo = self.options.grpo
-        limits = (grpo.clip, grpo.clip_high or grpo.clip, self.correction_cap)
-        loss = ClippedPolicyLoss(*limits, grpo.kl, grpo.ratio, cispo=grpo.loss == "cispo")
-        return WithEntropyBonus(loss, grpo.entropy, self.options.rollout.temperature) if grpo.entropy else loss
+        loss = ClippedPolicyLoss(
+            clip_low=grpo.clip,
+            clip_high=grpo.clip_high or grpo.clip,
+            correction_cap=self.correction_cap,
+            kl_weight=grpo.kl,
+            unit=grpo.ratio,
+            cispo=grpo.loss == "cispo",
+        )
+        if grpo.entropy:
+            return WithEntropyBonus(loss, weight=grpo.entropy, temperature=self.options.rollout.temperature)
+        return loss
 
     def identity(self) -> dict[str, str]:
-        return super().identity() | (self._teacher.identity() if self._teacher else {"--grpo.teacher": "none"})
+        if self._teacher is None:
+            return super().identity() | {"--grpo.teacher": "none"}
+        return super().identity() | self._teacher.identity()
 
     def models(self, builder: ModelBuilder) -> dict[str, ModelRole]:
-        temperature = self.options.rollout.temperature
-        return super().models(builder) | (self._teacher.role(builder, temperature) if self._teacher else {})
+        roles = super().models(builder)
+        if self._teacher is not None:
+            roles |= self._teacher.role(builder, self.options.rollout.temperature)
+        return roles
 
-    def prepare(self, models: LoadedModels, groups: Sequence[Group], *, at_once: bool) -> ExperienceBatch:
+    def make_experience(self, models: LoadedModels, groups: Sequence[Group], *, trains_next: bool) -> ExperienceBatch:
         grpo = self.options.grpo
-        counted = [rollout for group in groups for rollout in group if self.unmasked(rollout)]
-        # With no advantage and no other term, a sample has no gradient. It still counts in the denominator.
-        other_terms = grpo.kl or grpo.entropy or self._teacher
-        pairs = [pair for pair in self._advantages(groups) if (pair[1] or other_terms) and self.unmasked(pair[0])]
-        rollouts = [rollout for rollout, _ in pairs]
-        tokens = sum(len(rollout.tokens) for rollout in counted)
-        divisors = {
-            "tokens": lambda rollout: tokens,
-            "samples": lambda rollout: len(counted) * len(rollout.tokens),
-            "constant": lambda rollout: len(counted) * self.options.rollout.max_new_tokens,
-        }
-        divisor = divisors[grpo.average or ("samples" if grpo.ratio == "sample" else "tokens")]
-        columns, metrics = self.ratio_columns(models, rollouts, at_once=at_once), {"equal_groups": share_equal(groups)}
-        columns["advantage"] = _per_token([advantage for _, advantage in pairs], rollouts)
-        columns["weight"] = _per_token([1 / divisor(rollout) for rollout in rollouts], rollouts)
+        rewarded_groups = _with_rewards_only(groups)
+        all_advantages = self._advantages(rewarded_groups)
+
+        # A rollout whose advantage is 0 has no gradient unless the loss has another term, so its passes are skipped.
+        has_other_term = bool(grpo.kl or grpo.entropy or self._teacher)
+        rollouts = []
+        advantages = []
+        for rollout, advantage in zip(rollouts_in(rewarded_groups), all_advantages, strict=True):
+            if self.is_trainable(rollout) and (advantage != 0 or has_other_term):
+                rollouts.append(rollout)
+                advantages.append(advantage)
+
+        columns = self.old_logprob_columns(models, rollouts, trains_next=trains_next)
+        columns["advantage"] = per_token(advantages, rollouts)
+        columns["weight"] = per_token(self._token_weights(rollouts, groups), rollouts)
+        metrics = {"equal_groups": equal_group_share(groups)}
         if self.has_reference:
             columns[REFERENCE] = models.read(REFERENCE, examples_of(rollouts))
-        if self._teacher and rollouts:
+        if self._teacher is not None and rollouts:
             log_ratio = columns["sampled"] - self._teacher.read(models, examples_of(rollouts))
             columns["advantage"] = columns["advantage"] - grpo.teacher_weight * log_ratio
             metrics["teacher_kl"] = log_ratio.mean().item()
-        return ExperienceBatch(rollouts, columns, metrics)
+        return ExperienceBatch(rollouts=rollouts, columns=columns, metrics=metrics)
 
-    def _advantages(self, groups: Sequence[Group]) -> list[tuple[Rollout, float]]:
-        """Each rollout that has a reward, with its advantage."""
-        rewarded = [[rollout for rollout in group if rollout.reward is not None] for group in groups]
-        penalised = [[self._with_length_penalty(rollout) for rollout in group] for group in rewarded if group]
-        if self._own_advantages:
-            advantages = self._call_own(penalised)
-        elif self.options.grpo.baseline == "batch":
-            advantages = self._above_baseline([rollout for group in penalised for rollout in group])
-        else:
-            advantages = [advantage for group in penalised for advantage in self._above_baseline(group)]
-        return list(zip((rollout for group in rewarded for rollout in group), advantages, strict=True))
+    def _advantages(self, groups: list[list[Rollout]]) -> list[float]:
+        """Return the advantage of every rollout in these groups, in order. All of them have a reward."""
+        groups = [list(map(self._with_length_penalty, group)) for group in groups]
+        if self._advantage_function is not None:
+            return self.context.mesh.ranks.decide(partial(_users_advantages, self._advantage_function, groups))
+        if self.options.grpo.baseline == "batch":
+            return self._advantages_within(rollouts_in(groups))
+        return list(chain.from_iterable(self._advantages_within(group) for group in groups))
+
+    def _advantages_within(self, rollouts: Sequence[Rollout]) -> list[float]:
+        """Return (reward - mean) / (standard deviation + epsilon) for rollouts that share a baseline."""
+        if not rewards_differ(rollouts):
+            return [0.0] * len(rollouts)
+        grpo = self.options.grpo
+        rewards = [rollout.reward for rollout in rollouts if rollout.reward is not None]
+        mean = statistics.fmean(rewards)
+        divisor = 1.0
+        if grpo.scale_advantages:
+            divisor = statistics.stdev(rewards) + _STD_EPSILON
+        factor = 1.0
+        if grpo.baseline == "leave_one_out":
+            # A reward less the mean of the n - 1 others is n / (n - 1) times its distance from the mean of all.
+            factor = len(rewards) / (len(rewards) - 1)
+        return [factor * (reward - mean) / divisor for reward in rewards]
 
     def _with_length_penalty(self, rollout: Rollout) -> Rollout:
-        """DAPO's: from 0 down to -1 over the last tokens that a reply may have."""
-        span = self.options.grpo.length_penalty_tokens
-        excess = len(rollout.tokens) - (self.options.rollout.max_new_tokens - span)
-        return replace(rollout, reward=(rollout.reward or 0.0) - excess / span) if span and excess > 0 else rollout
+        """Apply DAPO's length penalty, which grows from 0 to 1 over the last tokens that a reply may have."""
+        penalised_tokens = self.options.grpo.length_penalty_tokens
+        free_tokens = self.options.rollout.max_new_tokens - penalised_tokens
+        excess = len(rollout.tokens) - free_tokens
+        if not penalised_tokens or excess <= 0 or rollout.reward is None:
+            return rollout
+        return replace(rollout, reward=rollout.reward - excess / penalised_tokens)
 
-    def _above_baseline(self, rollouts: Group) -> list[float]:
-        if not informative(rollouts):
-            return [0.0] * len(rollouts)
-        grpo, rewards = self.options.grpo, [rollout.reward or 0.0 for rollout in rollouts]
-        mean, spread = statistics.fmean(rewards), statistics.stdev(rewards) + 1e-4 if grpo.scale_advantages else 1
-        # A reward less the mean of the n - 1 others is n / (n - 1) times its distance from the mean of all.
-        factor = len(rewards) / (len(rewards) - 1) if grpo.baseline == "leave_one_out" else 1
-        return [factor * (reward - mean) / spread for reward in rewards]
+    def _token_weights(self, rollouts: Sequence[Rollout], groups: Sequence[Group]) -> list[float]:
+        """Return the weight that each rollout's tokens have in the loss, which is 1 / the loss's denominator.
 
-    def _call_own(self, groups: list[list[Rollout]]) -> list[float]:
-        def call() -> list[float]:
-            try:
-                given = [[float(each) for each in group] for group in self._own_advantages(groups)]
-            except Exception as error:
-                raise TreadleError(f"--grpo.advantages raised {describe(error)}{place(error)}. Fix it.") from error
-            advantages = [each for group in given for each in group]
-            if list(map(len, given)) != list(map(len, groups)) or not all(map(math.isfinite, advantages)):
-                raise TreadleError("--grpo.advantages must return a list for each group, of a number for each rollout.")
-            return advantages
-
-        return self.context.mesh.ranks.decide(call)
+        The denominator counts all of the step's `groups`, including the rollouts that have no reward or no gradient.
+        """
+        grpo = self.options.grpo
+        average = grpo.average
+        if average is None:
+            average = "samples" if grpo.ratio == "sample" else "tokens"
+        counted = [rollout for rollout in rollouts_in(groups) if self.is_trainable(rollout)]
+        if average == "samples":
+            return [1 / (len(counted) * len(rollout.tokens)) for rollout in rollouts]
+        if average == "constant":
+            denominator = len(counted) * self.options.rollout.max_new_tokens
+        else:
+            denominator = sum(len(rollout.tokens) for rollout in counted)
+        return [1 / denominator for _ in rollouts]
 
 
-def _per_token(values: Sequence[float], rollouts: Sequence[Rollout]) -> torch.Tensor:
-    """Each rollout's value, repeated for its tokens."""
-    return torch.tensor([value for value, rollout in zip(values, rollouts, strict=True) for _ in rollout.tokens])
+def _with_rewards_only(groups: Sequence[Group]) -> list[list[Rollout]]:
+    """Return the groups without the rollouts whose reward is None, and without any group that this leaves empty."""
+    rewarded_groups = []
+    for group in groups:
+        rewarded = [rollout for rollout in group if rollout.reward is not None]
+        if rewarded:
+            rewarded_groups.append(rewarded)
+    return rewarded_groups
+
+
+def _users_advantages(function: _AdvantageFunction, groups: list[list[Rollout]]) -> list[float]:
+    """Call the function that `--grpo.advantages` names, check its result, and return it as one list."""
+    try:
+        advantages_by_group = [list(map(float, advantages)) for advantages in function(groups)]
+    except Exception as error:
+        raise TreadleError(f"--grpo.advantages raised {describe(error)}{place(error)}. Fix it.") from error
+    advantages = list(chain.from_iterable(advantages_by_group))
+    has_right_shape = list(map(len, advantages_by_group)) == list(map(len, groups))
+    if not has_right_shape or not all(map(math.isfinite, advantages)):
+        raise TreadleError("--grpo.advantages must return a list for each group, of a number for each rollout.")
+    return advantages

@@ -1,47 +1,57 @@
-"""`--eval.replies`: the model's own replies to a few held-out prompts, while it trains on given ones."""
+"""Implements `--eval.replies`, which shows the model's own replies to a few held-out prompts in tasks such as SFT."""
 
 from collections.abc import Sequence
 from itertools import takewhile
-from typing import Any
 
 from treadle.data.sample import Example, Sample
-from treadle.inference.sampler import Sampling
+from treadle.inference.sampler import Request, Sampling
 from treadle.inference.stops import stop_tokens
 from treadle.inference.text import Decoder
 from treadle.loop.options import EvalOptions
-from treadle.rollout.envs.dialogue import Dialogue
-from treadle.tasks.rl.backends import in_process_backend
-from treadle.tasks.task import POLICY, Context, LoadedModels
+from treadle.model.backbone import POLICY
+from treadle.report.jsonl import JsonObject
+from treadle.tasks.context import Context
+from treadle.tasks.models import LoadedModels
+from treadle.tasks.rl.backends import policy_sampler
 
 
 class SampleReplies:
-    """Replies greedily in place of the first scored reply of an example, so from the very tokens that precede it."""
+    """Decodes greedily from the very tokens that precede an example's first scored reply."""
 
     def __init__(self, context: Context, models: LoadedModels, options: EvalOptions) -> None:
         stops = stop_tokens(models.engine.models[POLICY].model, context.tokenizer)
-        self._sampling = Sampling(options.max_new_tokens, temperature=0.0, stop_tokens=stops)
-        self._backend, self._decode = in_process_backend(context, models), Decoder(context.tokenizer, stops)
+        self._sampling = Sampling(max_new_tokens=options.max_new_tokens, temperature=0.0, stop_tokens=stops)
+        self._sampler = policy_sampler(context, models)
+        self._decode = Decoder(context.tokenizer, stops)
         self._count = options.replies
 
-    def __call__(self, examples: Sequence[Example]) -> list[dict[str, Any]]:
-        """A row for each of the first examples. Its `answer` is the reply in the data: of a pair, the chosen one."""
-        prompts, answers = zip(*map(_at_first_reply, examples[: self._count]), strict=True)
-        transcripts = self._backend.start([[Dialogue(prompt, 0, None)] for prompt in prompts], self._sampling)()
-        return [
-            {
-                "prompt_id": prompt.id,
-                "prompt": self._decode(transcript.prompt, special=True),
-                "text": self._decode(transcript.replies[0].tokens),
-                "truncated": transcript.truncated,
-                "answer": self._decode(answer),
+    def __call__(self, examples: Sequence[Example]) -> list[JsonObject]:
+        """Return a row for each of the first examples. Its `answer` is the data's reply, or a pair's chosen one."""
+        examples = examples[: self._count]
+        requests = []
+        answers = []
+        for example in examples:
+            prompt_tokens, answer_tokens = _split_at_first_reply(example.samples[0])
+            requests.append(Request(prompt=prompt_tokens, seed=0))
+            answers.append(answer_tokens)
+        with self._sampler.ready():
+            completions = self._sampler.sample(requests, self._sampling)
+
+        rows = []
+        for example, request, completion, answer_tokens in zip(examples, requests, completions, answers, strict=True):
+            row = {
+                "prompt_id": example.id,
+                "prompt": self._decode(request.prompt, special=True),
+                "text": self._decode(completion.tokens),
+                "truncated": completion.truncated,
+                "answer": self._decode(answer_tokens),
             }
-            for prompt, transcript, answer in zip(prompts, transcripts, answers, strict=True)
-        ]
+            rows.append(row)
+        return rows
 
 
-def _at_first_reply(example: Example) -> tuple[Example, list[int]]:
-    """The example up to its first scored token, and the run of scored tokens that begins there."""
-    tokens, scored = example.samples[0].tokens, example.samples[0].scored
-    start = int(scored.argmax())
-    length = len(list(takewhile(bool, scored[start:])))
-    return Example(example.id, (Sample(tokens[:start], scored[:start]),)), tokens[start : start + length].tolist()
+def _split_at_first_reply(sample: Sample) -> tuple[list[int], list[int]]:
+    """Return the tokens before the sample's first scored token, and the run of scored tokens that begins there."""
+    start = int(sample.scored.argmax())
+    length = len(list(takewhile(bool, sample.scored[start:])))
+    return sample.tokens[:start].tolist(), sample.tokens[start : start + length].tolist()

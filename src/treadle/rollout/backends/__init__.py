@@ -1,1 +1,1 @@
-"""Where rollouts are sampled: in the trainer's own process, or on workers and servers."""
+"""Backends answer the dialogues' requests: in the trainer's own processes, or on Ray workers or a server."""

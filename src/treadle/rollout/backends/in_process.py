@@ -1,88 +1,57 @@
-"""The rollout backend that samples in the trainer's own ranks: each takes a share, on a whole copy of the policy."""
+"""The rollout backend that samples in the trainer's own processes, between two training steps."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from treadle.engine.engine import Engine
-from treadle.engine.hardware import out_of_memory
-from treadle.errors import TreadleError
-from treadle.inference.native.sampler import NativeSampler
+from treadle.distributed.ranks import Ranks
 from treadle.inference.sampler import Completion, Request, Sampling
-from treadle.inference.sync import sampling_weights
-from treadle.model.backbone import Model
-from treadle.rollout.backends.backend import RolloutBackend, Wait
+from treadle.rollout.backends.backend import Wait
+from treadle.rollout.backends.policy_sampler import PolicySampler
 from treadle.rollout.backends.rounds import Rounds
 from treadle.rollout.background import BackgroundLoop
-from treadle.rollout.envs.dialogue import Playable, Transcript
-
-_PATIENCE_SECONDS = 0.05
+from treadle.rollout.dialogue import Dialogue
 
 
-@dataclass
-class InProcessBackend(RolloutBackend):
-    """Samples all dialogues one turn at a time."""
+@dataclass(frozen=True, kw_only=True)
+class InProcessBackend:
+    """A `RolloutBackend` that samples in rounds. Each round is one batch, with the next request of every dialogue."""
 
-    engine: Engine
-    name: str
-    sampler: NativeSampler  # of the engine's own model; or where that is sharded, of `weightless`
-    weightless: Model | None
+    sampler: PolicySampler
     background: BackgroundLoop
-    onload: Callable[[], None]  # brings the policy to the device, where models are offloaded
-    multi_turn: bool = False
-    lockstep: bool = True  # false for agents, which may ask at any time, or never
+    ranks: Ranks
+    multi_turn: bool
+    lockstep: bool  # This is false for agents, which may send a request at any time, or never.
 
-    def start(self, groups: Sequence[Sequence[Playable]], sampling: Sampling) -> Wait:
-        return partial(self._run, [dialogue for group in groups for dialogue in group], sampling)
+    def start(self, dialogues: Sequence[Dialogue], sampling: Sampling) -> Wait:
+        """Return a function that runs the dialogues. They cannot begin earlier, since sampling needs this thread."""
+        return partial(self._run, dialogues, sampling)
 
-    def _run(
-        self, dialogues: list[Playable], sampling: Sampling, meanwhile: Callable[[], None] = lambda: None
-    ) -> list[Transcript]:
-        ranks, rounds = self.engine.mesh.ranks, Rounds(dialogues, None if self.lockstep else _PATIENCE_SECONDS)
+    def _run(self, dialogues: Sequence[Dialogue], sampling: Sampling, meanwhile: Callable[[], None]) -> None:
+        rounds = Rounds(dialogues, lockstep=self.lockstep)
 
-        def interrupted() -> bool:
-            meanwhile()
-            return False
+        def next_requests(completions: Sequence[Completion]) -> list[Request]:
+            future = self.background.start(rounds.next(completions))
+            while not self.background.poll([future]):
+                meanwhile()
+            return future.result()
 
-        def next_round(replies: Sequence[Completion]) -> list[Request]:
-            coming = self.background.start(rounds.next(replies))
-            return (self.background.results([coming], interrupted) or [[]])[0]
-
-        if requests := ranks.decide(partial(next_round, [])):
-            self.onload()
-            with self._gathered(), self.sampler.retaining() if self.multi_turn else nullcontext():
-                while requests:
-                    requests = ranks.decide(partial(next_round, self._sample(requests, sampling)))
-        return ranks.decide(rounds.transcripts)
-
-    def _sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
-        ranks = self.engine.mesh.ranks
-        with self.engine.autocast():
-            parts = ranks.each(partial(self.sampler.sample, ranks.share_of(requests), sampling))
-        return [completion for part in parts for completion in part]
-
-    @contextmanager
-    def _gathered(self) -> Iterator[None]:
-        """Lend the weightless copy the whole weights of a sharded policy."""
-        if self.weightless is None:
-            yield
+        requests = self.ranks.decide(partial(next_requests, []))
+        if not requests:
             return
-        try:
-            with self.engine.timers("sync"):
-                for key, weight in sampling_weights(self.engine, self.name):
-                    self.weightless.get_parameter(key).data = weight
-            yield
-        except RuntimeError as error:
-            if out_of_memory(error):
-                raise TreadleError(
-                    "A whole copy of the policy does not fit beside its shards. "
-                    "Sample elsewhere, with --rollout.workers or --rollout.backend vllm."
-                ) from None
-            raise
-        finally:
-            for weight in self.weightless.parameters():
-                weight.data = weight.new_empty(0)
+        with self.sampler.ready(keep_cache=self.multi_turn):
+            while requests:
+                completions = self.sampler.sample(requests, sampling)
+                requests = self.ranks.decide(partial(next_requests, completions))
 
     def cancel(self) -> None:
         self.background.cancel()
+
+    def sync_weights(self) -> None:
+        """Do nothing, since the sampler reads the trainer's own weights."""
+
+    def sleep(self) -> None:
+        """Do nothing, since the sampler has given its memory back when the dialogues are finished."""
+
+    def metrics(self) -> dict[str, float]:
+        return {}

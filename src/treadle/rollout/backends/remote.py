@@ -4,10 +4,9 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
 from functools import partial
-from itertools import count
-from typing import Any
+from itertools import count, groupby
+from typing import Any, Literal
 
 from treadle.distributed.ranks import Ranks
 from treadle.inference.gap import GapCheck
@@ -17,110 +16,157 @@ from treadle.inference.sync import WeightSync
 from treadle.loop.state import State
 from treadle.rollout.backends.backend import Wait
 from treadle.rollout.background import BackgroundLoop
-from treadle.rollout.envs.dialogue import Playable, Transcript
+from treadle.rollout.dialogue import Dialogue, Generate
+from treadle.rollout.rollout import Rollout
 
-_HEARTBEAT_SECONDS = 5  # after which the other ranks hear from the first, so that they do not time out
+_HEARTBEAT_SECONDS = 5  # The waiting ranks hear from the first rank this often, so that they do not time out.
+_NO_GROUP = -1  # the group number of a request that belongs to no rollout
+
+_Status = Literal["done", "needs weights", "running"]
 
 
-@dataclass
 class RemoteBackend:
-    """A `RolloutBackend` over an `InferenceService`. Only the first rank talks to the service."""
+    """A `RolloutBackend` that sends requests to an `InferenceService`. Only the first rank has a service to call."""
 
-    service: InferenceService  # on the first rank
-    sync: WeightSync
-    gap: GapCheck | None
-    background: BackgroundLoop
-    ranks: Ranks
-    state: State
-    sleeps: bool
-    lockstep: bool = False
+    lockstep = False
 
-    def __post_init__(self) -> None:
-        self._version: tuple[int, int] | None = None  # of the weights that the service has
+    def __init__(
+        self,
+        *,
+        service: InferenceService,
+        weight_sync: WeightSync,
+        gap_check: GapCheck | None,
+        background: BackgroundLoop,
+        ranks: Ranks,
+        state: State,
+        server_sleeps: bool,
+    ) -> None:
+        self._service = service
+        self._weight_sync = weight_sync
+        self._gap_check = gap_check
+        self._background = background
+        self._ranks = ranks
+        self._state = state
+        self._server_sleeps = server_sleeps
+        self._synced_version: tuple[int, int] | None = None  # the version of the weights that the service has
         self._group_numbers = count()
-        self._started: set[Future[list[Transcript]]] = set()  # and not yet collected
-        self._waited, self._since, self._idle = 0.0, time.perf_counter(), 0.0
+        self._uncollected: set[Future[list[Rollout]]] = set()  # what was started, and has not been waited for
+        # These hold the times that `metrics` reports.
+        self._measured_at = time.perf_counter()
+        self._trainer_idle_seconds = 0.0  # since `_measured_at`
+        self._sampler_idle_seconds = 0.0  # the service's total at `_measured_at`
 
-    def sync_weights(self) -> None:
-        if self.gap:
-            self.gap.check_last_step()
-        if self._version != self._trainers_version():
-            self._push()
+    def start(self, dialogues: Sequence[Dialogue], sampling: Sampling) -> Wait:
+        futures = []
+        if self._ranks.first:
+            futures.append(self._background.start(self._run(dialogues, sampling)))
+        self._uncollected.update(futures)
 
-    def _trainers_version(self) -> tuple[int, int]:
-        """With the count of updates, since the best checkpoint is loaded for the test sets at the same step."""
-        return self.state.step, self.sync.engine.updates
-
-    def _push(self) -> None:
-        self.sync.push(self.state.step)
-        self._version = self._trainers_version()
-        if self.gap:
-            self.gap.after_sync(self._sample)
-
-    def start(self, groups: Sequence[Sequence[Playable]], sampling: Sampling) -> Wait:
-        futures = [self.background.start(self._run(groups, sampling))] if self.ranks.first else []
-        self._started.update(futures)
-
-        def wait(meanwhile: Callable[[], None] = lambda: None) -> list[Transcript]:
+        def wait(meanwhile: Callable[[], None]) -> None:
             began = time.perf_counter()
-            [transcripts] = self._await(futures, self._push, meanwhile)
-            self._started.difference_update(futures)
-            self._waited += time.perf_counter() - began
-            return transcripts
+            self._wait_for(futures, send_weights=self._send_and_check_weights, meanwhile=meanwhile)
+            self._uncollected.difference_update(futures)
+            self._trainer_idle_seconds += time.perf_counter() - began
 
         return wait
 
-    async def _run(self, groups: Sequence[Sequence[Playable]], sampling: Sampling) -> list[Transcript]:
-        async def generate(group: int, requests: Sequence[Request]) -> list[Completion]:
-            return await asyncio.gather(*(self.service.generate(request, sampling, group) for request in requests))
+    async def _run(self, dialogues: Sequence[Dialogue], sampling: Sampling) -> list[Rollout]:
+        async def generate(group_number: int, requests: Sequence[Request]) -> list[Completion]:
+            completions = [self._service.generate(request, sampling, group_number) for request in requests]
+            return await asyncio.gather(*completions)
 
-        numbered = [(each, n) for group, n in zip(groups, self._group_numbers, strict=False) for each in group]
-        # The first requests leave together, so that the sampler sees what they share.
-        await asyncio.gather(*(dialogue.begin() for dialogue, _ in numbered))
-        return await asyncio.gather(*(dialogue.run(partial(generate, group)) for dialogue, group in numbered))
+        # A group's requests carry one number, so that they go to one worker, which computes their prompt once.
+        generators: list[Generate] = []
+        for _, group in groupby(dialogues, key=lambda dialogue: dialogue.spec.group):
+            generate_for_group = partial(generate, next(self._group_numbers))
+            generators.extend(generate_for_group for _ in group)
+
+        # All dialogues begin first, so that their first requests leave together and the sampler sees what they share.
+        await asyncio.gather(*(dialogue.begin() for dialogue in dialogues))
+        runs = [dialogue.run(generator) for dialogue, generator in zip(dialogues, generators, strict=True)]
+        return await asyncio.gather(*runs)
+
+    def _wait_for(
+        self,
+        futures: Sequence[Future[Any]],
+        *,
+        send_weights: Callable[[], None],
+        meanwhile: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Wait on all ranks until the first rank's futures are done. Send the weights if the service loses them."""
+        while True:
+            status = self._ranks.decide(partial(self._poll, futures, meanwhile))
+            if status == "done":
+                return
+            if status == "needs weights":  # A new worker has replaced a dead one, or the server has restarted.
+                send_weights()
+
+    def _poll(self, futures: Sequence[Future[Any]], meanwhile: Callable[[], None]) -> _Status:
+        """Wait on the first rank until the futures are done, the service needs weights, or a heartbeat is due."""
+        heartbeat = time.monotonic() + _HEARTBEAT_SECONDS
+        while not self._background.poll(futures):
+            meanwhile()
+            if self._service.lacks_weights():
+                return "needs weights"
+            if time.monotonic() > heartbeat:
+                return "running"
+        return "done"
+
+    def sync_weights(self) -> None:
+        if self._gap_check is not None:
+            self._gap_check.check_last_step()
+        if self._synced_version != self._trainer_version():
+            self._send_and_check_weights()
+
+    def _trainer_version(self) -> tuple[int, int]:
+        """Return the step and the count of updates. The step is not enough: testing loads the best step's weights."""
+        return self._state.step, self._weight_sync.engine.updates
+
+    def _send_weights(self) -> None:
+        self._weight_sync.push(self._state.step)
+
+    def _send_and_check_weights(self) -> None:
+        """Send the trainer's weights, and compare a server's log-probs with the trainer's."""
+        self._send_weights()
+        self._synced_version = self._trainer_version()
+        if self._gap_check is not None:
+            self._gap_check.after_sync(self._sample)
 
     def _sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
-        started = (self.background.start(self.service.generate(each, sampling, -1)) for each in requests)
-        return self._await(list(started) if self.ranks.first else [], lambda: self.sync.push(self.state.step))
-
-    def _await(
-        self, futures: list[Future[Any]], push: Callable[[], None], meanwhile: Callable[[], None] = lambda: None
-    ) -> list[Any]:
-        """The futures' results, on all ranks. Meanwhile `push` is called whenever the service needs the weights."""
-
-        def wait() -> tuple[list[Any] | None, bool]:
-            until = time.monotonic() + _HEARTBEAT_SECONDS
-
-            def give_up() -> bool:
-                meanwhile()
-                return self.service.lacks_weights() or time.monotonic() > until
-
-            return self.background.results(futures, give_up), self.service.lacks_weights()
-
-        while True:
-            results, lacking = self.ranks.decide(wait)
-            if results is not None:
-                return results
-            if lacking:  # a worker that has taken a dead one's place, or a server that has restarted
-                push()
+        """Sample outside any dialogue, and return the completions on all ranks."""
+        futures = []
+        if self._ranks.first:
+            for request in requests:
+                futures.append(self._background.start(self._service.generate(request, sampling, _NO_GROUP)))
+        self._wait_for(futures, send_weights=self._send_weights)
+        return self._ranks.decide(lambda: [future.result() for future in futures])
 
     def sleep(self) -> None:
-        if self.sleeps:
-            self.ranks.decide(lambda: self.service.sleep())
-            self._version = None
+        if self._server_sleeps:
+            self._ranks.decide(lambda: self._service.sleep())
+            self._synced_version = None
 
     def metrics(self) -> dict[str, float]:
-        return self.ranks.decide(self._measure)
+        return self._ranks.decide(self._measure)
 
     def _measure(self) -> dict[str, float]:
-        now, idle = time.perf_counter(), self.service.idle_seconds()
-        ready = sum(len(future.result()) for future in self._started if future.done() and not future.exception())
-        metrics = {"speed/queue": ready, "speed/trainer_idle": self._waited / (now - self._since)}
-        if idle is not None:
-            metrics["speed/sampler_idle"] = min(max(idle - self._idle, 0) / (now - self._since), 1)
-        self._waited, self._since, self._idle = 0.0, now, idle or 0.0
+        now = time.perf_counter()
+        elapsed = now - self._measured_at
+        finished = [future for future in self._uncollected if future.done() and not future.exception()]
+        metrics = {
+            "speed/queue": sum(len(future.result()) for future in finished),
+            "speed/trainer_idle": self._trainer_idle_seconds / elapsed,
+        }
+        sampler_idle_seconds = self._service.idle_seconds()
+        if sampler_idle_seconds is not None:
+            newly_idle = max(sampler_idle_seconds - self._sampler_idle_seconds, 0)
+            metrics["speed/sampler_idle"] = min(newly_idle / elapsed, 1)
+
+        self._measured_at = now
+        self._trainer_idle_seconds = 0.0
+        self._sampler_idle_seconds = sampler_idle_seconds or 0.0
         return metrics
 
     def cancel(self) -> None:
-        self.background.cancel()
-        self._started.clear()
+        self._background.cancel()
+        self._uncollected.clear()

@@ -1,63 +1,106 @@
-"""Gathers the requests of rollouts that run on an event loop into rounds, which another thread samples."""
+"""Gathers the requests of dialogues, which run on an event loop, into rounds that another thread samples as a batch."""
 
 import asyncio
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 
 from treadle.inference.sampler import Completion, Request
-from treadle.rollout.envs.dialogue import Playable, Transcript
+from treadle.rollout.dialogue import Dialogue
+from treadle.rollout.rollout import Rollout
+
+# Without lockstep, a round closes when no request has come for a time between these two.
+_SHORTEST_GAP_SECONDS = 0.05
+_LONGEST_GAP_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class _GenerateCall:
+    """One call of a dialogue's `generate` function, which waits for its completions."""
+
+    dialogue_index: int
+    requests: Sequence[Request]
+    completions: asyncio.Future[list[Completion]]
 
 
 class Rounds:
-    """A round is full once every unfinished rollout has asked. With `patience`, also when none has for that long."""
+    """Runs dialogues, and closes a round once every unfinished dialogue has sent a request.
 
-    def __init__(self, dialogues: Sequence[Playable], patience: float | None) -> None:
-        self._dialogues, self._patience = dialogues, patience
-        self._asked: list[tuple[int, Sequence[Request], asyncio.Future[list[Completion]]]] = []
-        self._sampling: list[tuple[int, Sequence[Request], asyncio.Future[list[Completion]]]] = []
-        self._tasks: list[asyncio.Task[Transcript]] | None = None
-        self._changed = asyncio.Event()
+    Without `lockstep`, a round also closes when requests stop coming, so that one slow agent holds up no other.
+    """
 
-    async def next(self, replies: Sequence[Completion]) -> list[Request]:
-        """Hand over the last round's replies, and wait for the next round. It is empty when all have finished."""
-        if self._tasks is None:
-            await asyncio.gather(*(dialogue.begin() for dialogue in self._dialogues))
-            runs = (dialogue.run(partial(self._generate, number)) for number, dialogue in enumerate(self._dialogues))
-            self._tasks = list(map(asyncio.create_task, runs))
-            for task in self._tasks:
-                task.add_done_callback(lambda _: self._changed.set())
-        rest = iter(replies)
-        for _, requests, future in self._sampling:
-            own = [next(rest) for _ in requests]
-            if not future.done():
-                future.set_result(own)
-        await self._until_full(self._tasks)
-        self._sampling, self._asked = sorted(self._asked, key=lambda each: each[0]), []
-        return [request for _, requests, _ in self._sampling for request in requests]
+    def __init__(self, dialogues: Sequence[Dialogue], *, lockstep: bool) -> None:
+        self._dialogues = dialogues
+        self._lockstep = lockstep
+        self._tasks: list[asyncio.Task[Rollout]] = []  # one for each dialogue, once the first round has begun
+        self._waiting: list[_GenerateCall] = []  # the calls for the next round
+        self._sampling: list[_GenerateCall] = []  # the calls of the round that is being sampled
+        self._changed = asyncio.Event()  # This is set whenever a dialogue sends a request or ends.
 
-    async def _until_full(self, tasks: Sequence[asyncio.Task[Transcript]]) -> None:
-        began = time.monotonic()
+    async def next(self, completions: Sequence[Completion]) -> list[Request]:
+        """Deliver the last round's completions, and return the next round's requests. At the end there are none."""
+        if not self._tasks:
+            await self._start_dialogues()
+        self._deliver(completions)
+        await self._wait_until_round_closes()
+
+        # The order of the dialogues, unlike the order of arrival, does not depend on timing.
+        self._sampling = sorted(self._waiting, key=lambda call: call.dialogue_index)
+        self._waiting = []
+        requests: list[Request] = []
+        for call in self._sampling:
+            requests.extend(call.requests)
+        return requests
+
+    async def _start_dialogues(self) -> None:
+        await asyncio.gather(*(dialogue.begin() for dialogue in self._dialogues))
+        for index, dialogue in enumerate(self._dialogues):
+            task = asyncio.create_task(dialogue.run(partial(self._generate, index)))
+            task.add_done_callback(lambda _: self._changed.set())
+            self._tasks.append(task)
+
+    async def _generate(self, dialogue_index: int, requests: Sequence[Request]) -> list[Completion]:
+        completions = asyncio.get_running_loop().create_future()
+        self._waiting.append(_GenerateCall(dialogue_index, requests, completions))
+        self._changed.set()
+        return await completions
+
+    def _deliver(self, completions: Sequence[Completion]) -> None:
+        start = 0
+        for call in self._sampling:
+            stop = start + len(call.requests)
+            if not call.completions.done():  # The dialogue may have been cancelled meanwhile.
+                call.completions.set_result(list(completions[start:stop]))
+            start = stop
+
+    async def _wait_until_round_closes(self) -> None:
+        opened = time.monotonic()
         while True:
-            for task in tasks:
-                if task.done():
-                    task.result()
-            self._asked = [each for each in self._asked if not tasks[each[0]].done()]
-            if len({number for number, *_ in self._asked}) == sum(not task.done() for task in tasks):
+            unfinished = self._unfinished_dialogues()
+            self._waiting = [call for call in self._waiting if call.dialogue_index in unfinished]
+            if {call.dialogue_index for call in self._waiting} == unfinished:
                 return
             self._changed.clear()
-            # Many agents on few cores come slowly, so the longer they have kept coming, the longer a gap may be.
-            patience = self._patience and self._asked and max(self._patience, (time.monotonic() - began) / 4)
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._changed.wait(), min(patience, 1.0) if patience else None)
-                continue
-            return
+            try:
+                await asyncio.wait_for(self._changed.wait(), timeout=self._allowed_gap(opened))
+            except TimeoutError:
+                return
 
-    async def _generate(self, number: int, requests: Sequence[Request]) -> list[Completion]:
-        self._asked.append((number, requests, future := asyncio.get_running_loop().create_future()))
-        self._changed.set()
-        return await future
+    def _unfinished_dialogues(self) -> set[int]:
+        """Return the indices of the dialogues that are still running. If one has failed, raise its error."""
+        unfinished = set()
+        for index, task in enumerate(self._tasks):
+            if task.done():
+                task.result()
+            else:
+                unfinished.add(index)
+        return unfinished
 
-    def transcripts(self) -> list[Transcript]:
-        return [task.result() for task in self._tasks or ()]
+    def _allowed_gap(self, opened: float) -> float | None:
+        """Return the seconds to wait for one more request in a round that `opened` at that time, or None for ever."""
+        if self._lockstep or not self._waiting:
+            return None
+        # Many agents on few cores send their requests slowly. So the longer they keep coming, the longer a gap may be.
+        seconds_open = time.monotonic() - opened
+        return min(max(seconds_open / 4, _SHORTEST_GAP_SECONDS), _LONGEST_GAP_SECONDS)

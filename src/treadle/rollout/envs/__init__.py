@@ -1,1 +1,1 @@
-"""Rollouts of several turns: tools, environments and agents."""
+"""Dialogues of several calls: with tools, with an environment, or through a user's agent."""

@@ -1,47 +1,69 @@
-"""A user's agent, which talks to the policy through an OpenAI-compatible endpoint, as a source of rollouts."""
+"""The dialogue of a user's agent, which calls the policy through an OpenAI-compatible endpoint."""
+
+from __future__ import annotations
 
 import asyncio
 import copy
 import inspect
 import math
 import secrets
-import time
 from collections import Counter
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from inspect import Parameter
 from numbers import Real
-from typing import Any
+from typing import TYPE_CHECKING
 
 from treadle import notices
 from treadle.data.sample import Example
 from treadle.errors import extra, require
 from treadle.inference.api.chat import Answer, ApiError, ChatRequest, Choice, OnText
-from treadle.inference.sampler import Request, Sampling
-from treadle.rollout.envs.conversation import Conversation
-from treadle.rollout.envs.dialogue import Generate, Transcript
+from treadle.inference.sampler import Completion, Request
+from treadle.rollout import watchdog
+from treadle.rollout.dialogue import Generate, RolloutSpec
+from treadle.rollout.envs.conversation import Conversation, end_of_last_reply
 from treadle.rollout.options import RolloutOptions
+from treadle.rollout.rollout import Rollout
 from treadle.rollout.user_code import UserFiles, describe, users_traceback
+from treadle.rollout.watchdog import TimedOut, TimeLimit
 from treadle.seeds import derive_seed
-from treadle.threads import in_thread
 
-_GIVEN = ("base_url", "api_key", "prompt")
+if TYPE_CHECKING:
+    from treadle.inference.api.endpoint import Endpoint
+
+# The trainer supplies these keywords, so the data needs no columns of these names.
+_TRAINER_KEYWORDS = ("base_url", "api_key", "prompt")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Outcome:
+    """How one call of the agent's function has ended."""
+
+    reward: float | None = None
+    error: str | None = None  # Its first line says what went wrong, and a traceback may follow.
 
 
 class Agent:
-    """The user's function, and the endpoint at which each of its rollouts has a key."""
+    """The function that `--rollout.agent` names, and the endpoint that all its rollouts send their requests to."""
 
     def __init__(self, options: RolloutOptions, files: UserFiles) -> None:
-        self.options, self._function = options, files.named(options.agent, "--rollout.agent")
+        self.options = options
+        self._function = files.named(options.agent, "--rollout.agent")
         self._parameters = inspect.signature(self._function).parameters
-        self._takes_all = any(each.kind is each.VAR_KEYWORD for each in self._parameters.values())
-        self._server = extra("treadle.inference.api.endpoint", "serve", "--rollout.agent")
-        self._endpoint: Any = None
-        self.keys: dict[str, Answer] = {}
+        self._endpoint_class = extra("treadle.inference.api.endpoint", "serve", "--rollout.agent").Endpoint
+        self._endpoint: Endpoint | None = None  # It is opened at first use, so that only the first rank listens.
+        self._answer_by_key: dict[str, Answer] = {}
 
     def check(self, example: Example) -> None:
-        named = (each for each in self._parameters.values() if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL))
-        missing = {each.name for each in named if each.default is each.empty} - {*_GIVEN, *example.columns}
+        """Refuse a row that lacks a column which the agent's function needs."""
+        missing = []
+        for name, parameter in self._parameters.items():
+            is_variadic = parameter.kind in (Parameter.VAR_KEYWORD, Parameter.VAR_POSITIONAL)
+            is_required = parameter.default is Parameter.empty and not is_variadic
+            if is_required and name not in _TRAINER_KEYWORDS and name not in example.columns:
+                missing.append(name)
         require(
             not missing,
             f"--rollout.agent takes {', '.join(sorted(missing))}, which row {example.id} of the data lacks. It is "
@@ -49,113 +71,148 @@ class Agent:
         )
 
     def open(self) -> None:
-        self._endpoint = self._endpoint or self._server.Endpoint(self.options.agent_host, 0, self.keys.get, "policy")
+        """Start the endpoint, unless it is listening already."""
+        if self._endpoint is None:
+            self._endpoint = self._endpoint_class(self.options.agent_host, 0, self._answer_by_key.get, "policy")
 
     def close(self) -> None:
-        if self._endpoint:
+        if self._endpoint is not None:
             self._endpoint.close()
 
-    def __call__(self, key: str, example: Example) -> float | None:
-        """One rollout. An async agent gets an event loop of its own, so that it may block that."""
-        given = copy.deepcopy(
-            {**example.columns, "prompt": example.prompt, "base_url": self._endpoint.url, "api_key": key}
-        )
-        result = self._function(
-            **{name: value for name, value in given.items() if self._takes_all or name in self._parameters}
-        )
-        result = asyncio.run(result) if inspect.iscoroutine(result) else result
-        if result is not None and not (isinstance(result, Real) and math.isfinite(result)):
-            raise TypeError(f"the agent returned {result!r:.100}, and not a finite number or None")
-        return None if result is None else float(result)
+    @contextmanager
+    def api_key_for(self, answer: Answer) -> Iterator[str]:
+        """Yield a new API key. Inside this context, the endpoint passes the requests that carry it to `answer`."""
+        key = f"sk-{secrets.token_hex(24)}"
+        self._answer_by_key[key] = answer
+        try:
+            yield key
+        finally:
+            del self._answer_by_key[key]
+
+    def run(self, example: Example, api_key: str) -> _Outcome:
+        """Call the agent's function for one rollout. This blocks, so each rollout calls it on a thread of its own."""
+        try:
+            reward = self._function(**self._arguments(example, api_key))
+            if inspect.iscoroutine(reward):
+                reward = asyncio.run(reward)  # An async agent gets an event loop of its own, which it may block.
+            if reward is None:
+                return _Outcome()
+            if not isinstance(reward, Real) or not math.isfinite(reward):
+                raise TypeError(f"the agent returned {reward!r:.100}, and not a finite number or None")
+            return _Outcome(reward=float(reward))
+        except BaseException as error:
+            return _Outcome(error=f"The agent raised {describe(error)}.\n{users_traceback(error)}")
+
+    def _arguments(self, example: Example, api_key: str) -> dict[str, object]:
+        """Return copies of those keyword arguments that the agent's function takes."""
+        assert self._endpoint is not None
+        arguments = {**example.columns, "prompt": example.prompt, "base_url": self._endpoint.url, "api_key": api_key}
+        takes_any_keyword = any(parameter.kind is Parameter.VAR_KEYWORD for parameter in self._parameters.values())
+        if not takes_any_keyword:
+            arguments = {name: value for name, value in arguments.items() if name in self._parameters}
+        return copy.deepcopy(arguments)
 
 
 class AgentDialogue:
-    """One rollout of an agent. Its transcript has every call that was answered before the agent returned."""
+    """Runs the agent once. Its rollout has a call for every completion that was sampled before the agent returned."""
 
     environment = None
 
-    def __init__(
-        self, example: Example, seed: int, agent: Agent, conversation: Callable[[], Conversation], sampling: Sampling
-    ) -> None:
-        self._example, self._seed, self._agent, self._sampling = example, seed, agent, sampling
-        self._conversation = replace(conversation(), columns=example.columns)
-        self._transcript = Transcript(example.samples[0].tokens.tolist(), prompts=[])
-        self._asked, self._waiting, self._heard = Counter[int](), 0, 0.0
+    def __init__(self, spec: RolloutSpec, agent: Agent, conversation: Conversation) -> None:
+        self.spec = spec
+        self._agent = agent
+        self._conversation = conversation
+        self._rollout = replace(spec.empty_rollout(), by_agent=True)
+        self._request_count_by_prompt = Counter[int]()  # A prompt is known by the seed that is derived from it.
 
     async def begin(self) -> None:
         self._agent.open()
 
-    async def run(self, generate: Generate) -> Transcript:
-        loop, key, transcript = asyncio.get_running_loop(), f"sk-{secrets.token_hex(24)}", self._transcript
+    async def run(self, generate: Generate) -> Rollout:
+        outcome = await self._run_agent(generate)
+        rollout = self._rollout  # A request that is still being sampled will not become part of this.
+        if outcome.error is not None:
+            return self._failed_rollout(outcome.error)
+        if not rollout.calls:
+            return self._failed_rollout("The agent made no call to its base_url. Pass that and api_key to its client.")
+        extras = {"turns/count": len(rollout.calls), "turns/failures": 0}
+        return replace(rollout, reward=outcome.reward, extras=extras)
+
+    async def _run_agent(self, generate: Generate) -> _Outcome:
+        """Call the agent's function, and answer its requests until it returns or has been silent for too long."""
+        loop = asyncio.get_running_loop()
+        silence_limit = TimeLimit(self._agent.options.tool_timeout)
 
         async def answer(request: ChatRequest, on_text: OnText | None) -> list[Choice]:
-            return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self._answer(request, generate), loop))
+            """Pass a request from the endpoint's event loop to this dialogue's, and wait for its choices."""
+            answering = asyncio.run_coroutine_threadsafe(self._answer(request, generate, silence_limit), loop)
+            return await asyncio.wrap_future(answering)
 
-        self._agent.keys[key], self._heard = answer, time.monotonic()
-        try:
-            reward, failure = await self._outcome(key)
-        finally:
-            del self._agent.keys[key]
-        self._transcript = replace(transcript, replies=[], prompts=[], messages=[])  # takes any answer that comes late
-        if failure or not transcript.replies:
-            failure = failure or "made no call to its base_url. Pass that and api_key to its client."
-            notices.warn(
-                "agent_errors", f"A rollout is lost, and turns/failures counts all that are. Its agent {failure}"
-            )
-            return Transcript(transcript.prompt, failures=1, prompts=[], error=failure.splitlines()[0])
-        assert transcript.prompts
-        return replace(transcript, prompt=transcript.prompts[0], reward=reward)
-
-    async def _outcome(self, key: str) -> tuple[float | None, str | None]:
-        """The reward, or else what went wrong. Time that the agent spends waiting for the policy does not count."""
-
-        def call() -> tuple[float | None, str | None]:
+        with self._agent.api_key_for(answer) as api_key:
             try:
-                return self._agent(key, self._example), None
-            except BaseException as error:
-                return None, f"raised {describe(error)}.\n{users_traceback(error)}"
+                return await watchdog.call_async(partial(self._agent.run, self.spec.example, api_key), silence_limit)
+            except TimedOut:
+                return _Outcome(
+                    error=f"The agent neither called the policy nor returned for {silence_limit.seconds:g} s. "
+                    "If it needs longer, raise --rollout.tool_timeout."
+                )
 
-        running, limit = asyncio.wrap_future(in_thread(call)[0]), self._agent.options.tool_timeout
-        while (left := limit if self._waiting else self._heard + limit - time.monotonic()) > 0:
-            with suppress(TimeoutError):
-                return await asyncio.wait_for(asyncio.shield(running), left)
-        return (
-            None,
-            f"neither called the policy nor returned for {limit:g} s. See --rollout.tool_timeout.",
+    def _failed_rollout(self, error: str) -> Rollout:
+        """Warn of an agent's failure, and return a rollout that has its error, but no calls and no reward."""
+        notices.warn(
+            "agent_errors",
+            f"A rollout was left out because its agent failed. The metric turns/failures tracks this. {error}",
         )
+        extras = {"turns/count": 0, "turns/failures": 1, "error": error.splitlines()[0]}
+        return replace(self.spec.empty_rollout(), by_agent=True, extras=extras)
 
-    async def _answer(self, request: ChatRequest, generate: Generate) -> list[Choice]:
-        if self._asked.total() + request.n > (most := self._agent.options.max_calls):
-            raise ApiError(f"This rollout has had its {most} replies. Raise --rollout.max_calls.")
-        self._warn_of_settings(request)
-        prompt, transcript = self._conversation.prompt(request), self._transcript
-        # By the prompt, so that calls which an agent makes side by side get the same seeds in any order.
-        digest = derive_seed(self._seed, str(prompt))
-        numbers = range(self._asked[digest], self._asked[digest] + request.n)
-        self._asked[digest] += request.n
-        self._waiting += 1
-        try:
-            replies = await generate(
-                [Request(prompt, derive_seed(digest, n), request.max_tokens, request.stop) for n in numbers]
-            )
-        finally:
-            self._waiting, self._heard = self._waiting - 1, time.monotonic()
-        choices = [self._conversation.choice(request, prompt, reply) for reply in replies]
-        if transcript is self._transcript:
-            assert transcript.prompts is not None
-            transcript.prompts += [prompt] * len(replies)
-            last = max((n + 1 for n, each in enumerate(request.messages) if each["role"] == "assistant"), default=0)
-            transcript.messages += request.messages[last:] if transcript.replies else []
-            transcript.messages += [choice.message for choice in choices]
-            transcript.replies += replies
-            transcript.truncated |= any(reply.truncated for reply in replies)
+    async def _answer(self, request: ChatRequest, generate: Generate, silence_limit: TimeLimit) -> list[Choice]:
+        """Sample the choices that a chat request asks for, and add each to the rollout as a call."""
+        max_calls = self._agent.options.max_calls
+        if self._request_count_by_prompt.total() + request.n > max_calls:
+            raise ApiError(f"This rollout has had its {max_calls} replies. Raise --rollout.max_calls.")
+        self._warn_of_sampling_settings(request)
+
+        prompt_tokens = self._conversation.prompt(request)
+        with silence_limit.paused():
+            completions = await generate(self._sampler_requests(request, prompt_tokens))
+        choices = [self._conversation.choice(request, prompt_tokens, completion) for completion in completions]
+        self._add_calls(request, prompt_tokens, completions, choices)
         return choices
 
-    def _warn_of_settings(self, request: ChatRequest) -> None:
-        other = [name for name, value in request.sampling.items() if getattr(self._sampling, name, None) != value]
-        if other and self._sampling.temperature:  # an evaluation is greedy, whatever is asked
+    def _sampler_requests(self, request: ChatRequest, prompt_tokens: list[int]) -> list[Request]:
+        """Return one request for each choice. Seeds depend on the prompt, so concurrent calls may come in any order."""
+        prompt_seed = derive_seed(self.spec.seed, str(prompt_tokens))
+        first_number = self._request_count_by_prompt[prompt_seed]
+        self._request_count_by_prompt[prompt_seed] += request.n
+        requests = []
+        for number in range(first_number, first_number + request.n):
+            seed = derive_seed(prompt_seed, number)
+            requests.append(
+                Request(prompt=prompt_tokens, seed=seed, limit=request.max_tokens, stop_strings=request.stop)
+            )
+        return requests
+
+    def _add_calls(
+        self, request: ChatRequest, prompt_tokens: list[int], completions: list[Completion], choices: list[Choice]
+    ) -> None:
+        turns = list(self._rollout.turns)
+        if self._rollout.calls:  # The messages of the first request are the prompt, and not turns after it.
+            turns.extend(request.messages[end_of_last_reply(request.messages) :])
+        turns.extend(choice.message for choice in choices)
+        rollout = replace(self._rollout, turns=turns)
+        for completion in completions:
+            rollout = rollout.with_call(prompt_tokens, completion)
+        self._rollout = rollout
+
+    def _warn_of_sampling_settings(self, request: ChatRequest) -> None:
+        sampling = self.spec.sampling
+        if not sampling.temperature:  # A greedy evaluation ignores what is asked on purpose.
+            return
+        differing = [name for name, value in request.sampling.items() if getattr(sampling, name, None) != value]
+        if differing:
             notices.warn(
                 "agent_sampling",
-                f"The agent asks for its own {' and '.join(other)}. The run's --rollout.* settings are used instead, "
-                "since the loss must know how each token was drawn.",
+                f"The agent asks for its own {' and '.join(differing)}. The run's --rollout.* settings are used "
+                "instead, since the loss must know how each token was sampled.",
             )

@@ -1,7 +1,11 @@
-"""Chat requests as tokens, and sampled tokens as answers. A request that continues a reply keeps that reply's ids."""
+"""Turns a client's chat requests into prompt tokens, and sampled tokens into the choices that it is sent.
 
+When a request continues an earlier reply, its prompt reuses that reply's token ids. Its text is not tokenized again.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 from treadle.data.formats.messages import Message, Tools, with_call_ids
 from treadle.data.formats.replies import CALL_MARKS
@@ -10,47 +14,63 @@ from treadle.data.readers.rows import BadRow
 from treadle.inference.api.chat import ApiError, ChatRequest, Choice
 from treadle.inference.sampler import Completion
 from treadle.inference.text import Decoder
-from treadle.rollout.envs.rendering import TurnRenderer
+from treadle.report.jsonl import JsonObject
+from treadle.rollout.envs.rendering import PARSER_CONTEXT_TOKENS, TurnRenderer
+
+_LONGEST_TAG = 24  # A "<" among this many last characters of an unfinished reply may begin a tag.
 
 
-@dataclass(frozen=True)
-class _Turn:
-    """A request with one of its replies."""
+@dataclass(frozen=True, kw_only=True)
+class _MessageKey:
+    """What identifies a message that a client sends back. A client may drop reasoning and ids, and trim the text."""
 
-    messages: list[Any]  # as `_essence` gives them, the reply last
-    settings: tuple[Tools, dict[str, Any]]
-    tokens: list[int]  # the prompt's and the reply's
-    reasoned: bool
+    role: str
+    content: object
+    functions_called: list[JsonObject]
+
+
+@dataclass(frozen=True, kw_only=True)
+class _ChatKey:
+    """What identifies a chat, so that a later request can be recognised as continuing it."""
+
+    messages: list[_MessageKey]
+    tools: Tools
+    template_variables: dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class _AnsweredChat:
+    """A request together with one of its replies."""
+
+    key: _ChatKey
+    tokens: list[int]  # the prompt's tokens, and then the reply's
+    has_reasoning: bool
 
 
 @dataclass
 class Conversation:
-    """The requests of one client. `columns` may hold variables for the chat template."""
+    """Serves the requests of one client, and remembers the token ids of the replies that it has been sent."""
 
     renderer: TurnRenderer
     decode: Decoder
     stop_tokens: tuple[int, ...]
-    context: int | None
-    columns: dict[str, Any] = field(default_factory=dict)
-    images: ImageStore | None = None  # where the model takes them
-    _turns: list[_Turn] = field(default_factory=list)
+    context: int | None  # the model's context length, if it has a limit
+    columns: dict[str, Any] = field(default_factory=dict)  # A row's columns may hold variables for the chat template.
+    images: ImageStore | None = None  # This is None if the model takes no images.
+    _answered: list[_AnsweredChat] = field(default_factory=list, init=False)
 
     def prompt(self, request: ChatRequest) -> list[int]:
-        for data in request.images:
-            if self.images is None:
-                raise ApiError("The request has an image, and this endpoint takes only text.")
-            try:
-                self.images.add(data, "The request")
-            except BadRow as error:
-                raise ApiError(f"The request cannot be read: {error}.") from None
-        messages, columns = with_call_ids(request.messages), self._columns(request)
-        said = list(map(_essence, messages))
-        place = max((n + 1 for n, message in enumerate(messages) if message["role"] == "assistant"), default=0)
-        wanted = said[:place], (request.tools, request.variables)
-        earlier = next((turn for turn in reversed(self._turns) if (turn.messages, turn.settings) == wanted), None)
-        if earlier and place < len(messages):
-            after = self.renderer.observation(columns, messages[place:], earlier.tokens[-1], earlier.reasoned)
-            tokens = earlier.tokens + after
+        """Return the tokens of a request's prompt. Raise `ApiError` if the model cannot take the request."""
+        self._store_images(request)
+        messages = with_call_ids(request.messages)
+        columns = self._columns(request)
+        reply_end = end_of_last_reply(messages)
+        earlier = self._find_answered(_chat_key(messages[:reply_end], request))
+        if earlier is not None and reply_end < len(messages):
+            observation_tokens = self.renderer.observation(
+                columns, messages[reply_end:], last_token=earlier.tokens[-1], has_reasoning=earlier.has_reasoning
+            )
+            tokens = earlier.tokens + observation_tokens
         else:
             tokens = self.renderer.conversation(columns, messages, request.tools or [])
         if self.context and len(tokens) >= self.context:
@@ -59,48 +79,110 @@ class Conversation:
         return tokens
 
     def choice(self, request: ChatRequest, prompt: list[int], reply: Completion) -> Choice:
-        text, string = self._text(request, reply.tokens)
-        message = self._parsed(replace(request, tools=None) if reply.truncated else request, prompt, text)
-        if string is None:  # or else the client has less of the reply than was sampled
-            said = [*map(_essence, request.messages), _essence(message)]
-            settings = request.tools, request.variables
-            self._turns.append(_Turn(said, settings, prompt + reply.tokens, "reasoning_content" in message))
-        ending: Any = "length" if reply.truncated else "calls" if "tool_calls" in message else "stop"
+        """Return a finished reply as the client gets it, and remember its tokens for a request that continues it."""
+        text, stop_string = self._text_and_stop_string(request, reply.tokens)
+        if reply.truncated:  # A tool call in a reply that was cut off may be incomplete, so it stays text.
+            message = self._parse(replace(request, tools=None), prompt, text)
+        else:
+            message = self._parse(request, prompt, text)
+        # After a stop string, the client has less of the reply than was sampled, so those tokens cannot be reused.
+        if stop_string is None:
+            answered = _AnsweredChat(
+                key=_chat_key([*request.messages, message], request),
+                tokens=prompt + reply.tokens,
+                has_reasoning="reasoning_content" in message,
+            )
+            self._answered.append(answered)
         return Choice(
-            message, "stop string" if string and ending == "stop" else ending, len(prompt), len(reply.tokens), string
+            message=message,
+            ending=_ending(reply, message, stop_string),
+            prompt_tokens=len(prompt),
+            tokens=len(reply.tokens),
+            stop_string=stop_string,
         )
 
     def so_far(self, request: ChatRequest, prompt: list[int], tokens: list[int]) -> Message:
-        """The part of an unfinished reply that no later token can change."""
-        text = self._text(request, tokens)[0].rstrip("\ufffd")
-        text = (
-            text[: len(text) - max(map(len, request.stop), default=1) + 1]
-            if len(text) >= max(map(len, request.stop), default=0)
-            else ""
-        )
-        if request.tools:
+        """Return the part of an unfinished reply that can be streamed, because no later token can change it."""
+        text, _ = self._text_and_stop_string(request, tokens)
+        text = text.rstrip("\ufffd")  # The last character may lack some of its bytes.
+        if request.stop:  # The last characters may turn out to begin a stop string.
+            held_back = max(map(len, request.stop)) - 1
+            text = text[: max(len(text) - held_back, 0)]
+        if request.tools:  # Any of these may turn out to begin a tool call.
             text = min(CALL_MARKS.split(text)[0], text.partition("{")[0], text.partition("[")[0], key=len)
-        opened = text.rfind("<", -24)  # perhaps the start of a tag
-        text = text[:opened] if opened >= 0 and ">" not in text[opened:] else text
-        return {
-            key: value.rstrip() for key, value in self._parsed(request, prompt, text).items() if isinstance(value, str)
-        }
+        tag_start = text.rfind("<", -_LONGEST_TAG)
+        if tag_start >= 0 and ">" not in text[tag_start:]:
+            text = text[:tag_start]
+        message = self._parse(request, prompt, text)
+        return {key: value.rstrip() for key, value in message.items() if isinstance(value, str)}
 
-    def _text(self, request: ChatRequest, tokens: list[int]) -> tuple[str, str | None]:
-        """Up to the stop token or the first stop string, and that string."""
-        text = self.decode(tokens[: -1 if tokens[-1] in self.stop_tokens else None], special=True)
-        string = min((each for each in request.stop if each in text), key=text.index, default=None)
-        return text.partition(string)[0] if string else text, string
+    def _store_images(self, request: ChatRequest) -> None:
+        for data in request.images:
+            if self.images is None:
+                raise ApiError("The request has an image, and this endpoint takes only text.")
+            try:
+                self.images.add(data, "The request")
+            except BadRow as error:
+                raise ApiError(f"The request cannot be read: {error}.") from None
 
-    def _parsed(self, request: ChatRequest, prompt: list[int], text: str) -> Message:
+    def _find_answered(self, key: _ChatKey) -> _AnsweredChat | None:
+        """Return the latest answered chat that has this key, if there is one."""
+        for answered in reversed(self._answered):
+            if answered.key == key:
+                return answered
+        return None
+
+    def _text_and_stop_string(self, request: ChatRequest, tokens: list[int]) -> tuple[str, str | None]:
+        """Return a reply's text up to its stop token or its first stop string, and that string if there is one."""
+        if tokens[-1] in self.stop_tokens:
+            tokens = tokens[:-1]
+        text = self.decode(tokens, special=True)
+        found = [stop_string for stop_string in request.stop if stop_string in text]
+        if not found:
+            return text, None
+        first = min(found, key=text.index)
+        return text[: text.index(first)], first
+
+    def _parse(self, request: ChatRequest, prompt: list[int], text: str) -> Message:
         parse = self.renderer.parser(self._columns(request))
-        return parse(text, self.decode(prompt[-32:], special=True), request.tools)
+        end_of_prompt = self.decode(prompt[-PARSER_CONTEXT_TOKENS:], special=True)
+        return parse(text, end_of_prompt, request.tools)
 
     def _columns(self, request: ChatRequest) -> dict[str, Any]:
-        return self.columns | ({"chat_template_kwargs": request.variables} if request.variables else {})
+        """Return the columns, with the request's own variables for the chat template if it has any."""
+        if not request.variables:
+            return self.columns
+        return {**self.columns, "chat_template_kwargs": request.variables}
 
 
-def _essence(message: Message) -> tuple[Any, ...]:
-    """What a client hands back of a message. It may drop the reasoning and the ids, and trim the text."""
-    calls = [call["function"] for call in message.get("tool_calls", ())]
-    return message["role"], message["content"].strip() if message["role"] == "assistant" else message["content"], calls
+def end_of_last_reply(messages: Sequence[Message]) -> int:
+    """Return the index that follows the last assistant message, or 0 if there is none."""
+    for index in reversed(range(len(messages))):
+        if messages[index]["role"] == "assistant":
+            return index + 1
+    return 0
+
+
+def _ending(
+    reply: Completion, message: Message, stop_string: str | None
+) -> Literal["stop", "stop string", "length", "calls"]:
+    if reply.truncated:
+        return "length"
+    if "tool_calls" in message:
+        return "calls"
+    if stop_string is not None:
+        return "stop string"
+    return "stop"
+
+
+def _chat_key(messages: Sequence[Message], request: ChatRequest) -> _ChatKey:
+    message_keys = [_message_key(message) for message in messages]
+    return _ChatKey(messages=message_keys, tools=request.tools, template_variables=request.variables)
+
+
+def _message_key(message: Message) -> _MessageKey:
+    content = message["content"]
+    if message["role"] == "assistant":
+        content = content.strip()
+    functions_called = [call["function"] for call in message.get("tool_calls", ())]
+    return _MessageKey(role=message["role"], content=content, functions_called=functions_called)

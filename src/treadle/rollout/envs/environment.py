@@ -1,89 +1,107 @@
-"""The interface of an environment, which answers the model between its replies. Tools are one kind."""
+"""Defines the interface of an environment, which answers the model between its replies. Tools are one kind of it."""
 
 import asyncio
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Protocol
 
 from treadle import notices
 from treadle.data.formats.messages import Message
 from treadle.data.sample import Example
-from treadle.rollout.background import Late
+from treadle.report.jsonl import JsonObject
 from treadle.rollout.user_code import describe, users_traceback
+from treadle.rollout.watchdog import TimedOut
 
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
+class Opening:
+    """What an environment says about a rollout before the model's first reply."""
+
+    tool_schemas: list[JsonObject]  # the tools that the prompt should list
+    prompt_change: str | list[Message] | None = None  # text to add to the row's prompt, or messages to replace it
+    rewards_each_step: bool = False  # If this is true, the rollout's reward starts at 0, and not at None.
+    instance: object | None = None  # the user's object, if reward functions get it among their `environments`
+
+
+@dataclass(frozen=True, kw_only=True)
+class AssistantTurn:
+    """One reply of the model, as an environment gets it."""
+
+    text: str  # the reply as it was generated
+    message: Message  # the same reply, parsed into reasoning, content and tool calls
+
+
+@dataclass(frozen=True, kw_only=True)
 class Feedback:
     """An environment's response to one reply."""
 
-    observations: list[dict[str, Any]]  # messages; with none, the rollout is over
-    failures: int = 0  # how many of them tell of an error or a time-out
+    observations: list[Message] = field(default_factory=list)  # If there are none, the rollout is over.
+    failures: int = 0  # how many of the observations report an error or a time-out
     reward: float | None = None
 
 
-@dataclass(frozen=True)
-class Reply:
-    text: str  # as it was generated
-    message: Message  # the same, parsed into reasoning, content and tool calls
+class Environment(Protocol):
+    """Answers the model during one rollout."""
 
+    async def reset(self, example: Example) -> Opening:
+        """Begin a rollout on the example's prompt."""
 
-class Environment:
-    """The other side of one rollout. Its attributes are read after `reset`."""
-
-    schemas: list[dict[str, Any]]  # of the tools that the prompt should list
-    gives_rewards = False  # with each step
-    shown: Any = None  # what reward functions get among their `environments`
-
-    async def reset(self, example: Example) -> str | list[Message] | None:
-        """Begin a rollout, and return any text to add to its prompt, or messages to take the prompt's place."""
-        return None
-
-    async def step(self, reply: Reply) -> Feedback:
-        raise NotImplementedError
+    async def step(self, turn: AssistantTurn) -> Feedback:
+        """Respond to the model's latest reply."""
 
     async def final_reward(self) -> float | None:
-        return None
+        """Return any reward for the rollout as a whole, once it is over."""
 
     async def close(self) -> None:
-        return
+        """Release whatever the environment holds. This is also called when the run stops in the middle of a rollout."""
 
 
-class Environments:
-    """Gives each rollout its environment, and keeps the open ones, so that a run that is cut short closes them too."""
+class EnvironmentPool:
+    """Makes an environment for each rollout, and tracks the open ones, so that a run which is cut short closes them."""
 
     def __init__(self, make: Callable[[], Environment]) -> None:
-        self._make, self._open = make, set[Environment]()
+        self._make = make
+        self._open: set[Environment] = set()
 
     def open(self) -> Environment:
-        self._open.add(environment := self._make())
+        environment = self._make()
+        self._open.add(environment)
         return environment
 
     async def close(self, environment: Environment) -> None:
+        """Close an environment. If this is cancelled, the environment stays open, and `close_all` tries again."""
         try:
             await environment.close()
         except Exception:
             self._open.discard(environment)
             raise
-        self._open.discard(environment)  # one whose closing was cancelled stays, for `close_all`
+        self._open.discard(environment)
 
     async def close_all(self) -> None:
-        outcomes = await asyncio.gather(*map(self.close, list(self._open)), return_exceptions=True)
-        if error := next(filter(None, outcomes), None):
-            logger.warning("%s", error)  # the run is ending already, and for another reason
+        """Close every open environment. An error is only logged, because the run is ending for another reason."""
+        closings = [self.close(environment) for environment in self._open]
+        outcomes = await asyncio.gather(*closings, return_exceptions=True)
+        errors = [outcome for outcome in outcomes if outcome is not None]
+        if errors:
+            logger.warning("%s", errors[0])
 
 
-def report_failure(what: str, error: Exception) -> str:
-    """Warn the user that `what` has failed, and return the observation that tells the model."""
-    if isinstance(error, Late):
-        remedy = "The model is told so, and its rollout goes on. If it needs longer, raise --rollout.tool_timeout."
-        notices.warn("tool_timeouts", f"{what} gave {error}. {remedy}")
+def report_failure(subject: str, error: Exception | TimedOut) -> str:
+    """Warn the user that `subject`, a tool or a step, has failed. Return the observation that the model gets."""
+    if isinstance(error, TimedOut):
+        notices.warn(
+            "tool_timeouts",
+            f"{subject} gave {error}. The model is told so, and its rollout goes on. "
+            "If it needs longer, raise --rollout.tool_timeout.",
+        )
         return f"Error: {error}"
     notices.warn(
         "tool_errors",
-        f"{what} raised {type(error).__name__}. The model is shown the error, and turns/failures counts them all. "
-        f"Fix the code, or if the model's input is at fault, return a message instead.\n{users_traceback(error)}",
+        f"{subject} raised {type(error).__name__}. The model is shown the error, and the metric turns/failures tracks "
+        "such errors. Fix the code, or if the model's input is at fault, return a message instead.\n"
+        f"{users_traceback(error)}",
     )
     return f"Error: {describe(error)}"

@@ -1,68 +1,113 @@
-"""Plain Python functions as tools."""
+"""Offers users' Python functions to the model as tools, and runs the calls that it writes."""
 
 import asyncio
 import inspect
 import json
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from inspect import Parameter
 from typing import Any
 
 from transformers.utils import get_json_schema
 
 from treadle.data.formats.replies import CALL_FORMAT, CALL_MARKS
+from treadle.data.sample import Example
 from treadle.errors import require
-from treadle.rollout.background import call_within
-from treadle.rollout.envs.environment import Environment, Feedback, Reply, report_failure
+from treadle.report.jsonl import JsonObject
+from treadle.rollout import watchdog
+from treadle.rollout.envs.environment import AssistantTurn, Feedback, Opening, report_failure
 from treadle.rollout.user_code import describe
+from treadle.rollout.watchdog import TimedOut, TimeLimit
 
-_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
+Tool = Callable[..., object]
+
+_JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
 
 
-class Tools(Environment):
-    """Runs the tool calls in a reply. It has no state of its own, so one can serve every rollout."""
+@dataclass(frozen=True)
+class _ToolResult:
+    """What the model is told of one tool call."""
 
-    def __init__(self, functions: Sequence[Callable[..., Any]], seconds: float) -> None:
-        self._functions = {getattr(each, "__name__", type(each).__name__): each for each in functions}
-        require(len(self._functions) == len(functions), "--rollout.tools has two tools of the same name.")
-        self.schemas = [_schema(name, function) for name, function in self._functions.items()]
-        self._seconds = seconds
+    text: str
+    failed: bool
 
-    async def step(self, reply: Reply) -> Feedback:
-        """A call that the model only thinks about is not made."""
-        calls = [
-            (call["function"]["name"], call["function"]["arguments"]) for call in reply.message.get("tool_calls", ())
-        ]
-        if not calls and CALL_MARKS.search(reply.message["content"]):
-            return Feedback([{"role": "tool", "content": f"Error: that call cannot be read. Write {CALL_FORMAT}"}], 1)
-        results = await asyncio.gather(*(self._run(name, arguments) for name, arguments in calls))
-        messages = [
-            {"role": "tool", "name": name, "content": text} for (name, _), (text, _) in zip(calls, results, strict=True)
-        ]
-        return Feedback(messages, sum(failed for _, failed in results))
 
-    async def _run(self, name: str, arguments: Any) -> tuple[str, bool]:
-        if name not in self._functions:
-            return f"Error: there is no tool {name}. There are: {', '.join(self._functions)}", True
-        function = self._functions[name]
+class ToolEnvironment:
+    """An `Environment` that runs the tool calls in each reply. It has no state, so one can serve every rollout."""
+
+    def __init__(self, tools: Sequence[Tool], *, timeout: float) -> None:
+        self._tools = {getattr(tool, "__name__", type(tool).__name__): tool for tool in tools}
+        require(len(self._tools) == len(tools), "--rollout.tools has two tools of the same name. Rename one of them.")
+        self._timeout = timeout
+        self.schemas = [_schema(name, tool) for name, tool in self._tools.items()]
+
+    async def reset(self, example: Example) -> Opening:
+        return Opening(tool_schemas=self.schemas)
+
+    async def step(self, turn: AssistantTurn) -> Feedback:
+        """Run all of a reply's calls at once. A call that stands in the model's reasoning is not run."""
+        calls = [call["function"] for call in turn.message.get("tool_calls", ())]
+        if not calls and CALL_MARKS.search(turn.message["content"]):
+            complaint = {"role": "tool", "content": f"Error: that call cannot be read. Write {CALL_FORMAT}"}
+            return Feedback(observations=[complaint], failures=1)
+
+        results = await asyncio.gather(*(self._run(call["name"], call["arguments"]) for call in calls))
+        observations = []
+        for call, result in zip(calls, results, strict=True):
+            observations.append({"role": "tool", "name": call["name"], "content": result.text})
+        failed = [result for result in results if result.failed]
+        return Feedback(observations=observations, failures=len(failed))
+
+    async def final_reward(self) -> float | None:
+        return None
+
+    async def close(self) -> None:
+        return
+
+    async def _run(self, name: str, arguments: Any) -> _ToolResult:
+        """Run one call. The model wrote its `arguments`, so they may be any JSON value, or JSON text."""
+        if name not in self._tools:
+            return _ToolResult(f"Error: there is no tool {name}. There are: {', '.join(self._tools)}", failed=True)
+        tool = self._tools[name]
         try:
-            arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-            inspect.signature(function, follow_wrapped=False).bind(**arguments)
-        except (TypeError, ValueError, RecursionError) as error:  # the model's mistake, and not the tool's
-            return f"Error: {describe(error)}", True
+            if isinstance(arguments, str):
+                arguments = json.loads(arguments)
+            inspect.signature(tool, follow_wrapped=False).bind(**arguments)
+        except (TypeError, ValueError, RecursionError) as error:  # The model is at fault, so the user is not warned.
+            return _ToolResult(f"Error: {describe(error)}", failed=True)
+
         try:
-            result = await call_within(self._seconds, function, **arguments)
-            return result if isinstance(result, str) else json.dumps(result, default=str, ensure_ascii=False), False
-        except Exception as error:
-            return report_failure(f"The tool {name}", error), True
+            result = await watchdog.call_async(partial(tool, **arguments), TimeLimit(self._timeout))
+            if not isinstance(result, str):
+                result = json.dumps(result, default=str, ensure_ascii=False)
+        except (Exception, TimedOut) as error:
+            return _ToolResult(report_failure(f"The tool {name}", error), failed=True)
+        return _ToolResult(result, failed=False)
 
 
-def _schema(name: str, function: Callable[..., Any]) -> dict[str, Any]:
+def _schema(name: str, tool: Tool) -> JsonObject:
+    """Return the JSON schema by which a chat template describes the tool to the model."""
     try:
-        return get_json_schema(function)
-    except Exception:  # it wants a type and a description for every argument
-        named = inspect.signature(function).parameters.values()
-        parameters = [each for each in named if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
-    types = {each.name: {"type": _TYPES[each.annotation]} if each.annotation in _TYPES else {} for each in parameters}
-    required = [each.name for each in parameters if each.default is each.empty]
-    arguments = {"type": "object", "properties": types, "required": required}
-    description = inspect.getdoc(function) or ""
-    return {"type": "function", "function": {"name": name, "description": description, "parameters": arguments}}
+        return get_json_schema(tool)
+    except Exception:  # `transformers` insists on a type and a description for every argument.
+        return _schema_from_signature(name, tool)
+
+
+def _schema_from_signature(name: str, tool: Tool) -> JsonObject:
+    properties: JsonObject = {}
+    required = []
+    for parameter in inspect.signature(tool).parameters.values():
+        if parameter.kind not in (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY):
+            continue
+        properties[parameter.name] = {}
+        if parameter.annotation in _JSON_TYPES:
+            properties[parameter.name] = {"type": _JSON_TYPES[parameter.annotation]}
+        if parameter.default is Parameter.empty:
+            required.append(parameter.name)
+    function = {
+        "name": name,
+        "description": inspect.getdoc(tool) or "",
+        "parameters": {"type": "object", "properties": properties, "required": required},
+    }
+    return {"type": "function", "function": function}

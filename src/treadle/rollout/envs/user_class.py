@@ -1,4 +1,7 @@
-"""A user's class as an `Environment`: one with `step`, or one in TRL's manner, whose public methods are its tools."""
+"""Adapts the class that `--rollout.environment` names to the `Environment` interface.
+
+The class either has a `step` method, or is written for TRL's `environment_factory`, where public methods are tools.
+"""
 
 import copy
 import inspect
@@ -12,111 +15,176 @@ from treadle.data.formats.messages import Message, Unrenderable, read_messages, 
 from treadle.data.readers.rows import BadRow
 from treadle.data.sample import Example
 from treadle.errors import TreadleError, require
-from treadle.rollout.background import call_within
-from treadle.rollout.envs.environment import Environment, Feedback, Reply, report_failure
-from treadle.rollout.envs.tools import Tools
+from treadle.rollout import watchdog
+from treadle.rollout.envs.environment import AssistantTurn, Environment, Feedback, Opening, report_failure
+from treadle.rollout.envs.tools import Tool, ToolEnvironment
 from treadle.rollout.user_code import UserFiles, describe, place
+from treadle.rollout.watchdog import TimedOut, TimeLimit
 
-_NO_TOOLS = ("reset", "get_reward", "close")
-_Make = Callable[[], Any]
+_METHODS_THAT_ARE_NOT_TOOLS = ("reset", "get_reward", "close")
+
+# A user's environment class, or any function that returns an instance of one.
+_Constructor = Callable[[], Any]
 
 
 def environment_factory(
-    given: Any, tools: Sequence[Callable[..., Any]], seconds: float, files: UserFiles
+    spec: object, *, tools: Sequence[Tool], timeout: float, files: UserFiles
 ) -> Callable[[], Environment]:
-    """For what `--rollout.environment` names: a class, or classes by the names in the data's column `environment`.
+    """Return a function that makes one rollout's environment, which also offers `tools`.
 
-    Each also offers `tools`. A call of a method may take `seconds`.
+    `spec` is the value of `--rollout.environment`. It names one class, or maps the values of the data's column
+    `environment` to classes. One call of a method may take `timeout` seconds.
     """
-    named = given if isinstance(given, Mapping) else {None: given}
-    makers = {name: files.named(each, "--rollout.environment") for name, each in named.items()}
-    require(
-        all(hasattr(make, "reset") for make in makers.values() if isinstance(make, type)),
-        "--rollout.environment needs a class with reset(prompt, **columns), and with step(reply) or methods as tools.",
-    )
-    return partial(_Environment, makers, tools, seconds)
+    constructors: _Constructor | dict[str, _Constructor]
+    if isinstance(spec, Mapping):
+        constructors = {name: _load_constructor(source, files) for name, source in spec.items()}
+    else:
+        constructors = _load_constructor(spec, files)
+    return partial(UserEnvironment, constructors, tools=tools, timeout=timeout)
 
 
-class _Environment(Environment):
-    def __init__(self, makers: Mapping[Any, _Make], tools: Sequence[Callable[..., Any]], seconds: float) -> None:
-        self._makers, self._standalone, self._seconds, self._call = (
-            makers,
-            tools,
-            seconds,
-            partial(call_within, seconds),
+def _load_constructor(source: object, files: UserFiles) -> _Constructor:
+    constructor = files.named(source, "--rollout.environment")
+    if isinstance(constructor, type):
+        require(
+            hasattr(constructor, "reset"),
+            "--rollout.environment needs a class with reset(prompt, **columns), "
+            "and with step(reply) or methods as tools.",
         )
-        self._inner: Any = None
+    return constructor
 
-    async def reset(self, example: Example) -> str | list[Message] | None:
-        self._row, columns = example.id, copy.deepcopy({**example.columns, "prompt": example.prompt})
-        name = None if None in self._makers else columns.pop("environment", None)
-        if name not in self._makers:
-            raise self._fault(f"{name!r} is none of {', '.join(self._makers)}")
+
+class UserEnvironment:
+    """An `Environment` that makes an instance of a user's class, and calls its methods under a time limit."""
+
+    # `reset` sets these, because they depend on the row and on the user's instance.
+    _row_id: int
+    _has_step: bool
+    _tool_environment: ToolEnvironment
+
+    def __init__(
+        self, constructors: _Constructor | dict[str, _Constructor], *, tools: Sequence[Tool], timeout: float
+    ) -> None:
+        self._constructors = constructors
+        self._standalone_tools = tools
+        self._timeout = timeout
+        self._instance: Any = None
+
+    async def reset(self, example: Example) -> Opening:
+        self._row_id = example.id
+        columns = copy.deepcopy({**example.columns, "prompt": example.prompt})
+        constructor = self._constructors
+        if isinstance(constructor, dict):
+            constructor = self._choose(constructor, name=columns.pop("environment", None))
+
         try:
-            inner = await self._call(self._create, self._makers[name])
-            opening = await self._call(inner.reset, **columns)
-            self.gives_rewards = self._steps = hasattr(inner, "step") and not hasattr(inner, "get_reward")
-            methods = getattr(inner, "tools", None) if self._steps else _public_methods(inner)
-            methods = methods if isinstance(methods, list | tuple) and all(map(callable, methods)) else ()
-        except Exception as error:  # the model had no part in it, so it is no observation
-            raise self._fault(f"could not begin: {describe(error)}{place(error)}") from None
-        self._tools = Tools([*self._standalone, *methods], self._seconds)
-        self.schemas, self.shown = self._tools.schemas, None if self._steps else inner
-        return None if opening is None else self._said(opening, "reset")
+            await self._call(partial(self._create_instance, constructor))
+            returned = await self._call(partial(self._instance.reset, **columns))
+            self._has_step = hasattr(self._instance, "step") and not hasattr(self._instance, "get_reward")
+            own_tools = self._own_tools()
+        except (Exception, TimedOut) as error:  # The model had no part in this, so it does not become an observation.
+            raise self._error(f"could not begin: {describe(error)}{place(error)}") from None
+        self._tool_environment = ToolEnvironment([*self._standalone_tools, *own_tools], timeout=self._timeout)
 
-    def _create(self, make: _Make) -> Any:
-        self._inner = make()  # at once, so that it is closed even if the run stops before `reset` goes on
-        return self._inner
+        prompt_change = None
+        if returned is not None:
+            prompt_change = self._text_or_messages(returned, method="reset")
+        schemas = self._tool_environment.schemas
+        if self._has_step:
+            return Opening(tool_schemas=schemas, prompt_change=prompt_change, rewards_each_step=True)
+        return Opening(tool_schemas=schemas, prompt_change=prompt_change, instance=self._instance)
 
-    async def step(self, reply: Reply) -> Feedback:
-        if not self._steps or "tool_calls" in reply.message:
-            return await self._tools.step(reply)
+    def _choose(self, constructors: dict[str, _Constructor], name: str | None) -> _Constructor:
+        """Return the class that a row's `environment` column names."""
+        choices = ", ".join(constructors)
+        if name is None:
+            raise TreadleError(f"Row {self._row_id} has no `environment` column, which must name one of: {choices}.")
+        if name not in constructors:
+            raise TreadleError(f"Row {self._row_id} names the environment {name!r}. It must name one of: {choices}.")
+        return constructors[name]
+
+    def _create_instance(self, constructor: _Constructor) -> None:
+        # The constructor's own thread stores the instance, so that it is closed even if `reset` is cancelled meanwhile.
+        self._instance = constructor()
+
+    def _own_tools(self) -> Sequence[Tool]:
+        """Return the instance's methods that are tools: its list `tools` if it has `step`, or else its public ones."""
+        if not self._has_step:
+            return _public_methods(self._instance)
+        tools = getattr(self._instance, "tools", None)
+        if isinstance(tools, list | tuple) and all(map(callable, tools)):
+            return tools
+        return []
+
+    async def step(self, turn: AssistantTurn) -> Feedback:
+        if not self._has_step or "tool_calls" in turn.message:
+            return await self._tool_environment.step(turn)
         try:
-            returned = await self._call(self._inner.step, reply.text)
-        except Exception as error:
-            return Feedback([{"role": "user", "content": report_failure("The environment's step", error)}], failures=1)
+            returned = await self._call(partial(self._instance.step, turn.text))
+        except (Exception, TimedOut) as error:
+            complaint = report_failure("The environment's step", error)
+            return Feedback(observations=[{"role": "user", "content": complaint}], failures=1)
+
         match returned:
-            case (observation, Real() as reward, done) if math.isfinite(reward) and (done or observation is not None):
-                said = [] if done else self._said(observation, "step")
-                return Feedback(
-                    [{"role": "user", "content": said}] if isinstance(said, str) else said, reward=float(reward)
-                )
-        raise self._fault(f"gave {returned!r:.200} from step, and not (text, a finite reward, done)")
+            case (_, Real() as reward, done) if math.isfinite(reward) and done:
+                return Feedback(reward=float(reward))
+            case (observation, Real() as reward, _) if math.isfinite(reward) and observation is not None:
+                messages = self._text_or_messages(observation, method="step")
+                if isinstance(messages, str):
+                    messages = [{"role": "user", "content": messages}]
+                return Feedback(observations=messages, reward=float(reward))
+        raise self._error(f"returned {returned!r:.200} from step, and not (text, a finite reward, done)")
 
     async def final_reward(self) -> float | None:
-        if not hasattr(self._inner, "get_reward"):
+        if not hasattr(self._instance, "get_reward"):
             return None
         try:
-            reward = await self._call(self._inner.get_reward)
-        except Exception as error:
-            raise self._fault(f"failed in get_reward: {describe(error)}{place(error)}") from None
-        if reward is not None and not (isinstance(reward, Real) and math.isfinite(reward)):
-            raise self._fault(f"gave {reward!r:.200} from get_reward, and not a finite number")
-        return None if reward is None else float(reward)
-
-    def _said(self, given: Any, method: str) -> str | list[Message]:
-        """Text, a list of text parts, or messages."""
-        try:
-            parts = (
-                isinstance(given, list)
-                and given
-                and all(isinstance(each, dict) and "role" not in each for each in given)
-            )
-            return given if isinstance(given, str) else text_of(given, "it") if parts else read_messages(given, [])
-        except (BadRow, Unrenderable):
-            raise self._fault(f"gave a {type(given).__name__} from {method}, and not text or messages") from None
+            reward = await self._call(self._instance.get_reward)
+        except (Exception, TimedOut) as error:
+            raise self._error(f"failed in get_reward: {describe(error)}{place(error)}") from None
+        if reward is None:
+            return None
+        if not isinstance(reward, Real) or not math.isfinite(reward):
+            raise self._error(f"returned {reward!r:.200} from get_reward, and not a finite number")
+        return float(reward)
 
     async def close(self) -> None:
-        if hasattr(self._inner, "close"):
-            try:
-                await self._call(self._inner.close)
-            except Exception as error:
-                raise self._fault(f"could not close: {describe(error)}{place(error)}") from None
+        if not hasattr(self._instance, "close"):
+            return
+        try:
+            await self._call(self._instance.close)
+        except (Exception, TimedOut) as error:
+            raise self._error(f"could not close: {describe(error)}{place(error)}") from None
 
-    def _fault(self, what: str) -> TreadleError:
-        return TreadleError(f"On row {self._row}, the environment {what}. Fix it, then run the same command.")
+    async def _call(self, work: Callable[[], object]) -> Any:
+        return await watchdog.call_async(work, TimeLimit(self._timeout))
+
+    def _text_or_messages(self, returned: object, *, method: str) -> str | list[Message]:
+        """Read what a method has returned for the model, which may be text, a list of text parts, or messages."""
+        if isinstance(returned, str):
+            return returned
+        try:
+            if _is_list_of_parts(returned):
+                return text_of(returned, "it")
+            return read_messages(returned, [])
+        except (BadRow, Unrenderable):
+            kind = type(returned).__name__
+            raise self._error(f"returned a {kind} from {method}, and not text or messages") from None
+
+    def _error(self, problem: str) -> TreadleError:
+        return TreadleError(f"On row {self._row_id}, the environment {problem}. Fix it, then run the same command.")
 
 
-def _public_methods(inner: Any) -> list[Callable[..., Any]]:
-    names = (name for name, _ in inspect.getmembers(type(inner), inspect.isfunction))
-    return [getattr(inner, name) for name in names if name not in _NO_TOOLS and not name.startswith("_")]
+def _is_list_of_parts(value: object) -> bool:
+    """Return whether the value is a list of content parts, which unlike messages have no role."""
+    if not isinstance(value, list) or not value:
+        return False
+    return all(isinstance(item, dict) and "role" not in item for item in value)
+
+
+def _public_methods(instance: object) -> list[Tool]:
+    methods = []
+    for name, _ in inspect.getmembers(type(instance), inspect.isfunction):
+        if not name.startswith("_") and name not in _METHODS_THAT_ARE_NOT_TOOLS:
+            methods.append(getattr(instance, name))
+    return methods

@@ -15,9 +15,10 @@ from typing import TypeVar
 
 from treadle.data.sample import Example
 from treadle.errors import TreadleError
+from treadle.rollout import watchdog
 from treadle.rollout.rewards.function import Arguments, RewardBatch, RewardFunction, RewardLogs
-from treadle.rollout.rewards.watchdog import Overdue, Watchdog
 from treadle.rollout.user_code import describe, place
+from treadle.rollout.watchdog import TimedOut, TimeLimit
 
 T = TypeVar("T")
 
@@ -43,10 +44,9 @@ class _AsyncOutcome:
 class RewardCaller:
     """Calls reward functions, plain or async, and gives each call `timeout` seconds."""
 
-    def __init__(self, *, timeout: float, check_stop: Callable[[], None], watchdog: Watchdog) -> None:
+    def __init__(self, *, timeout: float, check_stop: Callable[[], None]) -> None:
         self._timeout = timeout
         self._check_stop = check_stop
-        self._watchdog = watchdog
         self._loop: asyncio.AbstractEventLoop | None = None
 
     def call_all(
@@ -60,10 +60,10 @@ class RewardCaller:
             """Do some of the named function's work under the watchdog, and explain any failure."""
             stuck_message = self._overdue_message(name, batch.examples)
             try:
-                return self._watchdog.run(
-                    work, seconds=self._timeout, check_stop=self._check_stop, stuck_message=stuck_message
+                return watchdog.call(
+                    work, TimeLimit(self._timeout), check_stop=self._check_stop, stuck_message=stuck_message
                 )
-            except Overdue as error:
+            except TimedOut as error:
                 examples = _examples_in_variables(error.variables, arguments[name], batch.examples)
                 raise TreadleError(self._overdue_message(name, examples, place(error))) from error
             except _FAILURES as error:
@@ -116,10 +116,10 @@ class RewardCaller:
                 continue
             # Cancelling from inside the loop lets a task that never began start, so that it can unwind.
             loop.call_soon(task.cancel)
-            with suppress(Overdue, *_FAILURES):
-                self._watchdog.run(
+            with suppress(TimedOut, *_FAILURES):
+                watchdog.call(
                     partial(loop.run_until_complete, task),
-                    seconds=_CANCEL_SECONDS,
+                    TimeLimit(_CANCEL_SECONDS),
                     check_stop=lambda: None,
                     stuck_message="An async reward function did not return after it was cancelled.",
                 )
@@ -148,13 +148,13 @@ class RewardCaller:
             return batch.examples
 
         try:
-            return self._watchdog.run(
+            return watchdog.call(
                 search,
-                seconds=min(self._timeout, _SEARCH_SECONDS),
+                TimeLimit(min(self._timeout, _SEARCH_SECONDS)),
                 check_stop=self._check_stop,
                 stuck_message=f"The reward function {function.name} failed, and hung when it was called again.",
             )
-        except Overdue:
+        except TimedOut:
             return batch.examples
         finally:
             self._cancel(started)

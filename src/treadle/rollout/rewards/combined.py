@@ -20,7 +20,6 @@ from treadle.rollout.rewards.calling import RewardCaller
 from treadle.rollout.rewards.function import RewardBatch, RewardFunction, RewardLogs, first_value
 from treadle.rollout.rewards.model import FrozenRewardModel
 from treadle.rollout.rewards.spec import parse_rewards
-from treadle.rollout.rewards.watchdog import Watchdog
 from treadle.rollout.user_code import UserFiles
 
 T = TypeVar("T")
@@ -57,6 +56,18 @@ class RewardResult:
             metrics={},
             extras={},
         )
+
+    @classmethod
+    def concatenated(cls, results: Sequence["RewardResult"]) -> "RewardResult":
+        """Return one result for the completions of all these batches, in order."""
+        parts = []
+        count = 0
+        for result in results:
+            indices = range(count, count + len(result.rewards))
+            parts.append((indices, result))
+            count = indices.stop
+        unscored = cls(rewards=[None] * count, answers=[None] * count, by_function={}, metrics={}, extras={})
+        return unscored.filled(parts)
 
     def filled(self, parts: Sequence[tuple[Sequence[int], "RewardResult"]]) -> "RewardResult":
         """Return a result of this size that merges the parts. Each part comes with its completions' indices."""
@@ -97,7 +108,6 @@ class Rewards:
         offload: bool = False,
         quantize: Quantization | None = None,
         commits: dict[str, str] | None = None,
-        watchdog: Watchdog | None = None,
     ) -> None:
         if commits is None:
             commits = {}
@@ -120,7 +130,7 @@ class Rewards:
                 self._answer_columns.extend(term.reward.answer_columns)
         self._answer_columns.extend(ANSWER_COLUMNS)
 
-        self._caller = RewardCaller(timeout=timeout, check_stop=check_stop, watchdog=watchdog or Watchdog())
+        self._caller = RewardCaller(timeout=timeout, check_stop=check_stop)
         self._warn_once = cache(log.warning)
 
     def check(self, example: Example) -> None:

@@ -1,1 +1,1 @@
-"""What the reinforcement-learning tasks share."""
+"""The parts that GRPO, PPO and on-policy distillation share."""

@@ -1,233 +1,284 @@
-"""What GRPO and PPO have in common: everything but the advantages and the objectives."""
+"""Defines `ReinforcementTask`, which puts together all of an RL task except for its advantages and its loss."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache, partial
-from typing import TypeVar
+from itertools import chain
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from treadle.data.sample import Example
 from treadle.errors import require
-from treadle.inference.sampler import Sampling
 from treadle.inference.stops import stop_tokens
 from treadle.inference.text import Decoder
 from treadle.inference.untemplated import warn_if_untemplated
 from treadle.loop.callback import Callback
-from treadle.model.backbone import Model
+from treadle.model.backbone import POLICY
 from treadle.model.objective import Objective
 from treadle.model.shape import shape_of
 from treadle.rollout.actor import Actor
-from treadle.rollout.envs.agent import Agent, AgentDialogue
-from treadle.rollout.envs.conversation import Conversation
-from treadle.rollout.envs.dialogue import Dialogue, MultiTurn, Playable
-from treadle.rollout.envs.rendering import TurnRenderer
-from treadle.rollout.episodes import Episodes, ExperienceBatch, RolloutFiles
-from treadle.rollout.files import SavedRollouts
+from treadle.rollout.episodes import Episodes, RolloutSource
+from treadle.rollout.experience import Algorithm, ExperienceBatch
+from treadle.rollout.files import RolloutFiles
 from treadle.rollout.generation import RolloutGenerator
 from treadle.rollout.journal import Journal
-from treadle.rollout.ledger import Scorer
 from treadle.rollout.metrics import pass_rates, summarise
 from treadle.rollout.replay import Replay
 from treadle.rollout.rewards.combined import Rewards
 from treadle.rollout.rewards.images import with_pictures
-from treadle.rollout.rewards.watchdog import Watchdog
-from treadle.rollout.rollout import Collector, Group, Rollout
-from treadle.rollout.user_code import UserFiles
+from treadle.rollout.rollout import Group, Rollout, rollouts_in
+from treadle.rollout.rows import to_row
+from treadle.rollout.saved import SavedRollouts
+from treadle.rollout.scoring import Scorer
+from treadle.tasks.context import Context
+from treadle.tasks.models import LoadedModels, ModelBuilder, ModelRole
 from treadle.tasks.options import ReinforcementOptions
-from treadle.tasks.rl.backends import check_sampler, environments_of, open_backend
-from treadle.tasks.task import (
-    POLICY,
-    Context,
-    Evaluator,
-    LoadedModels,
-    Measured,
-    ModelBuilder,
-    ModelRole,
-    Task,
-    Training,
-)
+from treadle.tasks.rl.backends import check_backend, open_backend, server_gap_check
+from treadle.tasks.rl.dialogues import Dialogues
+from treadle.tasks.task import Evaluator, Measured, Task, Training
 
 Options = TypeVar("Options", bound=ReinforcementOptions)
-_OFF_POLICY_CAP = 2.0
 
-
-@dataclass
-class _Algorithm:
-    """The task with its loaded models, as `Episodes` takes it."""
-
-    objectives: Mapping[str, Objective]
-    prepare: Callable[..., ExperienceBatch]
-    rewarded: bool
+_DEFAULT_OFF_POLICY_CAP = 2.0
 
 
 class ReinforcementTask(Task[Options]):
-    """Trains on the policy's own rollouts. A subclass gives the objective, and `prepare` for the advantages."""
+    """Trains on the policy's own rollouts. A subclass gives `make_experience`, for the advantages, and the loss."""
 
-    data_kind, default_lr = "prompt", 2e-6
+    data_kind = "prompt"
+    default_lr = 2e-6
     eval_metrics: tuple[str, ...] = ("reward", "reward_std", "length", "truncated", "turns")
-    rewarded = True
+    uses_rewards = True
 
     def __init__(self, options: Options, context: Context) -> None:
-        rollout = options.rollout
-        off_policy = options.replay.episodes or rollout.max_staleness
-        self.correction_cap = rollout.correction_cap or (_OFF_POLICY_CAP if off_policy else None)
+        self.correction_cap = _correction_cap(options)  # `Task.__init__` makes the objective, which needs this.
         super().__init__(options, context)
-        self.trains, self.exact_length = not rollout.only, not rollout.redraws
+        rollout = options.rollout
+        ranks = context.mesh.ranks
+        self.trains = not rollout.only
+        self.exact_length = not rollout.redraws
         self.needs_weightless_copy = context.mesh.layout.splits or rollout.remote
-        files = context.files
-        self._replay = Replay(options.replay, options.seed, context.mesh.ranks, files)
-        self._saved = (
-            SavedRollouts(rollout.saved, rollout.temperature, rollout.reuse_routing) if rollout.saved else None
-        )
-        self._environments = environments_of(rollout, files)
-        if context.planning:
-            return
-        self._agent = context.resources.enter_context(closing(Agent(rollout, files))) if rollout.agent else None
-        for source in context.corpus.sources if self._agent else ():
-            self._agent.check(source.examples[0])  # type: ignore[union-attr]
-        context.mesh.ranks.decide(lambda: check_sampler(options))
-        self._watchdog = Watchdog(context.resources)
-        self._rewards = self._open_rewards(files) if context.mesh.ranks.first and self.rewarded else None
-        self.has_reward_model = context.mesh.ranks.decide(lambda: bool(self._rewards and self._rewards.has_model))
         if options.eval.samples > 1:
             self.eval_metrics += ("pass@1", f"pass@{options.eval.samples}")
 
-    def _open_rewards(self, files: UserFiles) -> Rewards | None:
-        """The reward functions, checked against each data source's columns; None where the run needs none."""
-        options, context, corpus = self.options, self.context, self.context.corpus
-        rewarded = [source for source in corpus.sources if source.role != "train" or not self._saved]
-        own = options.rollout.environment or options.rollout.agent
-        if not (rewarded or corpus.valid or corpus.test) or (own and not options.reward):
+        self._replay = Replay(options.replay, seed=options.seed, ranks=ranks, files=context.files)
+        self._saved: SavedRollouts | None = None
+        if rollout.saved:
+            self._saved = SavedRollouts(
+                rollout.saved, temperature=rollout.temperature, needs_routing=rollout.reuse_routing
+            )
+        self._dialogues = Dialogues(rollout, context)
+        self._rewards: Rewards | None = None  # Only the first rank computes rewards.
+        if not context.planning:
+            ranks.decide(partial(check_backend, options))
+            if ranks.first and self.uses_rewards:
+                self._rewards = self._load_rewards()
+            self.has_reward_model = ranks.decide(lambda: self._rewards is not None and self._rewards.has_model)
+
+    def _load_rewards(self) -> Rewards | None:
+        """Load what `--reward` names, and check it against the data's columns. Return None if the run needs none."""
+        options = self.options
+        context = self.context
+        corpus = context.corpus
+        scored_sources = list(corpus.sources)
+        if self._saved is not None:  # Saved rollouts have their rewards, so only evaluations need any.
+            scored_sources = [source for source in corpus.sources if source.role != "train"]
+        if not (scored_sources or corpus.valid or corpus.test):
             return None
+        dialogues_give_rewards = options.rollout.environment or options.rollout.agent
+        if dialogues_give_rewards and not options.reward:
+            return None
+
         require(options.reward, "--reward is missing. Give a built-in's name, a reward model, or FILE.py:FUNCTION.")
         rewards = Rewards(
             options.reward,
-            files,
+            context.files,
             timeout=options.rollout.reward_timeout,
             device=context.device,
             check_stop=context.check_stop,
             offload=options.offload,
             quantize=options.quantize,
             commits=context.commits,
-            watchdog=self._watchdog,
         )
-        for source in rewarded:
+        for source in scored_sources:
             rewards.check(with_pictures(source.examples[0], corpus.config.images))
         require(not (rewards.has_model and corpus.has_images), "The data has images, and a reward model reads text.")
         return rewards
 
-    def objectives(self) -> dict[str, Objective]:
-        """The loss of each model that trains."""
-        return {POLICY: self.objective}
-
     def identity(self) -> dict[str, str]:
-        modes = {
+        flags = {
             "--rollout.only": str(not self.trains),
             "--rollout.temperature": str(float(self.options.rollout.temperature)),
         }
-        if self._saved:
-            return self._objective_identity() | modes | {"--rollout.saved": self._saved.identity}
-        return super().identity() | modes | {"--rollout.saved": "off"}
+        if self._saved is not None:  # The saved rollouts take the place of the training data.
+            return self._objective_identity() | flags | {"--rollout.saved": self._saved.identity}
+        return super().identity() | flags | {"--rollout.saved": "off"}
 
     def steps_in(self, epochs: int) -> int | None:
-        steps = self._saved.steps_in(epochs) if self._saved else super().steps_in(epochs)
-        return steps and steps * self.options.rollout.passes
+        passes = self.options.rollout.passes
+        if self._saved is not None:
+            return epochs * self._saved.steps_per_epoch * passes
+        batch_count = super().steps_in(epochs)
+        if batch_count is None:
+            return None
+        return batch_count * passes
 
     def models(self, builder: ModelBuilder) -> dict[str, ModelRole]:
-        roles = super().models(builder) if self.trains else {POLICY: ModelRole(builder.start)}
+        roles = {POLICY: ModelRole(builder.start)}
+        if self.trains:
+            roles = super().models(builder)
         return {name: replace(role, temperature=self.options.rollout.temperature) for name, role in roles.items()}
 
     def longest_sample(self) -> int:
         return super().longest_sample() + self.options.rollout.max_new_tokens
 
+    def objectives(self) -> dict[str, Objective]:
+        """Return the loss of each model that trains."""
+        return {POLICY: self.objective}
+
+    def make_experience(self, models: LoadedModels, groups: Sequence[Group], *, trains_next: bool) -> ExperienceBatch:
+        """Return one step's rollouts with their advantages, and with every other column that the loss reads.
+
+        `trains_next` says that these groups are trained on only once, and before any other update.
+        """
+        raise NotImplementedError
+
     def training(self, models: LoadedModels) -> Training:
-        context, options = self.context, self.options
-        collector: Collector
-        if self._saved:
-            collector, evaluate, callbacks = self._saved, self.evaluator(models), dict[str, Callback]()
+        context = self.context
+        options = self.options
+        source: RolloutSource[Any]
+        callbacks: dict[str, Callback] = {}
+        if self._saved is not None:
+            source = self._saved
+            evaluate = self.evaluator(models)
         else:
             actor, callbacks = self._open_actor(models)
             feed = context.corpus.feed(options.batch_size)
-            collector = RolloutGenerator(feed, actor, options.rollout, options.sync.every)
-            evaluate = partial(self._measure, models, actor)
+            source = RolloutGenerator(feed, actor, options.rollout, sync_every=options.sync.every)
+            evaluate = partial(self._evaluate_with, actor, models)
+
+        algorithm = Algorithm(
+            make_experience=partial(self.make_experience, models),
+            objectives=self.objectives(),
+            uses_rewards=self.uses_rewards,
+        )
         episodes = Episodes(
-            collector,
-            _Algorithm(self.objectives(), partial(self.prepare, models), self.rewarded),
-            self._replay,
-            options.rollout,
-            context.state,
-            context.callbacks,
+            source=source,
+            algorithm=algorithm,
+            replay=self._replay,
+            options=options.rollout,
+            state=context.state,
+            callbacks=context.callbacks,
             before_training=models.offload.train,
         )
-        own = {"rollouts": RolloutFiles(episodes), "stuck": self._watchdog} if context.mesh.ranks.first else {}
-        return Training(episodes, evaluate, callbacks | own)
+        if context.mesh.ranks.first:
+            callbacks["rollouts"] = RolloutFiles(episodes)
+        return Training(source=episodes, evaluate=evaluate, callbacks=callbacks)
+
+    def _open_actor(self, models: LoadedModels) -> tuple[Actor, dict[str, Callback]]:
+        """Return the actor that samples and scores rollouts, and the callbacks that a training run needs with it."""
+        context = self.context
+        options = self.options
+        policy: PreTrainedModel = models.engine.models[POLICY].model
+        stops = stop_tokens(policy, context.tokenizer)
+        sampling = options.rollout.sampling(stops)
+        decode = Decoder(context.tokenizer, stops)
+        images = context.corpus.config.images
+        if not options.rollout.agent:  # An agent writes its own chats, which always go through the template.
+            for source in context.corpus.sources:
+                warn_if_untemplated(context.tokenizer, source.examples[0].prompt, "pass --data.chat_prompts true")
+
+        callbacks: dict[str, Callback] = {}
+        gap_check = server_gap_check(options, context, models, sampling)
+        if gap_check is not None:
+            callbacks["gap"] = gap_check
+        journal = None
+        if context.folder is not None and context.mesh.ranks.first:
+            checksum = context.updates_checksum()
+            journal = Journal(context.folder, settings_checksum=checksum, kept_checkpoints=options.save.keep)
+            callbacks["journal"] = journal
+
+        scorer = Scorer(
+            rewards=self._rewards,
+            by_group=options.rollout.reward_each_group,
+            dialogue_reward_name="agent" if options.rollout.agent else "environment",
+            decode=decode,
+            images=images,
+            state=context.state,
+        )
+        actor = Actor(
+            backend=open_backend(
+                options, context, models, environments=self._dialogues.environments, gap_check=gap_check
+            ),
+            sampling=sampling,
+            make_dialogue=self._dialogues.factory(decode, context_length=shape_of(policy.config).context),
+            scorer=scorer,
+            journal=journal,
+            decode=decode,
+            images=images,
+            state=context.state,
+            timers=context.timers,
+            seed=options.seed,
+            ranks=context.mesh.ranks,
+        )
+        return actor, callbacks
 
     def evaluator(self, models: LoadedModels) -> Evaluator:
-        actor = cache(lambda: self._open_actor(models)[0])  # a run on saved rollouts may never need a sampler
-        return lambda examples: self._measure(models, actor(), examples)
+        """Return an evaluator that opens its sampler at first use, since a run on saved rollouts may never need one."""
+        open_actor = cache(partial(self._open_actor, models))
 
-    def _measure(self, models: LoadedModels, actor: Actor, prompts: Sequence[Example]) -> Measured:
-        groups, logged = actor.evaluate(prompts, self.options.eval.samples)
-        metrics = {**logged, "examples": len(groups), **self.measure(models, groups)}
-        return Measured(metrics, [vars(rollout) for group in groups for rollout in group])
+        def evaluate(prompts: Sequence[Example]) -> Measured:
+            actor, _ = open_actor()
+            return self._evaluate_with(actor, models, prompts)
 
-    def measure(self, models: LoadedModels, groups: Sequence[Group]) -> dict[str, float]:
-        """The metrics of an evaluation's rollouts."""
-        options = self.options.eval
-        return summarise(groups) | (pass_rates(groups, options.pass_reward) if options.samples > 1 else {})
+        return evaluate
 
-    def prepare(self, models: LoadedModels, groups: Sequence[Group], *, at_once: bool) -> ExperienceBatch:
-        """A step's rollouts with their advantages. With `at_once`, the weights will not move before that step."""
-        raise NotImplementedError
+    def _evaluate_with(self, actor: Actor, models: LoadedModels, prompts: Sequence[Example]) -> Measured:
+        scored = actor.evaluate(prompts, group_size=self.options.eval.samples)
+        groups = scored.groups
+        metrics = {**scored.logged_metrics, "examples": len(groups), **self.evaluation_metrics(models, groups)}
+        return Measured(metrics=metrics, replies=[to_row(rollout) for rollout in rollouts_in(groups)])
 
-    def unmasked(self, rollout: Rollout) -> bool:
-        return bool(rollout.tokens) and not (rollout.truncated and self.options.rollout.mask_truncated)
+    def evaluation_metrics(self, models: LoadedModels, groups: Sequence[Group]) -> dict[str, float]:
+        """Return the metrics of an evaluation's rollouts."""
+        metrics = summarise(groups)
+        if self.options.eval.samples > 1:
+            metrics |= pass_rates(groups, self.options.eval.pass_reward)
+        return metrics
 
-    def ratio_columns(self, models: LoadedModels, rollouts: Sequence[Rollout], *, at_once: bool) -> dict[str, Tensor]:
-        """The old log-probs that `ClippedPolicyLoss` takes its importance ratios against."""
-        columns = {"sampled": torch.tensor([logprob for rollout in rollouts for logprob in rollout.logprobs])}
-        if self.correction_cap is not None and not at_once:
+    def is_trainable(self, rollout: Rollout) -> bool:
+        """Return whether the rollout has sampled tokens, and `--rollout.mask_truncated` does not leave it out."""
+        if rollout.truncated and self.options.rollout.mask_truncated:
+            return False
+        return bool(rollout.tokens)
+
+    def old_logprob_columns(
+        self, models: LoadedModels, rollouts: Sequence[Rollout], *, trains_next: bool
+    ) -> dict[str, Tensor]:
+        """Return the log-probs against which `ClippedPolicyLoss` takes its importance ratios.
+
+        The column `sampled` has the sampler's. With a correction cap, `proximal` has those of the policy as it is now,
+        unless it `trains_next`: then the loss's own forward pass gives the same ones.
+        """
+        sampled = list(chain.from_iterable(rollout.logprobs for rollout in rollouts))
+        columns = {"sampled": torch.tensor(sampled)}
+        if self.correction_cap is not None and not trains_next:
             columns["proximal"] = models.read(POLICY, examples_of(rollouts))
         return columns
 
-    def _open_actor(self, models: LoadedModels) -> tuple[Actor, dict[str, Callback]]:
-        """What generates and rewards rollouts, and any callbacks that go with it."""
-        context, rollout, tokenizer = self.context, self.options.rollout, self.context.tokenizer
-        policy: Model = models.engine.models[POLICY].model
-        stops = stop_tokens(policy, tokenizer)
-        sampling, decode = rollout.sampling(stops), Decoder(tokenizer, stops)
-        for source in () if self._agent else context.corpus.sources:
-            warn_if_untemplated(tokenizer, source.examples[0].prompt, "pass --data.chat_prompts true")
-        backend, gap = open_backend(self.options, context, models, sampling, self._environments)
-        giver, journal = "agent" if self._agent else "environment", self._journal()
-        scorer = Scorer(
-            self._rewards, decode, context.state, rollout.reward_each_group, giver, context.corpus.config.images
-        )
-        of_run = (context.state, context.timers, self.options.seed, context.mesh.ranks)
-        dialogues = self._dialogues(decode, stops, shape_of(policy.config).context)
-        actor = Actor(backend, sampling, dialogues, rollout.multi_turn, scorer, journal, decode, *of_run)
-        return actor, {name: each for name, each in (("gap", gap), ("journal", journal)) if each}
-
-    def _dialogues(
-        self, decode: Decoder, stops: tuple[int, ...], longest: int | None
-    ) -> Callable[[Example, int, Sampling], Playable]:
-        rollout, renderer, agent = self.options.rollout, TurnRenderer(self.context.corpus.config.renderer), self._agent
-        if agent:
-            conversation = partial(Conversation, renderer, decode, stops, longest)
-            return lambda example, seed, sampling: AgentDialogue(example, seed, agent, conversation, sampling)
-        limits = (rollout.max_turns, rollout.max_new_tokens, longest)
-        multi_turn = MultiTurn(self._environments, renderer, decode, stops, *limits) if self._environments else None
-        return lambda example, seed, sampling: Dialogue(example, seed, multi_turn)
-
-    def _journal(self) -> Journal | None:
-        context = self.context
-        if context.folder is None or not context.mesh.ranks.first:
-            return None
-        return Journal(context.folder, context.basis(), self.options.save.keep)
-
 
 def examples_of(rollouts: Sequence[Rollout]) -> list[Example]:
+    """Return the rollouts as a model reads them: token sequences in which only the sampled tokens are scored."""
     return [rollout.example() for rollout in rollouts]
+
+
+def _correction_cap(options: ReinforcementOptions) -> float | None:
+    """Return the cap of truncated importance sampling, which by default is used only where rollouts are off-policy."""
+    if options.rollout.correction_cap is not None:
+        return options.rollout.correction_cap
+    if options.replay.episodes or options.rollout.max_staleness:
+        return _DEFAULT_OFF_POLICY_CAP
+    return None

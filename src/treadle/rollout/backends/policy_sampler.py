@@ -1,0 +1,65 @@
+"""Samples from the policy in the trainer's own processes. Each rank takes a share of the requests."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+
+from transformers import PreTrainedModel
+
+from treadle.engine.engine import Engine
+from treadle.engine.hardware import out_of_memory
+from treadle.errors import TreadleError
+from treadle.inference.sampler import Completion, Request, Sampling
+from treadle.inference.sampling.sampler import Sampler
+from treadle.model.backbone import POLICY
+from treadle.model.weights.weightless import empty_weights, fill_weights, sampling_weights
+
+
+@dataclass(frozen=True, kw_only=True)
+class PolicySampler:
+    """Samples from the policy that is being trained. All ranks make the same calls, and get all the completions."""
+
+    engine: Engine
+    sampler: Sampler  # It runs the engine's own model, or `weightless` if that model is sharded.
+    weightless: PreTrainedModel | None  # a whole copy of a sharded policy, which has weights only while it samples
+    onload: Callable[[], None]  # This brings the policy to the device, if models are offloaded.
+
+    @contextmanager
+    def ready(self, *, keep_cache: bool = False) -> Iterator[None]:
+        """Make the policy's whole weights available to `sample`. They must not change inside this context.
+
+        With `keep_cache`, a request that continues an earlier one reuses its keys and values.
+        """
+        self.onload()
+        with ExitStack() as stack:
+            if self.weightless is not None:
+                stack.enter_context(self._gathered_into(self.weightless))
+            if keep_cache:
+                stack.enter_context(self.sampler.retaining())
+            yield
+
+    def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
+        """Return one completion for each request, in order. Call this inside `ready`."""
+        ranks = self.engine.mesh.ranks
+        with self.engine.autocast():
+            completions_by_rank = ranks.each(partial(self.sampler.sample, ranks.share_of(requests), sampling))
+        return list(chain.from_iterable(completions_by_rank))
+
+    @contextmanager
+    def _gathered_into(self, model: PreTrainedModel) -> Iterator[None]:
+        """Give `model` the whole weights of the sharded policy, and free them afterwards."""
+        try:
+            with self.engine.timers("sync"):
+                fill_weights(model, sampling_weights(self.engine, POLICY))
+            yield
+        except RuntimeError as error:
+            if out_of_memory(error):
+                raise TreadleError(
+                    "A whole copy of the policy does not fit beside its shards. "
+                    "Sample elsewhere, with --rollout.workers or --rollout.backend vllm."
+                ) from None
+            raise
+        finally:
+            empty_weights(model.parameters())

@@ -1,0 +1,82 @@
+"""Chooses how a task's rollouts are produced: as single replies, with tools or an environment, or by an agent."""
+
+from collections.abc import Callable
+from contextlib import closing
+from functools import partial
+
+from treadle.inference.text import Decoder
+from treadle.rollout.dialogue import Dialogue, RolloutSpec, SingleTurnDialogue
+from treadle.rollout.envs.agent import Agent, AgentDialogue
+from treadle.rollout.envs.conversation import Conversation
+from treadle.rollout.envs.environment import EnvironmentPool
+from treadle.rollout.envs.multi_turn import MultiTurnDialogue, MultiTurnSetup
+from treadle.rollout.envs.rendering import TurnRenderer
+from treadle.rollout.envs.tools import ToolEnvironment
+from treadle.rollout.envs.user_class import environment_factory
+from treadle.rollout.options import RolloutOptions
+from treadle.rollout.user_code import UserFiles
+from treadle.tasks.context import Context
+
+
+class Dialogues:
+    """Loads and checks the user's tools, environment or agent. The constructor needs no weights."""
+
+    def __init__(self, options: RolloutOptions, context: Context) -> None:
+        self._options = options
+        self._context = context
+        self.environments = _load_environments(options, context.files)
+        self._agent: Agent | None = None
+        if options.agent and not context.planning:
+            self._agent = _load_agent(options, context)
+
+    def factory(self, decode: Decoder, *, context_length: int | None) -> Callable[[RolloutSpec], Dialogue]:
+        """Return the function that makes the dialogue for each rollout."""
+        if not self._options.multi_turn:
+            return SingleTurnDialogue
+        renderer = TurnRenderer(self._context.corpus.config.renderer)
+
+        if self.environments is not None:
+            setup = MultiTurnSetup(
+                environments=self.environments,
+                renderer=renderer,
+                decode=decode,
+                max_turns=self._options.max_turns,
+                context_length=context_length,
+            )
+            return partial(MultiTurnDialogue, setup=setup)
+
+        def agent_dialogue(spec: RolloutSpec) -> Dialogue:
+            assert self._agent is not None
+            conversation = Conversation(
+                renderer=renderer,
+                decode=decode,
+                stop_tokens=spec.sampling.stop_tokens,
+                context=context_length,
+                columns=spec.example.columns,
+            )
+            return AgentDialogue(spec, self._agent, conversation)
+
+        return agent_dialogue
+
+
+def _load_environments(options: RolloutOptions, files: UserFiles) -> EnvironmentPool | None:
+    """Return the environments of `--rollout.environment` and `--rollout.tools`, or None if neither is given."""
+    sources = options.tools or []
+    if not isinstance(sources, list | tuple):
+        sources = [sources]
+    tools = [files.named(source, "--rollout.tools") for source in sources]
+    if options.environment:
+        make = environment_factory(options.environment, tools=tools, timeout=options.tool_timeout, files=files)
+        return EnvironmentPool(make)
+    if tools:
+        shared = ToolEnvironment(tools, timeout=options.tool_timeout)
+        return EnvironmentPool(lambda: shared)
+    return None
+
+
+def _load_agent(options: RolloutOptions, context: Context) -> Agent:
+    """Load the agent, and check that the data has the columns that it needs."""
+    agent = context.resources.enter_context(closing(Agent(options, context.files)))
+    for source in context.corpus.sources:
+        agent.check(source.examples[0])
+    return agent
