@@ -14,8 +14,9 @@ from treadle.data.images.reader import set_images
 from treadle.data.images.store import ImageStore
 from treadle.errors import InputError, require
 from treadle.model.images.processor import give_images
-from treadle.model.loading.source import ModelSource, fitted_to, with_tokenizer
+from treadle.model.loading.source import ModelSource
 from treadle.model.loading.tokenizer import names_a_tokenizer, take_template
+from treadle.model.loading.tokenizer_choice import fitted_to, with_tokenizer
 from treadle.rollout.user_code import UserFiles, describe, place
 from treadle.run import corrected_data
 from treadle.run.base_model import model_source

@@ -7,7 +7,8 @@ import numpy as np
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from treadle.data.corpus import Corpus
-from treadle.model.loading.source import ModelSource, own_tokenizer
+from treadle.model.loading.source import ModelSource
+from treadle.model.loading.tokenizer_choice import own_tokenizer
 from treadle.model.loading.vocabulary import trained_rows
 from treadle.tasks.options import LanguageOptions
 
