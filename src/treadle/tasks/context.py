@@ -39,7 +39,3 @@ class Context:
     updates_checksum: Callable[[], str] = lambda: ""
     # `treadle plan` sets this, so that the task loads no reward function and contacts no server.
     planning: bool = False
-
-    @property
-    def basis(self) -> Callable[[], str]:
-        return self.updates_checksum
