@@ -32,8 +32,8 @@ import transformers
 import treadle
 from treadle import fallbacks
 from treadle.engine.hardware import choose_dtype
-from treadle.inference.native.sampler import NativeSampler
 from treadle.inference.sampler import Request, Sampling
+from treadle.inference.sampling.sampler import Sampler
 
 SIZES = (
     "vocab_size",
@@ -237,7 +237,7 @@ def prompts(case):
 
 
 def decode_treadle(case, model, tokenizer, out, step_ended):
-    sampler = NativeSampler(model.requires_grad_(False), tokenizer)
+    sampler = Sampler(model.requires_grad_(False), tokenizer)
     requests = [Request(prompt, seed) for seed, prompt in enumerate(prompts(case).tolist())]
     while True:
         sampler.sample(requests, Sampling(case.reply))

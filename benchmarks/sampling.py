@@ -15,8 +15,8 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from treadle.inference.native.sampler import NativeSampler
 from treadle.inference.sampler import Request, Sampling
+from treadle.inference.sampling.sampler import Sampler
 
 
 def arguments() -> argparse.Namespace:
@@ -52,7 +52,7 @@ def main() -> None:
     model.generation_config = GenerationConfig()  # no stop token, on either side
     batch = prompts(options, tokenizer)
     padded = tokenizer.pad({"input_ids": batch}, return_tensors="pt").to(options.device)
-    sampler = NativeSampler(model, tokenizer)
+    sampler = Sampler(model, tokenizer)
 
     def ours(new_tokens: int) -> list[list[int]]:
         requests = [Request(prompt, seed) for seed, prompt in enumerate(batch)]

@@ -6,7 +6,7 @@ import treadle
 from treadle import InputError, notices
 from treadle.cli.main import main
 from treadle.commands import generate
-from treadle.inference.native.sampler import NativeSampler
+from treadle.inference.sampling.sampler import Sampler
 
 import tiny
 
@@ -57,7 +57,7 @@ def test_the_command_replies_to_rows_and_to_lines_in_order(llama, generator, tmp
 
 
 def test_a_file_that_was_stopped_goes_on_where_it_was(generator, tmp_path, monkeypatch):
-    rows, sample, calls = [{"prompt": text} for text in PROMPTS], NativeSampler.sample, []
+    rows, sample, calls = [{"prompt": text} for text in PROMPTS], Sampler.sample, []
 
     def interrupted(self, requests, sampling):
         calls.append(len(requests))
@@ -67,7 +67,7 @@ def test_a_file_that_was_stopped_goes_on_where_it_was(generator, tmp_path, monke
 
     whole = generator.write_replies(rows, tmp_path / "whole.jsonl", max_new_tokens=6)
     monkeypatch.setattr(generate, "_AT_ONCE", 2)
-    monkeypatch.setattr(NativeSampler, "sample", interrupted)
+    monkeypatch.setattr(Sampler, "sample", interrupted)
     with pytest.raises(KeyboardInterrupt):
         generator.write_replies(rows, tmp_path / "out.jsonl", max_new_tokens=6)
     with next(tmp_path.glob(".out*")).open("a") as partial:

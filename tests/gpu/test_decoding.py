@@ -8,14 +8,16 @@ import torch
 
 from tests.gpu.cards import skip_unless_experts_are_grouped
 from treadle import fallbacks, notices
+from treadle.commands.generate import LoadedModel
 from treadle.errors import TreadleError
-from treadle.inference.native import cache
-from treadle.inference.native.draw import _cut
-from treadle.inference.native.sampler import NativeSampler
 from treadle.inference.sampler import Request, Sampling
+from treadle.inference.sampling.picking import cut_unlikely
+from treadle.inference.sampling.sampler import Sampler
+from treadle.model.memory import formula
 
 import decoding
 import tiny
+import tiny_vision
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="it needs a CUDA device")
 
@@ -39,22 +41,22 @@ def built(kind="llama", **overrides):
 
 
 def sampler_of(model, **settings):
-    return NativeSampler(model, tiny.tokenizer(), **{"compile": False} | settings)
+    return Sampler(model, tiny.tokenizer(), **{"compile": False} | settings)
 
 
 def graphs_of(sampler):
-    (generation,) = sampler._chosen.values()
-    return list(generation._graphs._graphs)
+    (runner,) = sampler._choice._runners.values()
+    return list(runner._graphs._graphs)
 
 
 def assert_within_rounding(model, requests, completions, dtype):
     """The bound is the error of the stock model itself in that precision."""
     exact, own = copy.deepcopy(model).float(), []
-    for request, each in zip(requests, completions, strict=True):
+    for request, reply in zip(requests, completions, strict=True):
         with torch.autocast("cuda", dtype):
-            rounded = decoding.stock_logprobs(model, request, each.tokens)
-        error = rounded - decoding.stock_logprobs(exact, request, each.tokens)
-        own.append(error[range(len(each.tokens)), each.tokens].abs())
+            rounded = decoding.stock_logprobs(model, request, reply.tokens)
+        error = rounded - decoding.stock_logprobs(exact, request, reply.tokens)
+        own.append(error[range(len(reply.tokens)), reply.tokens].abs())
     assert decoding.gaps(exact, requests, completions).mean() < 2 * torch.cat(own).mean()
 
 
@@ -62,7 +64,7 @@ def assert_within_rounding(model, requests, completions, dtype):
 def test_logprobs_in_float32_are_the_stock_models(kind, paths):
     model = built(kind)
     completions = sampler_of(model).sample(REQUESTS, Sampling(40, 0.8))
-    assert [len(each.tokens) for each in completions] == [request.limit for request in REQUESTS]
+    assert [len(reply.tokens) for reply in completions] == [request.limit for request in REQUESTS]
     assert decoding.gaps(model, REQUESTS, completions, 0.8).max() < 1e-4
     assert {TRITON, GRAPHS} <= paths and not fell_back()
 
@@ -96,7 +98,7 @@ def test_a_sample_depends_on_neither_the_batch_nor_the_cache(paths):
     cramped = sampler_of(model, cache_bytes=200 * 2 * 2 * 2 * 32 * 4, max_running=5)
     decoding.assert_same(cramped.sample(requests[11::-1], Sampling(40))[::-1], together[:12])
     decoding.assert_same(cramped.sample(requests[-2:], Sampling(40)), together[-2:])
-    assert len({tuple(each.tokens) for each in together}) == len(requests)
+    assert len({tuple(reply.tokens) for reply in together}) == len(requests)
     assert {TRITON, GRAPHS} <= paths and not fell_back()
 
 
@@ -120,7 +122,9 @@ def test_the_host_waits_once_in_a_burst(paths):
             sampler.sample(requests, Sampling(65, top_p=0.9))
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    assert sum("called a synchronizing" in str(each.message) for each in caught) == 1 + 4  # the prefill, and 64 steps
+    assert (
+        sum("called a synchronizing" in str(warning.message) for warning in caught) == 1 + 4
+    )  # the prefill, and 64 steps
     assert GRAPHS in paths
 
 
@@ -136,10 +140,10 @@ def test_draws_follow_the_distribution(dtype, settings, varying):
     logits[torch.tensor([0, 5, 8197, 16389, 19_999, 77, 8191, 8192])] = torch.linspace(4.5, 6, 8)  # three share a lane
     logits, sampling = logits.to(dtype), Sampling(1, 0.7, **settings)
     keys = {"seeds": torch.tensor(3), "positions": torch.tensor(3), varying: torch.arange(count)}
-    tokens, logprobs = decoding.drawn(logits.cuda(), sampling, **keys)
+    tokens, logprobs = decoding.picked_by_triton(logits.cuda(), sampling, **keys)
     probs = (logits.float() / 0.7).softmax(-1)
     assert (logprobs - probs[tokens].log()).abs().max() < 1e-4
-    expected = _cut(probs[None], sampling)[0]
+    expected = cut_unlikely(probs[None], sampling)[0]
     expected /= expected.sum()
     assert (expected[tokens] > 0).all()
     likely = expected.topk(8).indices
@@ -194,9 +198,10 @@ def test_a_failed_capture_is_announced_unless_memory_ran_out(fault, paths):
 def test_graphs_survive_a_cleared_autocast_cache_and_weights_that_move(paths):
     model = built()
     sampler = sampler_of(model)
+    clearing = sampler_of(model, check_stop=torch.clear_autocast_cache)
     with torch.autocast("cuda", torch.bfloat16):
         first = sampler.sample(REQUESTS, Sampling(20))
-        assert sampler.sample(REQUESTS, Sampling(20), lambda *_: torch.clear_autocast_cache()) == first
+        assert clearing.sample(REQUESTS, Sampling(20)) == first
         old = [weight.data for weight in model.parameters()]
         model.cpu().cuda()
         for weight in old:
@@ -207,13 +212,13 @@ def test_graphs_survive_a_cleared_autocast_cache_and_weights_that_move(paths):
 
 def test_the_budget_ignores_free_memory_and_a_large_workspace_is_given_back(monkeypatch, paths):
     model = built()
-    budget, ballast = (
-        cache.default_budget(model.device, cache.training_bytes(model.parameters())),
-        torch.empty(2**28, device="cuda"),
-    )
-    assert cache.default_budget(model.device, cache.training_bytes(model.parameters())) == budget
-    del ballast
-    monkeypatch.setattr("treadle.inference.native.cuda.generation._KEPT_SHARE", 0)
+    sampler = sampler_of(model)
+    runner = sampler._choice.runner()
+    budget = sampler._budget_bytes(runner, serving=False)
+    ballast = torch.empty(2**28, device="cuda")
+    assert sampler._budget_bytes(runner, serving=False) == budget
+    del ballast, runner
+    monkeypatch.setattr(formula, "SAMPLER_KEPT_SHARE", 0)
     sampler, held = sampler_of(model), []
     for requests in (REQUESTS, [Request([seed], seed) for seed in range(200)]):
         with torch.autocast("cuda", torch.bfloat16):
@@ -229,21 +234,44 @@ def test_a_cache_that_does_not_fit_names_its_flag():
 
 
 def test_requests_join_and_weights_change_while_it_serves(paths):
-    (model, new), found, versions = (each.cuda() for each in decoding.one_layer_pair()), {}, {0: [], 1: []}
-    old, requests = copy.deepcopy(model), [Request([5, 6, 7], seed) for seed in range(2)]
-    arrivals = iter([requests[:1], [], requests[1:]])
-
-    def more():
-        if len(versions[0]) > 17:
-            model.load_state_dict(new.state_dict())
-        return next(arrivals, [])
-
-    def version():
-        return torch.equal(model.lm_head.weight, new.lm_head.weight)
-
-    sampler = sampler_of(model, cache_bytes=10**6)
-    sampler.serve(more, Sampling(50), lambda index, _: versions[index].append(version()), found.__setitem__, version)
+    model, new = (version.cuda() for version in decoding.one_layer_pair())
+    old = copy.deepcopy(model)
+    requests = [Request([5, 6, 7], seed) for seed in range(2)]
+    old_tokens = [0, 0]
+    with sampler_of(model, cache_bytes=10**6).open_engine(serving=True) as engine:
+        for request in requests:
+            engine.add_request(request, Sampling(50))
+            for output in [*engine.step(), *engine.step()]:
+                old_tokens[output.request_id] += len(output.new_tokens)
+        model.load_state_dict(new.state_dict())
+        engine.weights_changed()
+        found = decoding.completions_of(engine)
+    assert old_tokens == [33, 17]
     for index, request in enumerate(requests):
-        before, after = (decoding.gaps(each, [request], [found[index]]) for each in (old, new))
-        assert 0 < sum(versions[index]) < 50 and torch.where(torch.tensor(versions[index]), after, before).max() < 1e-4
+        assert decoding.gaps(old, [request], [found[index]])[: old_tokens[index]].max() < 1e-4
+        assert decoding.gaps(new, [request], [found[index]])[old_tokens[index] :].max() < 1e-4
     assert {TRITON, GRAPHS} <= paths and not fell_back()
+
+
+def test_requests_with_different_settings_share_a_burst(paths):
+    decoding.assert_settings_share_a_batch(sampler_of(built()), max_new_tokens=40)
+    assert {TRITON, GRAPHS} <= paths and not fell_back()
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3_5_text", "gpt_oss", "llama4_text"])
+def test_later_turns_recurrent_layers_sinks_and_chunks_give_the_stock_logprobs(kind, paths):
+    model = built() if kind == "llama" else tiny.of_family(kind).cuda()
+    for gaps in decoding.turns(sampler_of(model), model, REQUESTS, Sampling(40), count=3):
+        assert gaps.max() < 1e-4
+    # Experts in float32 may wait for the device, and then run without a graph.
+    assert TRITON in paths and (GRAPHS in paths or kind in ("gpt_oss", "llama4_text"))
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
+def test_images_give_the_cpus_greedy_tokens_and_logprobs(family, tmp_path, paths):
+    loaded = LoadedModel(tiny_vision.save(tmp_path / "model", family), "cpu", "float32")
+    requests = decoding.requests_with_images(loaded.tokenizer, tmp_path)
+    expected = loaded.sampler.sample(requests, Sampling(20, temperature=0))
+    on_gpu = Sampler(loaded.sampler._model.cuda(), loaded.tokenizer, compile=False)
+    decoding.assert_same(on_gpu.sample(requests, Sampling(20, temperature=0)), expected)
+    assert {TRITON, GRAPHS} <= paths

@@ -1,70 +1,200 @@
-"""A worker, without Ray around it."""
+"""The request pump, under `treadle serve` and under a worker without Ray around it."""
 
 import asyncio
+import json
+import re
+import socket
+import subprocess
+import sys
 import threading
+from contextlib import closing
+from urllib.parse import urlsplit
 
 import cloudpickle
+import openai
 import pytest
 import torch
 from safetensors.torch import save_file
 
-from treadle.inference.native import paged
-from treadle.inference.native.sampler import NativeSampler
+import treadle
+from treadle.commands.generate import LoadedModel
+from treadle.commands.serve import _Service
+from treadle.errors import InputError, TreadleError
+from treadle.inference.api.endpoint import Endpoint
 from treadle.inference.ray.transport import buckets
 from treadle.inference.ray.worker import Worker, WorkerSetup
-from treadle.inference.sampler import Completion, Request, Sampling
-from treadle.model.loading.copies import weightless_copy
+from treadle.inference.sampler import Request, Sampling
+from treadle.inference.sampling.engine import SamplingEngine
+from treadle.inference.sampling.pump import RequestPump
+from treadle.inference.sampling.runners.plain import PlainRunner
+from treadle.inference.sampling.sampler import Sampler
+from treadle.model.weights.weightless import weightless_copy
 
+import decoding
 import tiny
 
-REQUESTS = [Request([1, 2, 3, seed % 2], seed, limit=4 + seed) for seed in range(6)]
+HI = [{"role": "user", "content": "Hi"}]
 
 
-@pytest.mark.parametrize("kind", ["llama", "bloom"])
-def test_requests_that_join_late_get_the_same_samples(kind):
-    sampler, found = NativeSampler(tiny.model(kind), tiny.tokenizer()), {}
-    arrivals = iter([REQUESTS[:2], REQUESTS[2:3], REQUESTS[3:]])
-    sampler.serve(lambda: next(arrivals, []), Sampling(8), lambda *_: None, found.__setitem__)
-    assert [found[index].tokens for index in range(6)] == [
-        each.tokens for each in sampler.sample(REQUESTS, Sampling(8))
-    ]
-    assert [len(found[index].tokens) for index in range(6)] == [4, 5, 6, 7, 8, 8]
+def started_pump(model, **settings):
+    pump = RequestPump(Sampler(model, tiny.tokenizer()), **settings)
+    threading.Thread(target=pump.run, daemon=True).start()
+    return pump
+
+
+async def outcomes(pump, requests, sampling):
+    found = {update.index: update.outcome async for update in pump.generate(requests, sampling)}
+    return [found[index] for index in range(len(requests))]
+
+
+def test_callers_with_different_settings_share_every_pass(monkeypatch):
+    model = tiny.model()
+    request = Request([1, 2, 3], 0)
+    samplings = [Sampling(5, temperature=0), Sampling(5, top_k=3), Sampling(5, temperature=2)]
+    sampler = Sampler(model, tiny.tokenizer())
+    expected = [sampler.sample([request], sampling)[0] for sampling in samplings]
+    pump = started_pump(model, paused=True)
+    passes = decoding.count_passes(monkeypatch)
+
+    async def run():
+        callers = asyncio.gather(*(outcomes(pump, [request], sampling) for sampling in samplings))
+        await asyncio.sleep(0)  # Each caller queues its request.
+        pump.resume(version=0)
+        return [completion for (completion,) in await callers]
+
+    decoding.assert_same(asyncio.run(run()), expected)
+    assert passes == [3] * 5  # There is one prefill of three tokens, and then four steps of three rows.
+
+
+def test_a_request_that_is_refused_disturbs_no_other_and_the_pump_outlives_a_failed_step(monkeypatch):
+    pump = started_pump(tiny.model())
+    refused, answered = asyncio.run(outcomes(pump, [Request([], 0), Request([1], 0)], Sampling(3)))
+    assert isinstance(refused, InputError) and len(answered.tokens) == 3
+    with monkeypatch.context() as patch:
+        patch.setattr(PlainRunner, "decode", lambda *_: 1 / 0)
+        (failed,) = asyncio.run(outcomes(pump, [Request([1], 0)], Sampling(3)))
+    assert isinstance(failed, TreadleError) and "ZeroDivisionError" in str(failed)
+    assert asyncio.run(outcomes(pump, [Request([1], 0)], Sampling(3))) == [answered]
+
+
+def test_a_request_for_the_routing_gets_it_after_others_that_did_not_ask():
+    pump = started_pump(tiny.model("mixtral"), paused=True)
+
+    async def run():
+        samplings = [Sampling(3), Sampling(3, routing=True), Sampling(3)]
+        callers = asyncio.gather(*(outcomes(pump, [Request([1, 2], 0)], sampling) for sampling in samplings))
+        await asyncio.sleep(0)
+        pump.resume(version=0)
+        return [bool(completion.routing) for (completion,) in await callers]
+
+    assert asyncio.run(run()) == [False, True, False]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_request_whose_client_has_left_is_aborted(llama, monkeypatch, stream):
+    service = _Service(LoadedModel(llama, "cpu", "float32"), None, 400)
+    threading.Thread(target=service.run, daemon=True).start()
+    is_decoding = threading.Event()
+    is_aborted = threading.Event()
+    step = SamplingEngine.step
+    abort = SamplingEngine.abort
+
+    def endless_step(engine):
+        """Let the reply get its first few tokens and then no more, so that only an abort can end it."""
+        if any(len(row.request.tokens) == 6 for row in engine._scheduler.running):
+            is_decoding.set()
+            is_aborted.wait(0.01)
+            return []
+        return step(engine)
+
+    def noted_abort(engine, request_id):
+        abort(engine, request_id)
+        assert not engine.has_requests
+        is_aborted.set()
+
+    monkeypatch.setattr(SamplingEngine, "step", endless_step)
+    monkeypatch.setattr(SamplingEngine, "abort", noted_abort)
+    body = json.dumps({"messages": HI, "seed": 3, "stream": stream})
+    with closing(Endpoint("127.0.0.1", 0, lambda key: service.answer, "tiny", cancels_abandoned=True)) as endpoint:
+        with socket.create_connection(("127.0.0.1", urlsplit(endpoint.url).port)) as client:
+            head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}"
+            client.sendall(f"{head}\r\n\r\n{body}".encode())
+            assert is_decoding.wait(60)
+            assert not stream or client.recv(12) == b"HTTP/1.1 200"
+            assert not is_aborted.is_set()
+        assert is_aborted.wait(60)
+
+
+def test_serve_gives_the_models_replies_and_streams_them(llama):
+    command = [sys.executable, "-m", "treadle", "serve", "--model", llama, "--port", "0", "--api_key", "sesame"]
+    expected = treadle.Generator(llama)(HI, max_new_tokens=30, temperature=0)
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            url = re.search(r"http://127\.0\.0\.1:\S+", process.stdout.readline())[0]
+            client = openai.OpenAI(base_url=url, api_key="sesame")
+            asked = {"model": "any", "messages": HI, "max_tokens": 30}
+            (choice,) = client.chat.completions.create(**asked, temperature=0).choices
+            assert (choice.message.content, choice.finish_reason) == (expected, "length")
+
+            whole = client.chat.completions.create(**asked, seed=3, n=2).choices
+            chunks = [chunk.choices[0] for chunk in client.chat.completions.create(**asked, seed=3, n=2, stream=True)]
+            assert len(chunks) > 8
+            for choice in whole:
+                pieces = [chunk.delta.content or "" for chunk in chunks if chunk.index == choice.index]
+                assert "".join(pieces) == choice.message.content
+
+            text = whole[0].message.content
+            stop = next(letter for letter in text[3:] if letter.isascii())
+            (cut,) = client.chat.completions.create(**asked, seed=3, stop=stop).choices
+            assert (cut.message.content, cut.finish_reason) == (text.partition(stop)[0], "stop")
+            with pytest.raises(openai.AuthenticationError):
+                client.with_options(api_key="wrong").models.list()
+            with pytest.raises(openai.BadRequestError, match="temperature"):
+                client.chat.completions.create(**asked, temperature=-1)
+        finally:
+            process.terminate()
+    with pytest.raises(InputError, match="Pass --api_key"):
+        treadle.serve(llama, host="0.0.0.0")
+
+
+def worker_for(model):
+    pickled = cloudpickle.dumps((weightless_copy(model), tiny.tokenizer()))
+    return Worker(WorkerSetup(pickled, "cpu", torch.float32, threads=1, cache_bytes=10**6))
+
+
+async def sync(worker, model, version, folder):
+    save_file(dict(model.named_parameters()), folder / f"{version}")
+    await worker.hold(None)
+    await worker.read([folder / f"{version}"], dry=False)
+    await worker.release(version, [], None)
 
 
 def test_weights_change_in_the_middle_of_a_generation_and_each_token_keeps_its_version(tmp_path, monkeypatch):
-    # With one layer whose keys and values stay as they are, each token is exactly one version's.
-    old, new = (tiny.model("qwen2", num_hidden_layers=1) for _ in range(2))
-    new.lm_head.weight.data.normal_(std=0.3)
-    new.model.layers[0].mlp.down_proj.weight.data.normal_(std=0.3)
-    worker = Worker(
-        WorkerSetup(cloudpickle.dumps((weightless_copy(old), tiny.tokenizer())), "cpu", torch.float32, 1, 10**6)
-    )
-    decode, steps, reached, holding = paged._decode, iter(range(1, 99)), threading.Event(), threading.Event()
+    old, new = decoding.one_layer_pair()
+    worker = worker_for(old)
+    decode = PlainRunner.decode
+    steps = iter(range(1, 99))
+    reached = threading.Event()
+    holding = threading.Event()
 
     def slowed(*args):
         if next(steps) == 4:
             reached.set()
             holding.wait(60)
-        decode(*args)
-
-    async def sync(model, version):
-        save_file(dict(model.named_parameters()), tmp_path / f"{version}")
-        await worker.hold(None)
-        await worker.read([tmp_path / f"{version}"], dry=False)
-        await worker.release(version, [], None)
+        return decode(*args)
 
     async def run():
-        await sync(old, 3)
+        await sync(worker, old, 3, tmp_path)
         generating = asyncio.ensure_future(anext(worker.generate([Request([5, 6, 7], 0)], Sampling(12))))
         await asyncio.to_thread(reached.wait, 60)
-        syncing = asyncio.ensure_future(sync(new, 7))
-        while not worker._held:
+        syncing = asyncio.ensure_future(sync(worker, new, 7, tmp_path))
+        while not worker._pump._is_paused:
             await asyncio.sleep(0.01)
         holding.set()
         await syncing
         return (await generating)[1]
 
-    monkeypatch.setattr(paged, "_decode", slowed)
+    monkeypatch.setattr(PlainRunner, "decode", slowed)
     completion = asyncio.run(run())
     assert (completion.versions, completion.oldest) == ([3] * 5 + [7] * 7, 3)
     tokens = torch.tensor([[5, 6, 7, *completion.tokens]])
@@ -80,20 +210,17 @@ def test_buckets_keep_to_their_size_and_lose_nothing():
     assert [list(bucket) for bucket in buckets(weights, 16)] == [["0", "1"], ["2"], ["3", "4"], ["5"]]
 
 
-def test_a_worker_tells_its_sampler_of_new_weights_only_after_a_sync(tmp_path, monkeypatch):
-    def serve(sampler, more, sampling, on_token, on_done, version):
-        more()
-        versions.extend([version(), version()])
-        on_done(0, Completion([], [], "length"))
+def test_a_worker_loads_its_weights_once_for_each_sync_and_not_for_each_step(tmp_path, monkeypatch):
+    model = tiny.model("qwen2")
+    worker = worker_for(model)
+    loads = []
+    monkeypatch.setattr(PlainRunner, "load_weights", lambda runner: loads.append(runner))
 
     async def run():
-        for _ in range(2):
-            await worker.hold(None)
-            await worker.release(0, [], None)
-            await anext(worker.generate([Request([5], 0)], Sampling(1)))
+        for version in range(2):
+            await sync(worker, model, version, tmp_path)
+            _, completion = await anext(worker.generate([Request([5], 0)], Sampling(5)))
+            assert completion.versions == [version] * 5
+            assert len(loads) == version + 1
 
-    monkeypatch.setattr(NativeSampler, "serve", serve)
-    model = cloudpickle.dumps((weightless_copy(tiny.model()), tiny.tokenizer()))
-    worker, versions = Worker(WorkerSetup(model, "cpu", torch.float32, 1, 10**6)), []
     asyncio.run(run())
-    assert versions[0] == versions[1] != versions[2] == versions[3]

@@ -63,14 +63,14 @@ def _overrule(owner, name, invent):
 
 def _patch_treadle():
     """These three are all the names of treadle's that blind mode replaces."""
-    from treadle.inference.native import probe as sampler_probe
-    from treadle.inference.native.cuda import generation
+    from treadle.inference.sampling import probe as sampler_probe
+    from treadle.inference.sampling.runners.cuda import runner
     from treadle.model.probing import probe as model_probe
 
     # The probes of a model's architecture run no Triton kernel, so they can give their true verdicts.
     model_probe._probe = with_values()(model_probe._probe)
     sampler_probe._agrees = with_values()(sampler_probe._agrees)
-    generation._write = _writing_random_tokens(generation._write)
+    runner._read_back = _reading_random_tokens(runner._read_back)
 
 
 @contextmanager
@@ -85,9 +85,9 @@ def with_values():
         _is_blind = True
 
 
-def _writing_random_tokens(write):
-    def write_random_tokens(rows, tokens, logprobs, writer):
-        drawn = upload(torch.randint(1, 200, tokens.shape), tokens.device)
-        write(rows, drawn, upload(torch.full(tokens.shape, -1.0), tokens.device), writer)
+def _reading_random_tokens(read_back):
+    def read_random_tokens(rows, tokens, logprobs, states):
+        random_tokens = upload(torch.randint(1, 200, tokens.shape), tokens.device)
+        return read_back(rows, random_tokens, upload(torch.full(tokens.shape, -1.0), tokens.device), states)
 
-    return write_random_tokens
+    return read_random_tokens

@@ -23,10 +23,10 @@ from tests.null_gpu.workloads import (
     sft_pass,
 )
 from treadle import GRPO, SFT, Callback, fallbacks
-from treadle.inference.native import cache
-from treadle.inference.native.sampler import NativeSampler
 from treadle.inference.sampler import Request, Sampling
+from treadle.inference.sampling.sampler import Sampler
 from treadle.internals.torch import join_fake_ranks
+from treadle.model.memory import formula
 
 import runs
 import tiny
@@ -47,7 +47,7 @@ def begin_at_real_size():
 @CORE
 def test_the_pools_of_dropped_cuda_graphs_do_not_pile_up():
     begin_at_real_size()
-    sampler = NativeSampler(model_on_cuda(QWEN_1_5B), tiny.tokenizer(), compile=False)
+    sampler = Sampler(model_on_cuda(QWEN_1_5B), tiny.tokenizer(), compile=False)
     requests = [Request([1 + seed // 8] * 100, seed) for seed in range(256)]
     sampling = Sampling(512, stop_tokens=tuple(range(60)))  # the cache is for 512 tokens, but rows end early
     pools = []
@@ -114,14 +114,15 @@ def test_the_first_pass_with_its_checks_needs_little_more_memory_than_the_next()
 
 
 def test_sharded_rl_counts_only_its_own_shards_against_the_cache(tmp_path):
-    def spy(device, held):
-        budgets.append(real(device, held))
+    def spy(**sizes):
+        budgets.append(real(**sizes))
         return budgets[-1]
 
     begin_at_real_size()
     join_fake_ranks(0, 8)
-    budgets, real = [], cache.default_budget
-    cache.default_budget = spy
+    budgets = []
+    real = formula.default_cache_bytes
+    formula.default_cache_bytes = spy
     model = empty_model(tmp_path / "model", QWEN_1_5B)
     watch = watched(options(GRPO, tmp_path, model=model, parallel={"dp": 8}, batch_size=8))
     watch.expect(paths=TRAINING_PATHS | SAMPLER_PATHS, graphs=graphs(2), syncs=SAMPLER_SYNCS | CAPTURE_SYNCS)

@@ -28,7 +28,7 @@ TOLERANCES = {"float32": 1e-4, "bfloat16": 0.03, "float16": 0.03}  # as in tests
 @contextmanager
 def values():
     """Enter values mode. It turns off the three paths that are Triton's kernels."""
-    from treadle.inference.native import cuda
+    from treadle.inference.sampling.runners import cuda
     from treadle.model.attention import flex, flex_probe
     from treadle.model.recurrent import fla
 

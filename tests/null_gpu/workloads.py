@@ -26,8 +26,8 @@ import tiny_vision
 
 TRAINING_PATHS = {FLEX, LAYERS, SOFTMAX}
 SAMPLER_PATHS = {"Triton decoding", "CUDA graph replay", "compiled decoding"}
-SAMPLER_SYNCS = {"inference/native/cuda/generation.py:_write"}  # once for each burst of steps
-CAPTURE_SYNCS = {"inference/native/cuda/graphs.py:_checked"}  # in each episode, where the weights have moved
+SAMPLER_SYNCS = {"inference/sampling/runners/cuda/runner.py:_read_back"}  # once for each burst of steps
+CAPTURE_SYNCS = {"inference/sampling/runners/cuda/graphs.py:_checked"}  # in each episode, where the weights have moved
 
 # FlexAttention has no kernel for tinier heads, and --quantize takes only widths that 64 divides.
 TOY = {"hidden_size": 128, "intermediate_size": 192, "head_dim": 32, "initializer_range": 0.05}

@@ -3,24 +3,23 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
 
 from treadle.errors import require
 
 
 @dataclass(frozen=True)
 class Request:
-    """One sample to draw. Its randomness depends on `seed` and on nothing else in the call."""
+    """One prompt to continue. Its randomness depends on `seed`, and on no other request in its batch."""
 
     prompt: Sequence[int]
     seed: int
-    limit: int | None = None  # the most new tokens, where that is less than `max_new_tokens`
-    stop_strings: tuple[str, ...] = ()  # beside those of the `Sampling`
+    limit: int | None = None  # the most new tokens, where that is less than `Sampling.max_new_tokens`
+    stop_strings: tuple[str, ...] = ()  # in addition to `Sampling.stop_strings`
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """How tokens are drawn, and when a sample ends."""
+    """How a request's tokens are picked, and when its reply ends."""
 
     max_new_tokens: int
     temperature: float = 1.0  # 0 is greedy
@@ -28,7 +27,7 @@ class Sampling:
     top_p: float = 1.0  # of what top-k leaves; 1 is off
     stop_tokens: tuple[int, ...] = ()
     stop_strings: tuple[str, ...] = ()
-    routing: bool = False  # whether completions say which experts each token went to
+    routing: bool = False  # whether the completion says which experts each token went to
 
     def __post_init__(self) -> None:
         require(self.max_new_tokens >= 1, f"max_new_tokens is {self.max_new_tokens}. It must be at least 1.")
@@ -43,20 +42,17 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Completion:
-    """One sample, with the token that stopped it.
+    """The reply to one request, including the token that stopped it.
 
-    `logprobs` are those of the full softmax at the sampling temperature (1 for greedy), before any
-    top-k or top-p cut. They are what the trainer computes, so the importance ratio starts at 1.
+    `logprobs` are those of the full softmax at the sampling temperature (1 for greedy), before any top-k or top-p cut.
+    They are what the trainer computes, so the importance ratio starts at 1.
     """
 
     tokens: list[int]
     logprobs: list[float]
-    truncated: bool  # it ran into max_new_tokens or the end of the model's context
-    versions: list[int] = field(default_factory=list)  # from a service: for each token, the weights that drew it
-    oldest: int | None = None  # and the oldest weights that took part, in the prompt's keys and values too
-    routing: str = ""  # for the prompt and all but the last token, as `routes.encode` gives it
-
-
-class Sampler(Protocol):
-    def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
-        """One completion for each request, in order."""
+    truncated: bool  # whether it ran into max_new_tokens or the end of the model's context
+    # Workers and servers say which version of the weights picked each token, and which was the oldest version that
+    # took any part, if only in the prompt's keys and values.
+    versions: list[int] = field(default_factory=list)
+    oldest: int | None = None
+    routing: str = ""  # the experts of the prompt and of all but the last token, as `routes.encode` writes them

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal
 
 from treadle.data.formats.messages import Message, Tools, Unrenderable, read_messages, read_tools
@@ -16,11 +17,14 @@ class ApiError(Exception):
 
     def __init__(self, message: str, status: int = 400, code: str | None = None) -> None:
         super().__init__(message)
-        self.status, self.code = status, code
+        self.status = status
+        self.code = code
 
 
 @dataclass(frozen=True)
 class ChatRequest:
+    """What a client asks for, in the terms that all three APIs share."""
+
     messages: list[Message]
     tools: Tools = None
     n: int = 1
@@ -29,11 +33,13 @@ class ChatRequest:
     sampling: dict[str, Any] = field(default_factory=dict)  # those of temperature, top_k, top_p and seed that it has
     variables: dict[str, Any] = field(default_factory=dict)  # for the chat template
     ignored: tuple[str, ...] = ()  # settings that it asks for, and that nothing here honours
-    images: tuple[bytes, ...] = ()  # the files of those whose marks stand in the messages
+    images: tuple[bytes, ...] = ()  # the files of the images whose marks stand in the messages
 
 
 @dataclass(frozen=True)
 class Choice:
+    """One of the replies to a chat request."""
+
     message: Message
     ending: Literal["stop", "stop string", "length", "calls"]
     prompt_tokens: int
@@ -41,46 +47,79 @@ class Choice:
     stop_string: str | None = None
 
 
-# Gets a choice's number, and its message so far.
+# This is called with a choice's index and its message so far.
 OnText = Callable[[int, Message], None]
 Answer = Callable[[ChatRequest, OnText | None], Awaitable[list[Choice]]]
 
+_MAX_CHOICES = 128
+_SAMPLING_TYPES = {"temperature": (int, float), "top_k": (int,), "top_p": (int, float), "seed": (int,)}
 _NOT_HONOURED = ("frequency_penalty", "presence_penalty", "logit_bias", "logprobs", "response_format", "tool_choice")
-_NEUTRAL: tuple[Any, ...] = (None, 0, "auto", "none", {}, {"type": "text"}, {"type": "auto"}, {"type": "none"})
+# With any of these values, a setting that is not honoured asks for nothing.
+_NEUTRAL: tuple[object, ...] = (None, 0, "auto", "none", {}, {"type": "text"}, {"type": "auto"}, {"type": "none"})
 
 
-def chat_request(body: dict[str, Any], messages: Any, most: Any, stop: Any = None) -> ChatRequest:
-    """From the fields that the APIs have in common, and those that each names in its own way."""
-    stop = [stop] if isinstance(stop, str) else stop or []
-    numbers = {name: body[name] for name in ("temperature", "top_k", "top_p", "seed") if body.get(name) is not None}
-    n, variables = body.get("n") or 1, body.get("chat_template_kwargs") or {}
-    for name, valid in (
-        ("n", type(n) is int and 1 <= n <= 128),
-        ("max_tokens", most is None or (type(most) is int and most >= 1)),
-        ("stop", isinstance(stop, list) and all(isinstance(each, str) and each for each in stop)),
-        ("chat_template_kwargs", isinstance(variables, dict)),
-        *(
-            (name, type(value) in ((int,) if name in ("top_k", "seed") else (int, float)))
-            for name, value in numbers.items()
-        ),
-    ):
-        if not valid:
-            raise ApiError(f"`{name}` has a value that is not valid.")
-    images = list[bytes]()
+def chat_request(body: dict[str, Any], messages: Any, max_tokens: Any, stop: Any = None) -> ChatRequest:
+    """Read a request from the fields of `body` that the APIs share, and from those that each names in its own way."""
+    n = body.get("n") or 1
+    _require_valid("n", type(n) is int and 1 <= n <= _MAX_CHOICES)
+    _require_valid("max_tokens", max_tokens is None or (type(max_tokens) is int and max_tokens >= 1))
+    stop_strings = _stop_strings(stop)
+    variables = body.get("chat_template_kwargs") or {}
+    _require_valid("chat_template_kwargs", isinstance(variables, dict))
+    sampling = _sampling_settings(body)
 
-    def add_image(given: Any) -> int:
-        data = embedded_bytes(given.get("url") if isinstance(given, dict) else given)
-        if data is None:  # a client must not make the server read a file, or call another host
-            raise ApiError("An image must be given in the request itself, as base64.")
-        images.append(data)
-        return key_of(data)
-
+    images: list[bytes] = []
     try:
-        tools = None if body.get("tool_choice") in ("none", {"type": "none"}) else read_tools(body.get("tools"))
-        read = read_messages(with_marks(messages, add_image), [])
+        forbids_tools = body.get("tool_choice") in ("none", {"type": "none"})
+        tools = None if forbids_tools else read_tools(body.get("tools"))
+        marked = with_marks(messages, partial(_add_image, images))
+        conversation = read_messages(marked, [])
     except BadRow as error:
         raise ApiError(f"The request cannot be read: {error}.") from None
     except Unrenderable as error:
         raise ApiError(f"Requests that {error} cannot be answered.") from None
-    ignored = tuple(name for name in _NOT_HONOURED if body.get(name) not in _NEUTRAL)
-    return ChatRequest(read, tools, n, most, tuple(stop), numbers, variables, ignored, tuple(images))
+
+    return ChatRequest(
+        messages=conversation,
+        tools=tools,
+        n=n,
+        max_tokens=max_tokens,
+        stop=stop_strings,
+        sampling=sampling,
+        variables=variables,
+        ignored=tuple(name for name in _NOT_HONOURED if body.get(name) not in _NEUTRAL),
+        images=tuple(images),
+    )
+
+
+def _require_valid(name: str, is_valid: bool) -> None:
+    if not is_valid:
+        raise ApiError(f"`{name}` has a value that is not valid.")
+
+
+def _stop_strings(stop: Any) -> tuple[str, ...]:
+    if isinstance(stop, str):
+        stop = [stop]
+    if not stop:
+        return ()
+    _require_valid("stop", isinstance(stop, list) and all(isinstance(string, str) and string for string in stop))
+    return tuple(stop)
+
+
+def _sampling_settings(body: dict[str, Any]) -> dict[str, Any]:
+    settings = {}
+    for name, types in _SAMPLING_TYPES.items():
+        if body.get(name) is not None:
+            _require_valid(name, type(body[name]) in types)
+            settings[name] = body[name]
+    return settings
+
+
+def _add_image(images: list[bytes], given: Any) -> int:
+    """Append the file that a message's image part holds to `images`, and return its key."""
+    url = given.get("url") if isinstance(given, dict) else given
+    data = embedded_bytes(url)
+    if data is None:  # A client must not make the server read a file, or call another host.
+        raise ApiError("An image must be given in the request itself, as base64.")
+    images.append(data)
+    return key_of(data)

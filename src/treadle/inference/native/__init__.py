@@ -1,1 +1,1 @@
-"""The in-process sampler, on a paged key-value cache."""
+"""Old import paths, until their last users have switched to `inference/sampling`."""

@@ -1,5 +1,163 @@
-"""Sampling from a model in this process."""
+"""Sampling from a model in this process: it opens engines for the model, and samples whole batches with them."""
 
-from treadle.inference.native.sampler import NativeSampler as Sampler
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
-__all__ = ["Sampler"]
+import numpy as np
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from treadle.data.images.keys import images_in
+from treadle.data.images.reader import images_of
+from treadle.engine.hardware import total_memory
+from treadle.errors import require
+from treadle.inference.sampler import Completion, Request, Sampling
+from treadle.inference.sampling import budget
+from treadle.inference.sampling.budget import CacheBudget
+from treadle.inference.sampling.engine import SamplingEngine
+from treadle.inference.sampling.runner_choice import RunnerChoice
+from treadle.inference.sampling.runners.runner import Runner
+from treadle.inference.text import Decoder
+from treadle.model.memory import formula
+from treadle.model.shape import shape_of
+
+
+class Sampler:
+    """Samples from the model's weights as they are at each call, which may be those of a model in training.
+
+    `cache_bytes` is the most that keys and values may take. By default it follows from `held_bytes`, which returns the
+    memory that the cache must leave free: that for training this model, unless it is given. `max_running` is the most
+    requests in a batch, and `compile` matters only on CUDA. `sample` calls `check_stop` before each step.
+    """
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        *,
+        cache_bytes: int | None = None,
+        max_running: int | None = None,
+        compile: bool = True,
+        check_stop: Callable[[], None] = lambda: None,
+        held_bytes: Callable[[], int] | None = None,
+    ) -> None:
+        require(max_running is None or max_running >= 1, f"max_running is {max_running}. It must be at least 1.")
+        self._model = model
+        self._tokenizer = tokenizer
+        self._cache_bytes = cache_bytes
+        self._max_running = max_running
+        self._check_stop = check_stop
+        self._held_bytes = held_bytes or (lambda: formula.training_bytes(model.parameters()))
+        self._context = shape_of(model.config).context
+        self._decode = Decoder(tokenizer)
+        self._choice = RunnerChoice(model, tokenizer, compile=compile)
+        self._is_retaining = False
+        self._retained: SamplingEngine | None = None
+
+    @property
+    def fast(self) -> bool:
+        """Return whether the model has passed the check for the paged cache."""
+        return self._choice.is_paged
+
+    @property
+    def page_bytes(self) -> int:
+        """Return what one token takes in the cache, in the present autocast state."""
+        return self._choice.runner().limits.page_bytes
+
+    def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
+        """Return one completion for each request, in order."""
+        if not requests:
+            return []
+        has_images = self._read_images_ahead(requests)
+        completions = {}
+        with self.open_engine(images=has_images, routing=sampling.routing) as engine:
+            request_ids = [engine.add_request(request, sampling) for request in requests]
+            while engine.has_requests:
+                self._check_stop()
+                for output in engine.step():
+                    if output.completion:
+                        completions[output.request_id] = output.completion
+        return [completions[request_id] for request_id in request_ids]
+
+    @contextmanager
+    def retaining(self) -> Iterator[None]:
+        """Keep the cache from call to call, so that a later turn computes only its new tokens.
+
+        The weights must stay as they are inside the block.
+        """
+        self._is_retaining = True
+        try:
+            yield
+        finally:
+            self._is_retaining = False
+            self._close_retained()
+
+    @contextmanager
+    def open_engine(
+        self, *, images: bool | None = None, routing: bool = False, serving: bool = False
+    ) -> Iterator[SamplingEngine]:
+        """Give an engine for the block, during which the model is in the mode for sampling.
+
+        `images` says whether any prompt will have images. By default one may, if the tokenizer takes them. Only with
+        `routing` can requests ask for their experts. `serving` is for a process that does nothing but sample: its
+        cache is allocated at once, from the memory that is free, and is kept after the block.
+        """
+        if images is None:
+            images = images_of(self._tokenizer) is not None
+        runner = self._choice.runner(images=images, routing=routing)
+        if self._retained and self._retained.runner is not runner:
+            self._close_retained()
+        engine = self._retained or self._new_engine(runner, serving=serving)
+        self._retained = None
+        try:
+            with runner.running():
+                yield engine
+        except BaseException:
+            runner.release()  # The traceback would keep its memory alive while the trainer saves.
+            raise
+        if self._is_retaining:
+            self._retained = engine
+        elif serving:
+            runner.release(may_keep_bytes=math.inf)
+        else:
+            runner.release(may_keep_bytes=budget.kept_bytes(self._model.device))
+
+    def _close_retained(self) -> None:
+        if self._retained:
+            self._retained.runner.release(may_keep_bytes=budget.kept_bytes(self._model.device))
+        self._retained = None
+
+    def _new_engine(self, runner: Runner, *, serving: bool) -> SamplingEngine:
+        max_running = self._max_running or runner.limits.max_running
+        pages = self._budget_bytes(runner, serving=serving) // runner.limits.page_bytes
+        if serving and self._context:
+            pages = min(pages, max_running * self._context)
+        return SamplingEngine(
+            runner,
+            CacheBudget(pages, is_fixed=self._cache_bytes is not None, allocates_at_once=serving),
+            max_running=max_running,
+            context=self._context,
+            decode=self._decode,
+            retains_finished=self._is_retaining,
+        )
+
+    def _budget_bytes(self, runner: Runner, *, serving: bool) -> int:
+        if self._cache_bytes is not None:
+            return self._cache_bytes
+        device = self._model.device
+        if serving:  # The cache that the runner has kept is not free, and yet it can be used.
+            return max(budget.half_of_free_bytes(device), runner.cache_bytes)
+        held_bytes = self._held_bytes() + runner.limits.weight_bytes
+        return formula.default_cache_bytes(device_bytes=total_memory(device), held_bytes=held_bytes)
+
+    def _read_images_ahead(self, requests: Sequence[Request]) -> bool:
+        """Start to read the prompts' images, in the order in which they will run. Return whether there are any."""
+        reader = images_of(self._tokenizer)
+        if reader is None:
+            return False
+        keys = []
+        for prompt in sorted(list(request.prompt) for request in requests):
+            keys += images_in(np.array(prompt, dtype=np.int64))
+        if keys:
+            reader.expect(keys)
+        return bool(keys)

@@ -3,6 +3,7 @@
 import copy
 import functools
 import random
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -12,11 +13,15 @@ from hypothesis import strategies as st
 from peft import LoraConfig, inject_adapter_in_model
 
 from treadle import notices
+from treadle.batching import routes
 from treadle.errors import InputError, Stopped
-from treadle.inference.native import cache, paged
-from treadle.inference.native.sampler import NativeSampler
 from treadle.inference.sampler import Request, Sampling
+from treadle.inference.sampling.runners import plain
+from treadle.inference.sampling.sampler import Sampler
+from treadle.model import routing
+from treadle.model.forward.half import is_expert_stack
 
+import decoding
 import tiny
 
 KINDS = [*tiny.FAST, *tiny.PLAIN]
@@ -38,13 +43,14 @@ tokenizer = functools.cache(tiny.tokenizer)
 @functools.cache
 def built(kind):
     model = tiny.model(kind).eval()
-    return model, NativeSampler(model, tokenizer())
+    return model, Sampler(model, tokenizer())
 
 
 def limited(kind, cache_bytes=None, max_running=None):
-    """The kind's sampler with other limits, without the cost of another probe."""
+    """Return the kind's sampler with other limits, without the cost of another probe."""
     sampler = copy.copy(built(kind)[1])
-    sampler._cache_bytes, sampler._max_running = cache_bytes, max_running or 64
+    sampler._cache_bytes = cache_bytes
+    sampler._max_running = max_running or 64
     return sampler
 
 
@@ -82,14 +88,7 @@ def with_lora(kind):
 @pytest.fixture
 def passes(monkeypatch):
     """The number of tokens in each forward pass of the fast path."""
-    sizes, forward = [], paged.backbone.hidden_states
-
-    def counted(model, tokens, *rest):
-        sizes.append(len(tokens))
-        return forward(model, tokens, *rest)
-
-    monkeypatch.setattr(paged.backbone, "hidden_states", counted)
-    return sizes
+    return decoding.count_passes(monkeypatch)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -112,7 +111,7 @@ def test_a_sample_does_not_depend_on_the_batch_or_the_budget(kind):
     together = sampler.sample(REQUESTS, UNEVEN)
     assert together[0].tokens != together[1].tokens
     assert_same([sampler.sample([request], UNEVEN)[0] for request in REQUESTS[2::2]], together[2::2])
-    one_sample = (max(map(len, PROMPTS)) + 9) * sampler._portable.page_bytes
+    one_sample = (max(map(len, PROMPTS)) + 9) * sampler.page_bytes
     assert_same(limited(kind, one_sample, 3).sample(REQUESTS[::-1], UNEVEN)[::-1], together)
 
 
@@ -120,7 +119,7 @@ def test_a_sample_does_not_depend_on_the_batch_or_the_budget(kind):
 def test_the_adapter_reaches_the_sampler_and_the_weights_stay_as_they_were(kind):
     model = with_lora(kind)
     before = copy.deepcopy(model.state_dict())
-    sampler = NativeSampler(model, tokenizer())
+    sampler = Sampler(model, tokenizer())
     completions = sampler.sample(REQUESTS, UNEVEN)
     assert sampler.fast == (kind in tiny.FAST)
     assert completions != built(kind)[1].sample(REQUESTS, UNEVEN)
@@ -135,19 +134,17 @@ def test_the_adapter_reaches_the_sampler_and_the_weights_stay_as_they_were(kind)
     spare=st.integers(0, 25),
     max_running=st.integers(1, 7),
     chunk=st.integers(1, 12),
-    tile=st.integers(1, 4),
     kernels=st.booleans(),
 )
-def test_any_tree_of_prompts_under_any_limits_gives_the_same_samples(prompts, spare, max_running, chunk, tile, kernels):
+def test_any_tree_of_prompts_under_any_limits_gives_the_same_samples(prompts, spare, max_running, chunk, kernels):
     model, sampler = built("gemma3_text")
     requests = [Request(prompt, seed) for seed, prompt in enumerate(prompts)]
     expected = sampler.sample(requests, UNEVEN)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("treadle.inference.native.scheduler._HEADROOM", 0)  # so that samples are evicted often
+        patch.setattr("treadle.inference.sampling.scheduler._HEADROOM", 0)  # so that samples are evicted often
         if not kernels:
             patch.setattr("treadle.model.cpu.kernels.probe.kernels_work", lambda: False)
-        patch.setitem(paged._PREFILL_TOKENS, True, chunk)
-        patch.setitem(paged._TILE_ROWS, True, tile)
+        patch.setattr(plain, "CPU_PREFILL_TOKENS", chunk)
         budget = (max(map(len, prompts)) + 9 + spare) * PAGE
         completions = limited("gemma3_text", budget, max_running).sample(requests, UNEVEN)
     assert_same(completions, expected)
@@ -175,7 +172,7 @@ def test_a_waiting_sample_takes_the_place_of_a_finished_one(passes):
 
 def test_a_long_prompt_is_prefilled_in_pieces(passes):
     model = tiny.model("gemma3_text", max_position_embeddings=2048).eval()
-    sampler = NativeSampler(model, tokenizer())
+    sampler = Sampler(model, tokenizer())
     passes.clear()
     requests = [Request(np.arange(700) % 251, 0)]
     assert_stock_logprobs(model, requests, sampler.sample(requests, Sampling(2)))
@@ -183,17 +180,13 @@ def test_a_long_prompt_is_prefilled_in_pieces(passes):
 
 
 @pytest.mark.parametrize(("pages", "expected"), [(None, 12 + 8 * 9), (40, 40)])
-def test_the_cache_takes_what_is_needed_within_the_budget_and_is_freed(monkeypatch, pages, expected):
-    sampler = limited("llama", pages and pages * PAGE)
-    caches, held, init = [], [], cache.Cache.__init__
-    monkeypatch.setattr(cache.Cache, "__init__", lambda self, capacity: caches.append(self) or init(self, capacity))
-    sampler.sample(
-        [Request(SHOTS, seed) for seed in range(8)],
-        Sampling(10),
-        on_token=lambda *_: held.append(sum(layer.nbytes for layer in caches[0]._layers.values())),
-    )
+def test_the_cache_takes_what_is_needed_within_the_budget_and_is_freed(pages, expected):
+    with limited("llama", pages and pages * PAGE).open_engine() as engine:
+        for seed in range(8):
+            engine.add_request(Request(SHOTS, seed), Sampling(10))
+        held = [engine.runner.cache_bytes for _ in decoding.steps_of(engine)]
     assert max(held) == expected * PAGE
-    assert not caches[0]._layers
+    assert engine.runner.cache_bytes == 0
 
 
 def test_a_budget_too_small_for_one_sample_is_refused():
@@ -209,14 +202,14 @@ def test_top_k_and_top_p_do_not_change_the_logprobs():
 
 def test_both_paths_draw_the_same_samples(monkeypatch):
     model, fast = built("llama")
-    monkeypatch.setattr("treadle.inference.native.probe.fallback_reason", lambda *_: "the test asks for it")
-    assert_same(NativeSampler(model, tokenizer()).sample(REQUESTS, UNEVEN), fast.sample(REQUESTS, UNEVEN))
+    monkeypatch.setattr("treadle.inference.sampling.probe.why_not_paged", lambda *_: "the test asks for it")
+    assert_same(Sampler(model, tokenizer()).sample(REQUESTS, UNEVEN), fast.sample(REQUESTS, UNEVEN))
 
 
 def test_a_model_whose_own_cache_is_wrong_in_a_batch_is_sampled_without_it(monkeypatch):
     monkeypatch.setitem(tiny.PLAIN, "rwkv", {"hidden_size": 32, "num_hidden_layers": 2})
     model = tiny.model("rwkv").eval()
-    assert_stock_logprobs(model, REQUESTS[:3], NativeSampler(model, tokenizer()).sample(REQUESTS[:3], Sampling(4)))
+    assert_stock_logprobs(model, REQUESTS[:3], Sampler(model, tokenizer()).sample(REQUESTS[:3], Sampling(4)))
 
 
 def test_an_evicted_sample_goes_on_where_it_was(passes):
@@ -227,11 +220,11 @@ def test_an_evicted_sample_goes_on_where_it_was(passes):
     assert passes == [len(SHOTS), *[2] * 40, *[1] * 19, 41, *[1] * 18]
 
 
-def test_the_fallback_says_so_once_and_ignores_the_models_generation_config(caplog):
+def test_the_stock_runner_says_so_once_and_ignores_the_models_generation_config(caplog):
     model = tiny.model("hyperclovax").eval()
     model.generation_config.update(repetition_penalty=3.0, do_sample=True, top_k=2, suppress_tokens=[1, 2, 3])
     with notices.scope():
-        completions = NativeSampler(model, tokenizer()).sample(REQUESTS, UNEVEN)
+        completions = Sampler(model, tokenizer()).sample(REQUESTS, UNEVEN)
     assert sum("hyperclovax" in message and "is not used" in message for message in caplog.messages) == 1
     assert_stock_logprobs(model, REQUESTS, completions, UNEVEN.temperature)
     assert model.generation_config.repetition_penalty == 3.0
@@ -252,7 +245,7 @@ def test_the_fallback_says_so_once_and_ignores_the_models_generation_config(capl
 def test_a_long_neighbour_does_not_change_a_rotation_that_follows_the_length(rope):
     model = tiny.model(max_position_embeddings=32, rope_parameters=rope | {"rope_theta": 1e4, "factor": 2.0}).eval()
     requests = [Request([5, 6, 7], 0), Request(list(range(30)), 1)]
-    assert_stock_logprobs(model, requests, NativeSampler(model, tokenizer()).sample(requests, Sampling(5)))
+    assert_stock_logprobs(model, requests, Sampler(model, tokenizer()).sample(requests, Sampling(5)))
 
 
 @pytest.mark.parametrize("kind", ["llama", "bloom"])
@@ -270,7 +263,7 @@ def test_a_sample_ends_with_its_stop_token_or_the_token_that_completes_a_stop_st
 
 @pytest.mark.parametrize("kind", ["gpt2", "hyperclovax"])
 def test_generation_ends_at_the_context_length(kind):
-    sampler = NativeSampler(tiny.model(kind, max_position_embeddings=20), tokenizer())
+    sampler = Sampler(tiny.model(kind, max_position_embeddings=20), tokenizer())
     completions = sampler.sample([Request([1] * length, 0) for length in (19, 15, 3)], Sampling(8))
     assert [(len(c.tokens), c.truncated) for c in completions] == [(1, True), (5, True), (8, True)]
     with pytest.raises(InputError, match="20 tokens leaves no room"):
@@ -284,9 +277,9 @@ def test_generation_ends_at_the_context_length(kind):
 def test_few_row_matmuls_give_stock_logprobs_and_new_weights_are_used_at_once(request, monkeypatch, kernels):
     if not kernels:
         request.getfixturevalue("no_kernels")
-    monkeypatch.setattr("treadle.inference.native.linear._LEAST_WEIGHTS", 0)
+    monkeypatch.setattr("treadle.inference.sampling.runners.few_rows._MIN_WEIGHTS", 0)
     model = tiny.model("qwen2").eval()
-    sampler = NativeSampler(model, tokenizer())
+    sampler = Sampler(model, tokenizer())
     for requests in (REQUESTS, REQUESTS[:3]):
         with torch.no_grad():
             for parameter in model.parameters():
@@ -302,7 +295,7 @@ def test_under_autocast_it_samples_frozen_bfloat16_weights_and_training_goes_on(
         if not parameter.requires_grad:
             parameter.data = parameter.data.bfloat16()
     with torch.autocast("cpu", torch.bfloat16):
-        sampler = NativeSampler(model, tokenizer())
+        sampler = Sampler(model, tokenizer())
         completions = sampler.sample(REQUESTS, Sampling(4))
         model(torch.tensor([SHOTS])).logits.sum().backward()
         assert_stock_logprobs(model, REQUESTS, completions, tolerance=0.1)  # bfloat16 has 8 bits
@@ -315,22 +308,171 @@ def test_it_samples_without_dropout_and_leaves_modes_and_random_state_alone_even
     model = tiny.model(kind, attention_dropout=0.5).train()
     model.lm_head.eval()
     modes = [module.training for module in model.modules()]
-    streamed = []
+    steps = []
 
     def check_stop():
-        if len(streamed) == 7:
+        steps.append(None)
+        if len(steps) == 4:
             raise Stopped
 
     def random_state():
         return torch.get_rng_state().tolist(), np.random.get_state()[1].tolist(), random.getstate()
 
     before = random_state()
-    sampler = NativeSampler(model, tokenizer(), check_stop=check_stop)
-    completions = sampler.sample(REQUESTS[:2], Sampling(2), lambda *pair: streamed.append(pair))
+    sampler = Sampler(model, tokenizer(), check_stop=check_stop)
+    with sampler.open_engine() as engine:
+        for request in REQUESTS[:2]:
+            engine.add_request(request, Sampling(2))
+        outputs = list(decoding.steps_of(engine))
+    completions = [output.completion for output in outputs[2:]]
+    streamed = [(output.request_id, *output.new_tokens) for output in outputs]
     assert streamed == [(index, completions[index].tokens[step]) for step in range(2) for index in range(2)]
     with pytest.raises(Stopped):
-        sampler.sample(REQUESTS[:1], Sampling(9), lambda *pair: streamed.append(pair))
-    assert len(streamed) == 7
+        sampler.sample(REQUESTS[:1], Sampling(9))
+    assert len(steps) == 4
     assert random_state() == before
     assert [module.training for module in model.modules()] == modes
     assert_stock_logprobs(model.eval(), REQUESTS[:2], completions)
+
+
+@pytest.mark.parametrize("kind", ["llama", "bloom"])
+def test_requests_with_different_settings_share_a_batch(kind):
+    decoding.assert_settings_share_a_batch(built(kind)[1], max_new_tokens=6)
+
+
+@pytest.mark.parametrize("kind", ["llama", "mamba", "bloom"])
+def test_requests_that_join_late_get_the_same_samples(kind):
+    sampler = built(kind)[1]
+    requests = [Request([1, 2, 3, seed % 2], seed, limit=4 + seed) for seed in range(6)]
+    with sampler.open_engine(serving=True) as engine:
+        for arrivals in (requests[:2], requests[2:3], requests[3:]):
+            for request in arrivals:
+                engine.add_request(request, Sampling(8))
+            engine.step()
+        found = decoding.completions_of(engine)
+    assert_same([found[index] for index in range(6)], sampler.sample(requests, Sampling(8)))
+    assert [len(found[index].tokens) for index in range(6)] == [4, 5, 6, 7, 8, 8]
+
+
+def test_a_late_request_shares_a_running_prompt_unless_the_weights_have_changed(monkeypatch):
+    sampler = built("llama")[1]
+    prefilled = decoding.count_prefills(monkeypatch, plain.PlainRunner)
+    with sampler.open_engine() as engine:
+        for seed in range(3):
+            if seed == 2:
+                engine.weights_changed()
+            engine.add_request(Request(SHOTS, seed), Sampling(9))
+            engine.step()
+    assert prefilled == [len(SHOTS), len(SHOTS)]
+
+
+@pytest.mark.parametrize("kind", ["llama", "bloom"])
+def test_an_aborted_request_gives_no_more_tokens_and_its_place_goes_to_the_next(kind):
+    sampler = limited(kind, max_running=2)
+    expected = sampler.sample(REQUESTS[:3], Sampling(9))
+    with sampler.open_engine() as engine:
+        first, second, third = (engine.add_request(request, Sampling(9)) for request in REQUESTS[:3])
+        engine.step()
+        engine.abort(first)
+        outputs = list(decoding.steps_of(engine))
+    assert {output.request_id for output in outputs} == {second, third}
+    assert_same([output.completion for output in outputs if output.completion], expected[1:])
+
+
+@settings(max_examples=60)
+@given(
+    kind=st.sampled_from(["gemma3_text", "mamba"]),
+    actions=st.lists(
+        st.one_of(st.lists(st.integers(1, 2), min_size=1, max_size=7), st.sampled_from(["step", "abort", "continue"])),
+        max_size=16,
+    ),
+    spare=st.integers(0, 20),
+    max_running=st.integers(1, 4),
+    chunk=st.integers(1, 8),
+    retains=st.booleans(),
+)
+def test_any_order_of_arrivals_later_turns_and_aborts_is_right_and_loses_no_page(
+    kind, actions, spare, max_running, chunk, retains
+):
+    model, roomy = built(kind)
+    sampler = limited(kind, (16 + spare) * roomy.page_bytes, max_running)
+    requests = {}
+    completions = {}
+    aborted = set()
+
+    def add(prompt):
+        request = Request(prompt[:14], seed=len(requests))
+        requests[engine.add_request(request, Sampling(3))] = request
+
+    with ExitStack() as stack:
+        patch = stack.enter_context(pytest.MonkeyPatch.context())
+        patch.setattr("treadle.inference.sampling.scheduler._HEADROOM", 0)
+        patch.setattr(plain, "CPU_PREFILL_TOKENS", chunk)
+        if retains:
+            stack.enter_context(sampler.retaining())
+        engine = stack.enter_context(sampler.open_engine())
+        for action in actions:
+            unfinished = requests.keys() - completions.keys() - aborted
+            if action == "step":
+                completions |= {output.request_id: output.completion for output in engine.step() if output.completion}
+            elif action == "abort" and unfinished:
+                aborted.add(min(unfinished))
+                engine.abort(min(unfinished))
+            elif action == "continue" and unfinished:
+                completions |= decoding.completions_of(engine)
+                last = max(unfinished)
+                add([*requests[last].prompt, *completions[last].tokens[:-1]])
+                add([*requests[last].prompt, *completions[last].tokens, 1])
+            elif isinstance(action, list):
+                add(action)
+        completions |= decoding.completions_of(engine)
+
+    assert completions.keys() == requests.keys() - aborted
+    assert_stock_logprobs(model, [requests[request_id] for request_id in completions], completions.values())
+    assert engine._cache.available_pages() == engine._cache.pool.capacity
+    assert retains or engine._cache.pool.used == 0
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma3_text", "qwen3_5_text"])
+def test_a_later_turn_runs_only_its_new_tokens(kind, monkeypatch):
+    model = tiny.model(kind) if kind in tiny.FAST else tiny.of_family(kind)
+    sampler = Sampler(model.eval(), tokenizer())
+    prefilled = decoding.count_prefills(monkeypatch, plain.PlainRunner)
+    requests = decoding.tree_of_requests(14, 6, limits=[5, 1, 3])
+    with sampler.retaining():
+        for turn in range(3):
+            prefilled.clear()
+            replies = sampler.sample(requests, Sampling(5))
+            assert decoding.gaps(model, requests, replies).max() < 1e-4
+            assert turn == 0 or 0 < sum(prefilled) <= 3 * len(requests) + 14
+            pairs = zip(requests, replies, strict=True)
+            longer = [Request([*old.prompt, *reply.tokens, 7, 8], old.seed + 99, old.limit) for old, reply in pairs]
+            requests = [*longer, longer[0], Request(longer[1].prompt[:9], 5)]
+
+
+def stock_routing(model, tokens):
+    """What the stock model hands to its experts."""
+    seen = []
+    stacks = filter(is_expert_stack, model.modules())
+    hooks = [stack.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[1])) for stack in stacks]
+    model(torch.tensor([tokens]), use_cache=False)
+    for hook in hooks:
+        hook.remove()
+    return torch.stack(seen, 1).numpy()
+
+
+@pytest.mark.parametrize("kind", ["qwen3_moe", "deepseek_v3", "gpt_oss"])
+def test_the_sampler_records_the_stock_routing_with_shared_evicted_and_retained_pages(kind):
+    model = tiny.of_family(kind).eval()
+    sampling = Sampling(9, routing=True)
+    assert routing.why_not_replayable(model) is None
+    requests = [Request([5, 6, 7, 8, *[9] * (seed % 3)], seed) for seed in range(5)]
+    roomy = Sampler(model, tokenizer())
+    cramped = Sampler(model, tokenizer(), cache_bytes=24 * roomy.page_bytes)
+    with roomy.retaining():
+        first = roomy.sample(requests, sampling)
+        later = [Request([*old.prompt, *reply.tokens, 3, 4], 0) for old, reply in zip(requests, first, strict=True)]
+        found = [*first, *roomy.sample(later, sampling), *cramped.sample(requests, sampling)]
+    for request, reply in zip([*requests, *later, *requests], found, strict=True):
+        expected = stock_routing(model, [*request.prompt, *reply.tokens[:-1]])
+        assert (np.sort(routes.joined([reply.routing])) == np.sort(expected)).all()

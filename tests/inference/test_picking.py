@@ -1,4 +1,4 @@
-"""Draws follow the distribution that they should."""
+"""Picked tokens follow the distribution that they should."""
 
 import math
 
@@ -7,14 +7,20 @@ import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from treadle.errors import InputError, TreadleError
-from treadle.inference.native.draw import _cut, draw
 from treadle.inference.sampler import Sampling
+from treadle.inference.sampling.active_request import ActiveRequest
+from treadle.inference.sampling.picking import cut_unlikely, pick_tokens
 
 DRAWS = 6000
 
 
 def logits(rows, vocabulary, spread):
     return spread * torch.randn(rows, vocabulary, generator=torch.Generator().manual_seed(0))
+
+
+def draw(scores, keys, sampling):
+    """Pick a token for each (seed, index of the token in its reply)."""
+    return pick_tokens(scores, [ActiveRequest(0, [1], seed, sampling, tokens=[0] * index) for seed, index in keys])
 
 
 def stock_probs(scores, sampling):
@@ -45,7 +51,22 @@ def test_draws_follow_the_distribution_over_seeds_and_over_token_indices(samplin
 @pytest.mark.parametrize(("top_k", "top_p"), [(1, 1), (300, 1), (9999, 1), (0, 1e-9), (0, 0.3), (0, 0.99), (40, 0.8)])
 def test_the_cuts_keep_the_tokens_that_transformers_keeps(top_k, top_p):
     scores, sampling = logits(4, 3000, spread=1.5).double(), Sampling(1, top_k=top_k, top_p=top_p)
-    assert torch.equal(_cut(scores.softmax(-1), sampling) > 0, stock_probs(scores, sampling) > 0)
+    assert torch.equal(cut_unlikely(scores.softmax(-1), sampling) > 0, stock_probs(scores, sampling) > 0)
+
+
+RECORDED = [
+    (Sampling(1), [366, 283, 322, 89, 159, 579]),
+    (Sampling(1, 0.7, top_k=40), [121, 278, 322, 77, 146, 586]),
+    (Sampling(1, 1.3, top_p=0.6), [366, 284, 322, 89, 159, 579]),
+    (Sampling(1, top_k=300, top_p=0.5), [115, 284, 322, 71, 159, 605]),
+]
+
+
+@pytest.mark.parametrize(("sampling", "recorded"), RECORDED)
+def test_a_seed_picks_the_tokens_that_it_did_in_earlier_releases(sampling, recorded):
+    keys = [(0, 0), (0, 1), (1, 0), (-5, 7), (2**63, 300), (12345, 2)]
+    scores = 2 * torch.arange(1000).sin()
+    assert draw(scores.expand(len(keys), -1), keys, sampling)[0] == recorded
 
 
 def test_rounding_in_the_logits_does_not_change_draws_from_a_large_flat_vocabulary():

@@ -1,0 +1,85 @@
+"""A request while it is being sampled. Every runner's tokens are checked for a stop here, so all stop alike."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from treadle.inference.sampler import Completion, Sampling
+from treadle.inference.stops import ends_in_stop_string, may_hold_stop_string
+from treadle.inference.text import Decoder
+
+
+@dataclass(eq=False)
+class ActiveRequest:
+    """One request's prompt and settings, and the tokens that have been sampled for it so far."""
+
+    id: int
+    prompt: list[int]
+    seed: int
+    sampling: Sampling  # with the request's own limit and stop strings in it
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    stopped: bool = False  # by a stop token or a stop string
+
+    @cached_property
+    def has_images(self) -> bool:
+        return min(self.prompt) < 0  # The tokens of an image have negative ids.
+
+    @property
+    def all_tokens(self) -> list[int]:
+        return self.prompt + self.tokens
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt) + len(self.tokens)
+
+    @property
+    def tokens_left(self) -> int:
+        return self.sampling.max_new_tokens - len(self.tokens)
+
+    @property
+    def is_finished(self) -> bool:
+        return self.stopped or self.tokens_left == 0
+
+    @property
+    def max_pages(self) -> int:
+        """Return how many tokens may need keys and values. The last token of a reply never enters the model."""
+        return len(self.prompt) + self.sampling.max_new_tokens - 1
+
+    def extend(self, tokens: list[int], logprobs: list[float], decode: Decoder | None) -> list[int]:
+        """Append these tokens up to the first stop or the length limit, and return those that were appended.
+
+        `decode` is needed only if the request has stop strings.
+        """
+        old_count = len(self.tokens)
+        tokens = tokens[: self.tokens_left]
+        if len(tokens) > 1 and not self._may_stop_within(tokens, decode):
+            self.tokens += tokens
+        else:
+            for token in tokens:
+                self.tokens.append(token)
+                self.stopped = self._ends_in_stop(decode)
+                if self.stopped:
+                    break
+        appended = self.tokens[old_count:]
+        self.logprobs += logprobs[: len(appended)]
+        return appended
+
+    def completion(self, routing: str = "") -> Completion:
+        return Completion(self.tokens, self.logprobs, truncated=not self.stopped, routing=routing)
+
+    def _ends_in_stop(self, decode: Decoder | None) -> bool:
+        if self.tokens[-1] in self.sampling.stop_tokens:
+            return True
+        if not self.sampling.stop_strings:
+            return False
+        assert decode is not None
+        return ends_in_stop_string(self.tokens, self.sampling.stop_strings, decode)
+
+    def _may_stop_within(self, new_tokens: list[int], decode: Decoder | None) -> bool:
+        """Look at many tokens at once. A look at each would take the host longer than a GPU takes to sample them."""
+        if any(token in new_tokens for token in self.sampling.stop_tokens):
+            return True
+        if not self.sampling.stop_strings:
+            return False
+        assert decode is not None
+        return may_hold_stop_string(self.tokens, new_tokens, self.sampling.stop_strings, decode)

@@ -1,0 +1,175 @@
+"""The sampling engine, which is the same on every device. Its caller adds requests, and calls `step` in a loop.
+
+It knows token ids, and the text of stop strings. The scheduler decides what runs next, and a runner computes that.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import count
+
+from treadle.errors import require
+from treadle.inference.sampler import Completion, Request, Sampling
+from treadle.inference.sampling.active_request import ActiveRequest
+from treadle.inference.sampling.budget import CacheBudget
+from treadle.inference.sampling.prefix_cache import PrefixCache
+from treadle.inference.sampling.rows import Row
+from treadle.inference.sampling.runners.runner import Picked, Runner
+from treadle.inference.sampling.scheduler import Scheduler
+from treadle.inference.text import Decoder
+
+
+@dataclass(frozen=True)
+class StepOutput:
+    """What one request has gained in a step."""
+
+    request_id: int
+    new_tokens: list[int]
+    completion: Completion | None  # once the request has finished
+
+
+class SamplingEngine:
+    """Samples requests with any mixture of settings in one batch. `Sampler.open_engine` gives one.
+
+    `context` is the most tokens that the model takes, and `decode` finds stop strings. With `retains_finished`, a
+    prompt that continues a finished request computes only its new tokens.
+    """
+
+    def __init__(
+        self,
+        runner: Runner,
+        budget: CacheBudget,
+        *,
+        max_running: int,
+        context: int | None = None,
+        decode: Decoder | None = None,
+        retains_finished: bool = False,
+    ) -> None:
+        self.runner = runner
+        self._limits = runner.limits
+        self._budget = budget
+        self._context = context
+        self._decode = decode
+        self._cache = PrefixCache(retains_finished=retains_finished and not self._limits.lockstep)
+        self._scheduler = Scheduler(self._cache, max_running, lockstep=self._limits.lockstep)
+        self._request_ids = count()
+        # Requests wait here until the next step, so that those which arrive together share all common prefixes.
+        self._arrived: list[ActiveRequest] = []
+        self._has_new_weights = True
+
+    @property
+    def has_requests(self) -> bool:
+        return bool(self._arrived) or self._scheduler.has_requests
+
+    def add_request(self, request: Request, sampling: Sampling) -> int:
+        """Queue a request and return its id. One that cannot be sampled is refused here, and disturbs no other."""
+        prompt = [int(token) for token in request.prompt]
+        own_sampling = replace(
+            sampling,
+            max_new_tokens=self._max_new_tokens(len(prompt), request, sampling),
+            stop_strings=sampling.stop_strings + request.stop_strings,
+        )
+        active = ActiveRequest(next(self._request_ids), prompt, request.seed, own_sampling)
+        self._fit_budget_to(active)
+        self._arrived.append(active)
+        return active.id
+
+    def abort(self, request_id: int) -> None:
+        """Drop a request and free its pages. Nothing happens if it has finished already."""
+        self._arrived = [request for request in self._arrived if request.id != request_id]
+        self._scheduler.abort(request_id)
+
+    def weights_changed(self) -> None:
+        """Use the model's new weights from the next step on.
+
+        Running requests keep the keys and values that the old weights computed, but no new request shares those.
+        """
+        self._has_new_weights = True
+        self._cache.stop_sharing()
+
+    def step(self) -> list[StepOutput]:
+        """Run one pass of prefill, or else one burst of decoding. Return the news of each request that has any."""
+        if self._has_new_weights:
+            self.runner.load_weights()
+            self._has_new_weights = False
+        if self._arrived:
+            self._scheduler.add(self._arrived)
+            self._arrived = []
+            self._grow_cache()
+        self._scheduler.admit()
+        if self._scheduler.prefilling:
+            return self._prefill()
+        if self._scheduler.running:
+            return self._decode_burst()
+        return []
+
+    def _prefill(self) -> list[StepOutput]:
+        spans = self._scheduler.next_prefill(self._limits.prefill_tokens)
+        if spans:
+            self.runner.prefill(spans)
+        rows = self._scheduler.take_prefilled()
+        if not rows:
+            return []
+        new_tokens = self._extend(rows, self.runner.first_tokens(rows))
+        return self._outputs(rows, new_tokens)
+
+    def _decode_burst(self) -> list[StepOutput]:
+        rows = self._scheduler.next_decoding(self._limits.burst_steps)
+        all_picked = self.runner.decode(rows)
+        new_tokens = self._extend(rows, all_picked)
+        for row, picked, appended in zip(rows, all_picked, new_tokens, strict=True):
+            # A burst that ran past a row's end has left it wrong states, so none of that burst counts as computed.
+            if len(appended) == len(picked.tokens):
+                row.reply.computed += len(appended)
+                row.reply.states = picked.states
+        return self._outputs(rows, new_tokens)
+
+    def _extend(self, rows: Sequence[Row], all_picked: Sequence[Picked]) -> list[list[int]]:
+        pairs = zip(rows, all_picked, strict=True)
+        return [row.request.extend(picked.tokens, picked.logprobs, self._decode) for row, picked in pairs]
+
+    def _outputs(self, rows: Sequence[Row], new_tokens: Sequence[list[int]]) -> list[StepOutput]:
+        outputs = []
+        for row, tokens in zip(rows, new_tokens, strict=True):
+            completion = self._finish(row) if row.request.is_finished else None
+            outputs.append(StepOutput(row.request.id, tokens, completion))
+        return outputs
+
+    def _finish(self, row: Row) -> Completion:
+        routing = self.runner.routing(row) if row.request.sampling.routing else ""
+        self._scheduler.finish(row)
+        return row.request.completion(routing)
+
+    def _max_new_tokens(self, prompt_length: int, request: Request, sampling: Sampling) -> int:
+        require(prompt_length, "A prompt has no tokens, so the model has nothing to continue. Give it some text.")
+        limits = [sampling.max_new_tokens]
+        if request.limit:
+            limits.append(request.limit)
+        if self._context:
+            require(
+                prompt_length < self._context,
+                f"A prompt of {prompt_length} tokens leaves no room for a reply in the model's context of "
+                f"{self._context}. Shorten it.",
+            )
+            limits.append(self._context - prompt_length)
+        return min(limits)
+
+    def _fit_budget_to(self, request: ActiveRequest) -> None:
+        if request.max_pages <= self._budget.pages:
+            return
+        page_gb = self._limits.page_bytes / 1e9
+        require(
+            not self._budget.is_fixed,
+            f"A prompt of {len(request.prompt)} tokens with {request.sampling.max_new_tokens} new ones needs "
+            f"{request.max_pages * page_gb:.3g} GB of key-value cache, and the budget is "
+            f"{self._budget.pages * page_gb:.3g} GB. Raise --rollout.cache_gb, or lower --rollout.max_new_tokens.",
+        )
+        self._budget = replace(self._budget, pages=request.max_pages)
+
+    def _grow_cache(self) -> None:
+        pool = self._cache.pool
+        pages = self._budget.pages
+        if not self._budget.allocates_at_once:
+            pages = min(pages, self._scheduler.pages_wanted())
+        if pages > pool.capacity:
+            self.runner.reserve(pages, max_pages=self._budget.pages, keep_contents=pool.used > 0)
+            pool.grow_to(pages)

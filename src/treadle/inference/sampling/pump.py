@@ -1,0 +1,207 @@
+"""The request pump: it runs an engine on one thread, for requests that come from event loops on other threads.
+
+`treadle serve` and the Ray workers both sample through it.
+"""
+
+import asyncio
+import threading
+import time
+import traceback
+from collections import deque
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import NoReturn
+
+from treadle.errors import TreadleError
+from treadle.inference.sampler import Completion, Request, Sampling
+from treadle.inference.sampling.engine import SamplingEngine, StepOutput
+from treadle.inference.sampling.sampler import Sampler
+
+
+@dataclass(frozen=True)
+class Update:
+    """News of one of the requests that were given to `RequestPump.generate`."""
+
+    index: int  # of the request
+    new_tokens: list[int] = field(default_factory=list)
+    outcome: Completion | TreadleError | None = None  # once it has ended
+
+
+@dataclass(eq=False)
+class _Job:
+    """A request on its way through the pump."""
+
+    index: int
+    request: Request
+    sampling: Sampling
+    streams: bool
+    loop: asyncio.AbstractEventLoop
+    updates: asyncio.Queue[Update]
+    is_abandoned: bool = False
+    oldest_version: int = 0
+    versions: list[int] = field(default_factory=list)  # of the weights that picked each token
+
+    def send(self, new_tokens: list[int], outcome: Completion | TreadleError | None = None) -> None:
+        with suppress(RuntimeError):  # The caller's event loop has closed.
+            self.loop.call_soon_threadsafe(self.updates.put_nowait, Update(self.index, new_tokens, outcome))
+
+
+class RequestPump:
+    """One thread calls `run`, and any other may call the rest. Requests with any settings share a batch.
+
+    The model's weights may be changed between `pause` and `resume`, also in the middle of a reply.
+    """
+
+    def __init__(self, sampler: Sampler, *, paused: bool = False) -> None:
+        self._sampler = sampler
+        self._running: dict[int, _Job] = {}  # by the engine's ids; only the thread in `run` changes it
+        self._changed = threading.Condition()  # It guards all that follows.
+        self._inbox: deque[_Job] = deque()
+        self._is_paused = paused
+        self._is_waiting = False
+        self._has_new_weights = False
+        self._version = 0
+        self._idle_seconds = 0.0
+        self._last_progress = time.perf_counter()  # when a step or a wait last ended, or a wait began
+
+    async def generate(
+        self, requests: Sequence[Request], sampling: Sampling, *, stream: bool = False
+    ) -> AsyncGenerator[Update, None]:
+        """Yield each request's outcome as it ends, and with `stream` also its tokens as they come.
+
+        If the caller is cancelled, or closes this generator, the requests that are unfinished are aborted.
+        """
+        loop = asyncio.get_running_loop()
+        updates = asyncio.Queue[Update]()
+        jobs = [_Job(index, request, sampling, stream, loop, updates) for index, request in enumerate(requests)]
+        with self._changed:
+            self._inbox += jobs
+            self._changed.notify_all()
+        unfinished = len(jobs)
+        try:
+            while unfinished:
+                update = await updates.get()
+                if update.outcome is not None:
+                    unfinished -= 1
+                yield update
+        finally:
+            for job in jobs:
+                job.is_abandoned = True
+
+    def run(self) -> NoReturn:
+        """Sample for ever. An error ends the requests that were in the engine, and later ones get a new engine."""
+        while True:
+            with self._changed:
+                self._wait_until(lambda: bool(self._inbox) and not self._is_paused)
+                first = self._inbox[0]
+            try:
+                with self._sampler.open_engine(routing=first.sampling.routing, serving=True) as engine:
+                    self._run_until_idle(engine, records_routing=first.sampling.routing)
+            except Exception as error:
+                self._fail_running(first, _as_treadle_error(error))
+
+    def pause(self) -> None:
+        """Return once the model is not in use. It stays so until `resume`."""
+        with self._changed:
+            self._is_paused = True
+            self._changed.wait_for(lambda: self._is_waiting)
+
+    def resume(self, version: int) -> None:
+        """Go on with the model's weights as they are now. Completions name them by this `version`."""
+        with self._changed:
+            self._is_paused = False
+            self._has_new_weights = True
+            self._version = version
+            self._changed.notify_all()
+
+    @property
+    def is_idle(self) -> bool:
+        """Return whether no request is queued or in the engine. An abandoned one counts until it has been aborted."""
+        with self._changed:
+            return not self._inbox and not self._running
+
+    def idle_seconds(self) -> float:
+        """Return how long the pump has waited so far, for requests or in a pause."""
+        with self._changed:
+            if self._is_waiting:
+                return self._idle_seconds + time.perf_counter() - self._last_progress
+            return self._idle_seconds
+
+    def seconds_in_step(self) -> float:
+        """Return how long the step that is under way has taken, or 0 if there is none."""
+        with self._changed:
+            if self._is_waiting:
+                return 0.0
+            return time.perf_counter() - self._last_progress
+
+    def _run_until_idle(self, engine: SamplingEngine, *, records_routing: bool) -> None:
+        while True:
+            with self._changed:
+                if self._is_paused:
+                    self._wait_until(lambda: not self._is_paused)
+                if self._has_new_weights:
+                    engine.weights_changed()
+                    self._has_new_weights = False
+                version = self._version
+                # A request for the routing waits for the next engine, if this one does not record it.
+                while self._inbox and (records_routing or not self._inbox[0].sampling.routing):
+                    self._add(engine, self._inbox.popleft())
+            self._abort_abandoned(engine)
+            if not engine.has_requests:
+                return
+            for output in engine.step():
+                self._deliver(output, version)
+            self._last_progress = time.perf_counter()
+
+    def _add(self, engine: SamplingEngine, job: _Job) -> None:
+        try:
+            request_id = engine.add_request(job.request, job.sampling)
+        except Exception as error:
+            job.send([], _as_treadle_error(error))
+        else:
+            job.oldest_version = self._version
+            self._running[request_id] = job
+
+    def _abort_abandoned(self, engine: SamplingEngine) -> None:
+        for request_id, job in list(self._running.items()):
+            if job.is_abandoned:
+                engine.abort(request_id)
+                del self._running[request_id]
+
+    def _deliver(self, output: StepOutput, version: int) -> None:
+        job = self._running[output.request_id]
+        job.versions += [version] * len(output.new_tokens)
+        if output.completion:
+            del self._running[output.request_id]
+            job.send(output.new_tokens, replace(output.completion, versions=job.versions, oldest=job.oldest_version))
+        elif job.streams:
+            job.send(output.new_tokens)
+
+    def _fail_running(self, first: _Job, error: TreadleError) -> None:
+        """End the engine's requests. If no engine could be opened, end the `first` request, for which it was meant."""
+        with self._changed:
+            failed = list(self._running.values())
+            self._running.clear()
+            if first in self._inbox:
+                self._inbox.remove(first)
+                failed.append(first)
+        for job in failed:
+            job.send([], error)
+
+    def _wait_until(self, condition: Callable[[], bool]) -> None:
+        """Wait, and count that as idle time. The caller holds the lock."""
+        self._is_waiting = True
+        self._last_progress = time.perf_counter()
+        self._changed.notify_all()
+        self._changed.wait_for(condition)
+        now = time.perf_counter()
+        self._idle_seconds += now - self._last_progress
+        self._last_progress = now
+        self._is_waiting = False
+
+
+def _as_treadle_error(error: Exception) -> TreadleError:
+    if isinstance(error, TreadleError):
+        return error
+    return TreadleError(f"The sampler has failed:\n{''.join(traceback.format_exception(error))}")

@@ -1,0 +1,164 @@
+"""The plain runner: the model itself on the paged cache, in PyTorch, on any device."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from treadle import fallbacks
+from treadle.batching import routes
+from treadle.batching.forest import Ints
+from treadle.engine.hardware import upload
+from treadle.inference.sampling import budget
+from treadle.inference.sampling.picking import pick_tokens
+from treadle.inference.sampling.rows import Row, Span, keep_last_hidden
+from treadle.inference.sampling.runners.evaluating import evaluating
+from treadle.inference.sampling.runners.few_rows import few_row_forwards
+from treadle.inference.sampling.runners.images import PromptImages
+from treadle.inference.sampling.runners.key_value_cache import KeyValueCache, with_more_pages
+from treadle.inference.sampling.runners.masks import decoding_mask, prefill_mask
+from treadle.inference.sampling.runners.recurrence import DecodingStates, scan_prefill
+from treadle.inference.sampling.runners.runner import Picked, RunnerLimits, default_rows, one_token_each
+from treadle.model import backbone
+from treadle.model.attention.dispatch import RangeAttention
+from treadle.model.attention.interface import AttentionCall
+from treadle.model.fusing import decoding_forwards
+from treadle.model.probing.survey import survey
+from treadle.model.recurrent.interface import RecurrentCall
+from treadle.model.replacing import Change, changed_forwards
+from treadle.model.routing import watch_routers
+from treadle.model.running import Routing, routed
+
+PATH = "paged sampling"
+
+# A CPU is fastest on passes whose activations stay in its caches. A GPU minds the number of kernel launches more.
+CPU_PREFILL_TOKENS = 512
+_GPU_PREFILL_TOKENS = 2048
+
+
+class PlainRunner:
+    """A `Runner` for the precision in which it was built. With `records_routing`, it notes each token's experts."""
+
+    def __init__(
+        self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, *, records_routing: bool = False
+    ) -> None:
+        self._model = model
+        self._device = model.device
+        self._images = PromptImages(model, tokenizer)
+        self._records_routing = records_routing and watch_routers(model) > 0
+        self._routes: Tensor | None = None  # [pages, mixtures, experts of a token], shared and kept just as keys are
+        self._forwards = decoding_forwards(model, self._device)
+        with self.running():
+            surveyed = survey(model)
+        self._cache = KeyValueCache(surveyed.attention)
+        self._page_bytes = max(surveyed.token_bytes, budget.MIN_PAGE_BYTES)
+        self._state_bytes = surveyed.state_bytes
+
+    @property
+    def limits(self) -> RunnerLimits:
+        on_cpu = self._device.type == "cpu"
+        rows_that_fit = budget.rows_whose_states_fit(self._device, self._state_bytes, copies=2)
+        return RunnerLimits(
+            page_bytes=self._page_bytes,
+            max_running=min(default_rows(self._device), rows_that_fit),
+            prefill_tokens=CPU_PREFILL_TOKENS if on_cpu else _GPU_PREFILL_TOKENS,
+        )
+
+    @property
+    def cache_bytes(self) -> int:
+        return self._cache.nbytes
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        # Inference mode is a little faster, but in it autocast would cast the weights anew at every step.
+        inference_mode = not torch.is_autocast_enabled(self._device.type)
+        forwards = self._forwards | few_row_forwards(self._model)
+        with evaluating(self._model, inference_mode=inference_mode), changed_forwards(Change.DECODING, forwards):
+            yield
+
+    def load_weights(self) -> None:
+        torch.clear_autocast_cache()
+        self._images.forget_features()
+
+    def reserve(self, pages: int, *, max_pages: int, keep_contents: bool) -> None:
+        if not keep_contents:
+            self.release()
+        self._cache.grow_to(pages)
+        if self._routes is not None:
+            self._routes = with_more_pages(self._routes, pages)
+
+    def prefill(self, spans: Sequence[Span]) -> None:
+        images = self._images.prefill_inputs(spans)
+        mask = prefill_mask(spans, images.lookahead)
+        pages = upload(np.concatenate([span.pages for span in spans]), self._device)
+        operations = PagedOperations(self._cache, pages, RangeAttention(mask), partial(scan_prefill, spans))
+        tokens = np.concatenate([span.tokens for span in spans])
+        hidden = self._forward(tokens, mask.query_positions, operations, images.keywords)
+        keep_last_hidden(spans, hidden)
+        fallbacks.ran(PATH)
+
+    def first_tokens(self, rows: Sequence[Row]) -> list[Picked]:
+        hidden = torch.stack([row.last_hidden for row in rows])
+        return one_token_each(*self._pick(rows, hidden))
+
+    def decode(self, rows: Sequence[Row]) -> list[Picked]:
+        mask = decoding_mask(rows)
+        states = DecodingStates(rows)
+        pages = upload(np.array([row.reply.pages[-1] for row in rows]), self._device)
+        operations = PagedOperations(self._cache, pages, RangeAttention(mask), states.recur)
+        last_tokens = np.array([row.request.tokens[-1] for row in rows])
+        shifts = np.array([self._images.position_shift(row.request) for row in rows])
+        hidden = self._forward(last_tokens, mask.query_positions + shifts, operations)
+        tokens, logprobs = self._pick(rows, hidden)
+        return [Picked([tokens[number]], [logprobs[number]], states.of_row(number)) for number in range(len(rows))]
+
+    def routing(self, row: Row) -> str:
+        if self._routes is None:
+            return ""
+        return routes.encode(self._routes[torch.from_numpy(row.pages)].cpu().numpy())
+
+    def release(self, *, may_keep_bytes: float = 0) -> None:
+        self._cache.clear()
+        self._routes = None
+        self._images.forget_features()
+
+    def _forward(
+        self, tokens: Ints, positions: Ints, operations: "PagedOperations", images: dict[str, Any] | None = None
+    ) -> Tensor:
+        token_ids = upload(tokens, self._device)
+        position_ids = upload(positions, self._device)
+        routing = Routing() if self._records_routing else None
+        with routed(routing):
+            hidden = backbone.hidden_states(self._model, token_ids, position_ids, operations, images)
+        if routing is not None:
+            self._store_routing(routing.table().short(), operations.new_pages)
+        return hidden
+
+    def _store_routing(self, table: Tensor, pages: Tensor) -> None:
+        if self._routes is None:
+            self._routes = table.new_empty(self._cache.pages, *table.shape[1:])
+        self._routes[pages] = table
+
+    def _pick(self, rows: Sequence[Row], hidden: Tensor) -> tuple[list[int], list[float]]:
+        return pick_tokens(backbone.logits(self._model, hidden), [row.request for row in rows])
+
+
+@dataclass(frozen=True)
+class PagedOperations:
+    """The attention and the recurrences of one pass. It caches the pass's keys and values in `new_pages`."""
+
+    cache: KeyValueCache
+    new_pages: Tensor  # [tokens]
+    attention: RangeAttention
+    recur: Callable[[RecurrentCall], Tensor]
+
+    def __call__(self, call: AttentionCall) -> Tensor:
+        # Writing first lets a span attend to an earlier span of the same pass.
+        self.cache.write(call.layer, self.new_pages, call.key, call.value)
+        return self.attention.attend_to_cache(call, self.cache.layers[call.layer])
