@@ -37,11 +37,6 @@ def choose_dtype(precision: Precision, device: torch.device) -> torch.dtype:
     return torch.float32
 
 
-def autocast_kind(tensor: Tensor) -> str:
-    """The device type whose autocast applies. A meta tensor has none, so in a count it follows the CPU's."""
-    return "cpu" if tensor.is_meta else tensor.device.type
-
-
 def upload(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
     """Copy to the device without waiting for it. A copy from pinned memory queues behind the work under way."""
     tensor = torch.from_numpy(values) if isinstance(values, np.ndarray) else values
@@ -82,8 +77,3 @@ def total_memory(device: torch.device) -> int:
     if device.type == "mps":
         return torch.mps.recommended_max_memory()
     return psutil.virtual_memory().total
-
-
-# TEMPORARY
-from treadle.engine.allocators import keep_freed_memory, limit_cpu_matmul_cache  # noqa
-from treadle.engine.allocators import return_freed_memory, use_expandable_segments  # noqa
