@@ -11,7 +11,8 @@ import treadle
 from treadle import DPO, GRPO, SFT, InputError, Pretrain
 from treadle.engine.randomness import seeded
 from treadle.model.loading.deferred import value_of
-from treadle.model.loading.source import find_model, fitted_to
+from treadle.model.loading.source import find_model
+from treadle.model.loading.tokenizer_choice import fitted_to
 from treadle.model.parallel import placement
 
 import ranks
