@@ -25,8 +25,8 @@ from treadle.data.images.decoding import decode
 from treadle.data.images.reader import images_of
 from treadle.data.images.rows import with_marks
 from treadle.inference.api.chat import ApiError, chat_request
-from treadle.inference.native import paged
 from treadle.inference.sampler import Request, Sampling
+from treadle.inference.sampling.runners import plain
 from treadle.model.backbone import tower_weights
 from treadle.model.images import probe
 from treadle.model.images.vision import Vision
@@ -106,7 +106,7 @@ def test_gradients_and_the_samplers_logprobs_are_the_stock_models(models, kind, 
     assert len(encoded) == 3 * packs
     assert ("one sample at a time" in (options.out / "summary.json").read_text()) != packs
 
-    monkeypatch.setitem(paged._PREFILL_TOKENS, True, 9)
+    monkeypatch.setattr(plain, "CPU_PREFILL_TOKENS", 9)
     prompts = [prompt_tokens(loaded.tokenizer, messages) for messages in chats * 2]
     replies = loaded.sampler.sample(
         [Request(prompt, seed) for seed, prompt in enumerate(prompts)], Sampling(4, top_k=50)
@@ -212,17 +212,17 @@ def test_every_form_of_an_image_gives_the_same_tokens_also_from_the_cache(models
     file = tmp_path / "a b.png"
     tiny_vision.picture(0).save(file, compress_level=1)
     encoded = base64.b64encode(file.read_bytes()).decode()
-    plain = {"prompt": "What?", "completion": "A cat."}
+    text_row = {"prompt": "What?", "completion": "A cat."}
     rows = [
         conversation({"type": "image", "image": file.name}),
         conversation({"type": "image_url", "image_url": {"url": f"data:image/png;base64,{encoded}"}}),
         conversation({"type": "image", "source": {"type": "base64", "data": encoded}}),
         conversation({"type": "image"}) | {"images": [str(file)]},
         conversation("<image>") | {"image": file.name},
-        plain | {"images": json.dumps([file.name])},
+        text_row | {"images": json.dumps([file.name])},
     ]
-    in_memory = [plain | {"image": image} for image in (file.read_bytes(), tiny_vision.picture(0), file)]
-    stored = datasets.Dataset.from_list([plain | {"image": str(file)}]).cast_column("image", datasets.Image())
+    in_memory = [text_row | {"image": image} for image in (file.read_bytes(), tiny_vision.picture(0), file)]
+    stored = datasets.Dataset.from_list([text_row | {"image": str(file)}]).cast_column("image", datasets.Image())
     stored.to_parquet(tmp_path / "rows.parquet")
     sources = [tiny.write_jsonl(tmp_path / "rows.jsonl", rows), in_memory, stored, str(tmp_path / "rows.parquet")]
     found = []
