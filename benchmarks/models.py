@@ -22,14 +22,15 @@ from treadle import fallbacks
 from treadle.data.sample import Example, Sample
 from treadle.engine.engine import Engine
 from treadle.errors import InputError
-from treadle.inference.native.probe import fallback_reason
+from treadle.inference.sampling.probe import why_not_paged
 from treadle.model.forward.logprob_model import LogProbModel
 from treadle.model.forward.micro_batcher import MicroBatcher, ObjectiveBatch
 from treadle.model.loading.source import find_model
 from treadle.model.objective import TokenBatch
 from treadle.model.paths import ModelPaths
 from treadle.model.probing.probe import capabilities_of
-from treadle.model.probing.tiny_model import VOCABULARY, tiny_model
+from treadle.model.probing.tiny_config import VOCABULARY
+from treadle.model.probing.tiny_model import tiny_model
 from treadle.tasks.sft import CrossEntropy
 
 CPU = torch.device("cpu")
@@ -73,7 +74,7 @@ def verdict(kind):
         except InputError as error:
             return kind, None, str(error), 0
         can = capabilities_of(skeleton, CPU)
-        names = [*can.names, *["chunked head"] * can.head, *["sampling"] * (fallback_reason(skeleton, CPU) is None)]
+        names = [*can.names, *["chunked head"] * can.head, *["sampling"] * (why_not_paged(skeleton, CPU) is None)]
         return kind, names, can.why_not, gradient_error(tiny_model(skeleton), can) if can.names else 0
 
 

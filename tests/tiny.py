@@ -6,7 +6,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from treadle.model.loading.tokenizer import byte_tokenizer
-from treadle.model.probing.tiny_model import shrunk
+from treadle.model.probing.tiny_config import shrunk
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m['role'] }}\n{{ m['content'] }}<|im_end|>\n{% endfor %}"

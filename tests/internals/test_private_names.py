@@ -12,7 +12,6 @@ import peft
 import pytest
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -110,20 +109,6 @@ def test_an_assertion_on_the_device_fails_with_its_message():
     of_torch.assert_on_device(torch.tensor(True), "It holds.")
     with pytest.raises(RuntimeError, match="It does not hold"):
         of_torch.assert_on_device(torch.tensor(False), "It does not hold.")
-
-
-def test_the_cpus_flash_attention_gives_the_public_functions_results_and_the_log_sum_exp():
-    torch.manual_seed(0)
-    query, key, value = (torch.randn(1, 2, 5, 8, requires_grad=True) for _ in range(3))
-    upstream = torch.randn(1, 2, 5, 8)
-    expected = F.scaled_dot_product_attention(query, key, value, scale=0.3)
-    with torch.no_grad():
-        output, total = of_torch.cpu_flash_attention(query, key, value, scale=0.3)
-        found = of_torch.cpu_flash_attention_backward(
-            upstream, query, key, value, output, total, scale=0.3, causal=False
-        )
-    torch.testing.assert_close((output, total), (expected, (0.3 * query @ key.mT).logsumexp(-1)))
-    torch.testing.assert_close(found, torch.autograd.grad(expected, (query, key, value), upstream))
 
 
 def test_amx_is_found_only_where_the_cpu_lists_it():

@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
-from treadle.inference.native import probe as sampler_probe
+from treadle.inference.sampling import probe as sampler_probe
 from treadle.model.checking import FLOAT32_MODEL, Results, agrees, objection
 from treadle.model.compiler import WrongResult
 from treadle.model.forward.compiled_check import check_module
@@ -87,7 +87,7 @@ def test_ranks_that_share_a_layer_run_it_equally_often_and_reach_one_verdict():
 
 
 def test_the_samplers_float16_attention_may_not_be_off_by_a_hundredth():
-    kernel_probe = pytest.importorskip("treadle.inference.native.cuda.probe")  # it needs Triton
+    kernel_probe = pytest.importorskip("treadle.inference.sampling.runners.cuda.probe")  # it needs Triton
     expected = torch.ones(3, 2, 64, dtype=torch.float64)
     assert kernel_probe._outputs_agree(expected, expected * 1.001, torch.float16)
     assert not kernel_probe._outputs_agree(expected, expected * 1.01, torch.float16)
@@ -113,8 +113,8 @@ def test_an_objection_names_its_cause():
         (probe, "agrees", lambda model: probe._probe(model, model.device)),
         (stages, "tiny_model", stages.runs_in_stages),
         (tensor_parallel, "tiny_model", tensor_parallel.takes_split_sequence),
-        (sampler_probe, "tiny_model", sampler_probe.stock_cache_is_wrong),
-        (sampler_probe, "tiny_model", lambda model: sampler_probe.fallback_reason(model, model.device)),
+        (sampler_probe, "tiny_model", sampler_probe.stock_cache_is_right),
+        (sampler_probe, "tiny_model", lambda model: sampler_probe.why_not_paged(model, model.device)),
     ],
     ids=["capabilities", "stages", "split sequence", "stock cache", "sampler"],
 )

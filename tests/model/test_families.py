@@ -13,8 +13,8 @@ import treadle
 from treadle import DPO, GRPO, SFT
 from treadle.data.sample import Example
 from treadle.engine.engine import Engine
-from treadle.inference.native.sampler import NativeSampler
 from treadle.inference.sampler import Sampling
+from treadle.inference.sampling.sampler import Sampler
 from treadle.model.attention import interface
 from treadle.model.backbone import tower_weights
 from treadle.model.forward.micro_batcher import MicroBatcher, ObjectiveBatch
@@ -62,12 +62,12 @@ def assert_plain_loops_gradient(model, budgets):
 
 def assert_stock_logprobs(model):
     requests = decoding.tree_of_requests(14, 6, limits=[9, 3, 7])
-    sampler = NativeSampler(model.eval(), tiny.tokenizer())
+    sampler = Sampler(model.eval(), tiny.tokenizer())
     assert sampler.fast
     together = sampler.sample(requests, Sampling(9))
     assert decoding.gaps(model, requests, together).max() < 1e-4
-    one_sample = (max(len(each.prompt) for each in requests) + 12) * sampler._portable.page_bytes
-    cramped = NativeSampler(model, tiny.tokenizer(), cache_bytes=one_sample, max_running=3)
+    one_sample = (max(len(each.prompt) for each in requests) + 12) * sampler.page_bytes
+    cramped = Sampler(model, tiny.tokenizer(), cache_bytes=one_sample, max_running=3)
     decoding.assert_same(cramped.sample(requests, Sampling(9)), together)
 
 

@@ -76,31 +76,6 @@ def assert_on_device(condition: Tensor, message: str) -> None:
     torch._assert_async(condition, message)
 
 
-def cpu_flash_attention(
-    query: Tensor, key: Tensor, value: Tensor, *, scale: float, causal: bool = False, bias: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
-    """Return attention's output and its log-sum-exp, which the public function does not give. Heads may be grouped."""
-    return torch._scaled_dot_product_flash_attention_for_cpu(
-        query, key, value, 0.0, causal, attn_mask=bias, scale=scale
-    )
-
-
-def cpu_flash_attention_backward(
-    upstream: Tensor,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    output: Tensor,
-    log_sum_exp: Tensor,
-    *,
-    scale: float,
-    causal: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the gradients of the query, the key and the value."""
-    backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
-    return backward(upstream, query, key, value, output, log_sum_exp, 0.0, causal, scale=scale)
-
-
 # Devices
 
 

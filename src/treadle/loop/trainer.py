@@ -1,13 +1,11 @@
 """The training loop that every task and `fit` share. `Trainer._step` is one step, and `Trainer.run` a whole run."""
 
 import logging
-import signal
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -77,7 +75,6 @@ class Trainer:
         self._loop_thread = threading.current_thread()
         self._generators = Generators(engine.device)
         self._consistent = False  # whether the state is that of a step boundary, and so may be saved
-        self._rewind: Callable[[], None] = lambda: None  # undoes the step or the evaluation that is under way
         # The callbacks that have yet to see the last step. A checkpoint keeps them, so that none misses it.
         self._pending_callbacks: list[str] = []
         self._last_result: StepResult | None = None
@@ -177,8 +174,6 @@ class Trainer:
             name = self._pending_callbacks[0]
             if name == "evaluation":
                 self._share_between_ranks()  # the evaluation must know whether this is the last step
-                random_state = self._generators.state_dict()
-                self._rewind = partial(self._generators.load_state_dict, random_state)
             callback = self._callbacks.get(name)  # a resumed run may lack a callback that its checkpoint names
             if callback is not None:
                 callback.after_step(self.state, self._last_result)
@@ -189,19 +184,14 @@ class Trainer:
         """If a step fails before its update, rewind the data and the random state, so that the run can be saved."""
         cursor = self._source.state_dict()
         random_state = self._generators.state_dict()
-
-        def rewind() -> None:
+        try:
+            yield
+        except (Exception, Stopped):
             self._consistent = False
             self.engine.zero_grad()
             self._source.load_state_dict(cursor)
             self._generators.load_state_dict(random_state)
             self._consistent = True
-
-        self._rewind = rewind
-        try:
-            yield
-        except (Exception, Stopped):
-            rewind()
             raise
 
     def _share_between_ranks(self) -> None:
@@ -233,19 +223,6 @@ class Trainer:
         """End the run after this step as if it were the last: validate, save, test and export. One rank may call it."""
         if not self.state.finished:
             self.state.finished_early = str(reason) or "a callback asked for it"
-
-    @property
-    def stop_signal(self) -> signal.Signals | None:
-        """The signal that has asked this rank to stop, if any."""
-        return self._stop_request.signal
-
-    def stop_while_stuck(self, number: signal.Signals) -> None:
-        """Save and stop as that signal does. The watchdog calls this while the loop's thread is stuck in a reward."""
-        self._stop_request.signal = number
-        self._rewind()
-        self._save_and_stop()
-        for callback in reversed(self._started_callbacks.values()):
-            callback.on_end(self.state, "stopped")
 
     def _save_and_stop(self) -> None:
         """Agree with the other ranks on the signal that stopped the run, save if possible, and report the stop."""

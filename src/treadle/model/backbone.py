@@ -15,7 +15,6 @@ from treadle.model.recurrent.operations import install
 from treadle.model.running import Pass, running
 from treadle.model.shape import shape_of
 
-Model = Any  # TEMPORARY
 POLICY = "policy"  # the name of the trained language model, in the engine and in checkpoints
 
 Inputs = dict[str, Any]  # the keyword arguments of a model's `forward`

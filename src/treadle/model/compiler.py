@@ -127,9 +127,6 @@ def outside_checkpointing() -> AbstractContextManager[Any]:
     return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
 
 
-aside = outside_checkpointing  # TEMPORARY
-
-
 @cache
 def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compile(function, dynamic=True, fullgraph=True, options=OPTIONS)

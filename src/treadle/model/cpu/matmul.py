@@ -13,7 +13,6 @@ from torch import Tensor, nn
 
 from treadle.model.cpu.kernels import library, ops
 from treadle.model.cpu.kernels.probe import kernels_accept
-from treadle.model.replacing import computes_as_its_class
 
 
 @cache
@@ -49,10 +48,6 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 def linear_layer(layer: nn.Linear, x: Tensor) -> Tensor:
     """Do what the `forward` of `nn.Linear` does."""
     return linear(x, layer.weight, layer.bias)
-
-
-def has_own_forward(module: nn.Module) -> bool:  # TEMPORARY
-    return not computes_as_its_class(module)
 
 
 def _use_kernel(*tensors: Tensor) -> bool:

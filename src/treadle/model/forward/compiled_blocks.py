@@ -1,7 +1,5 @@
 """Compiles the MLPs and norms where whole layers cannot be compiled: on a CPU, or in a hybrid model."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
@@ -34,11 +32,6 @@ def compile_blocks(model: PreTrainedModel) -> Compiled:
         if _is_dense_mlp(name, module) or _is_rms_norm(module):
             change_forward(module, Change.COMPILED, _CompiledBlock(module, compiled))
     return compiled
-
-
-@contextmanager
-def uncompiled_blocks() -> Iterator[None]:  # TEMPORARY
-    yield
 
 
 def _is_dense_mlp(name: str, module: nn.Module) -> bool:

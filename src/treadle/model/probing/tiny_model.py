@@ -13,14 +13,7 @@ from treadle.errors import TreadleError, first_line
 from treadle.internals.transformers import choose_attention
 from treadle.model.backbone import body_of, tower_weights
 from treadle.model.loading.deferred import with_weights
-from treadle.model.probing.tiny_config import (
-    VOCABULARY,  # noqa: F401  # TEMPORARY
-    WINDOW,
-    keep_first_layers,  # noqa: F401  # TEMPORARY
-    shrink_vision_tower,
-    shrunk,
-    sizes_to_try,
-)
+from treadle.model.probing.tiny_config import WINDOW, shrink_vision_tower, shrunk, sizes_to_try
 from treadle.model.recurrent.operations import install
 from treadle.model.shape import shape_of
 
