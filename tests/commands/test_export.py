@@ -82,7 +82,7 @@ class Hub(BaseHTTPRequestHandler):
         if "preupload" in self.path:
             reply = {
                 "files": [
-                    {**each, "uploadMode": "regular", "shouldIgnore": False} for each in json.loads(body)["files"]
+                    {**file, "uploadMode": "regular", "shouldIgnore": False} for file in json.loads(body)["files"]
                 ]
             }
         self.send_response(200)

@@ -22,7 +22,8 @@ import tiny
 
 
 def workers():
-    return [each for each in psutil.Process().children(recursive=True) if "ray::Worker" in "".join(each.cmdline())]
+    children = psutil.Process().children(recursive=True)
+    return [child for child in children if "ray::Worker" in "".join(child.cmdline())]
 
 
 def assert_same_update(ours, theirs):
@@ -56,9 +57,9 @@ def test_at_staleness_0_workers_give_the_in_process_run_and_ray_stays_at_home(ll
                 assert any("embed_tokens" in name for name in sent)
                 sent.clear()
                 started.extend(psutil.Process().children(recursive=True))
-                assert not any("dashboard.py" in " ".join(each.cmdline()) for each in started)
+                assert not any("dashboard.py" in " ".join(child.cmdline()) for child in started)
                 for process in (psutil.Process(), *started):
-                    listening = [each.laddr.ip for each in process.net_connections() if each.status == "LISTEN"]
+                    listening = [port.laddr.ip for port in process.net_connections() if port.status == "LISTEN"]
                     assert all(ip.endswith("127.0.0.1") for ip in listening), (process.cmdline(), listening)
 
     remote = with_workers(options, tmp_path / "ray", {"bucket_mb": 0.01, "dump": True}, workers=2)

@@ -475,7 +475,7 @@ def test_a_weight_that_the_server_keeps_from_an_earlier_sync_is_found_by_its_che
 def test_a_gap_that_grows_far_beyond_the_first_syncs_stops_the_run(server, llama, tmp_path):
     def drift(choice):
         if server.calls.count("/collective_rpc") > 1:
-            choice["logprobs"]["token_logprobs"] = [each - 0.03 for each in choice["logprobs"]["token_logprobs"]]
+            choice["logprobs"]["token_logprobs"] = [score - 0.03 for score in choice["logprobs"]["token_logprobs"]]
 
     server.rewrite = drift
     with pytest.raises(TreadleError, match=r"after the first sync, and now by 0\.03"):

@@ -85,7 +85,7 @@ def test_config_keys_that_transformers_5_drops_come_back_from_the_original(tmp_p
     )
     treadle.train(runs.options(SFT, file.parent, tmp_path / "run", steps=1))
     assert json.loads((tmp_path / "run/model/config.json").read_text()).items() >= older.items()
-    ours, theirs = (transformers.AutoConfig.from_pretrained(each) for each in (tmp_path / "run/model", file.parent))
+    ours, theirs = (transformers.AutoConfig.from_pretrained(path) for path in (tmp_path / "run/model", file.parent))
     assert ours.rope_parameters == theirs.rope_parameters
 
 

@@ -73,7 +73,7 @@ def test_stochastic_rounding_leaves_a_weight_that_the_type_holds(dtype):
 
 def test_rounding_to_nearest_measures_its_error():
     exact = torch.randn(64, 64)
-    rounding = NearestRounding(torch.bfloat16)
+    rounding = NearestRounding(torch.bfloat16, measure=True)
     assert rounded(exact, rounding).equal(exact.bfloat16())
     expected = (exact.bfloat16().float() - exact).norm() / exact.norm()
     assert rounding.relative_error() == pytest.approx(expected.item(), rel=1e-4)

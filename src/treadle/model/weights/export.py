@@ -38,7 +38,8 @@ def export_model(
     `stop_tokens` become its EOS tokens. `original` is the model that training started from, whose class and other
     contents the folder keeps.
     """
-    rounding = NearestRounding(_stored_type(dtype, original))
+    quantized = is_quantized(model)
+    rounding = NearestRounding(_stored_type(dtype, original), measure=quantized)
     view = merged_view(model, rounding)
     generation_config = _generation_config(view, stop_tokens)
     if has_scalar_head(view):
@@ -53,7 +54,7 @@ def export_model(
     else:
         contents = contents_of(view, rounding.dtype)
     write_folder(folder, replace(contents, generation_config=generation_config, tokenizer=tokenizer, card=card))
-    if is_quantized(model):
+    if quantized:
         logger.info(
             "%s is built on the quantised base weights that it was trained over, and not on the original ones. "
             "Its merged weights differ from the trained model's by %.2g of their size.",

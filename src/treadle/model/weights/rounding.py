@@ -25,15 +25,18 @@ class Rounding(Protocol):
 
 
 class NearestRounding:
-    """Rounds to the nearest number of a type, and measures the error that this makes."""
+    """Rounds to the nearest number of a type. With `measure`, it adds up the errors for `relative_error`."""
 
-    def __init__(self, dtype: torch.dtype) -> None:
+    def __init__(self, dtype: torch.dtype, *, measure: bool = False) -> None:
         self.dtype = dtype
+        self._measures = measure
         self._squared_error = 0.0
         self._squared_norm = 0.0
 
     def copy(self, merged: Tensor, *, into: Tensor) -> None:
         into.copy_(merged)
+        if not self._measures:
+            return
         for exact, result in zip(merged.flatten().split(_BLOCK), into.flatten().split(_BLOCK), strict=True):
             self._squared_error += float((result.float() - exact).square().sum())
             self._squared_norm += float(exact.square().sum())
