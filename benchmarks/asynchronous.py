@@ -1,4 +1,4 @@
-"""Asynchronous RL beside synchronous, in one run, with one thread for the trainer and one for a worker.
+"""Times asynchronous RL against synchronous RL, with one thread for the trainer and one for a worker.
 
     python benchmarks/asynchronous.py plain
     python benchmarks/asynchronous.py tools
@@ -16,6 +16,7 @@ import statistics
 import tempfile
 import time
 from collections import Counter
+from typing import ClassVar
 
 os.environ["OMP_NUM_THREADS"] = "1"
 
@@ -28,19 +29,21 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 class SlowEnvironment:
     """Answers once, after a delay: under `median` seconds half the time, and over 12 times that once in twenty."""
 
-    median, asked = 1.0, Counter()
+    median = 1.0
+    rollouts_by_prompt: ClassVar = Counter()  # This seeds each delay, so that both runs have the same ones.
 
     def reset(self, prompt, words):
-        self.key, self.answered = " ".join(words), False
+        self.key = " ".join(words)
+        self.answered = False
 
     def step(self, reply):
         if self.answered:
             return "", 0.0, True
         self.answered = True
-        SlowEnvironment.asked[self.key] += 1
-        time.sleep(
-            self.median * min(random.Random(f"{self.key} {SlowEnvironment.asked[self.key]}").lognormvariate(0, 1.5), 30)
-        )
+        self.rollouts_by_prompt[self.key] += 1
+        seed = f"{self.key} {self.rollouts_by_prompt[self.key]}"
+        factor = random.Random(seed).lognormvariate(0, 1.5)
+        time.sleep(self.median * min(factor, 30))
         return "Check that, and answer again.", 0.0, False
 
 
@@ -56,14 +59,17 @@ class StepTimer(treadle.Callback):
         self.rows.append(result.metrics | {"end": time.perf_counter()})
 
 
-def run(options, staleness, steps, skipped):
-    """Seconds for a step at this staleness. It skips the `skipped` prompts that the other run warms up on."""
+def seconds_per_step(options, *, staleness, skipped_prompts):
+    """Return the mean time of a step. The run skips the first prompts, on which only the other run warms up."""
+    steps = options.steps
     warm_up = staleness + 1
-    stories = [{"prompt": f"A story about {', '.join(row['words'])}.\n\n"} for row in questions(500, 0)]
-    rollout = {"group_size": options.group_size, "max_new_tokens": options.new_tokens}
+    rows = questions(500, 0)
     if options.workload == "tools":
-        SlowEnvironment.asked.clear()
+        SlowEnvironment.rollouts_by_prompt.clear()
         rollout = {"group_size": 4, "max_new_tokens": 32, "environment": SlowEnvironment}
+    else:
+        rows = [{"prompt": f"A story about {', '.join(row['words'])}.\n\n"} for row in rows]
+        rollout = {"group_size": options.group_size, "max_new_tokens": options.new_tokens}
     timer = StepTimer()
     with tempfile.TemporaryDirectory() as out:
         settings = treadle.GRPO(
@@ -74,9 +80,7 @@ def run(options, staleness, steps, skipped):
             batch_size=2,
             precision="float32",
             reward=varying_reward,
-            data=treadle.DataOptions(
-                train=(questions(500, 0) if options.workload == "tools" else stories)[skipped:], shuffle=False
-            ),
+            data=treadle.DataOptions(train=rows[skipped_prompts:], shuffle=False),
             optim=treadle.OptimOptions(lr=1e-7, schedule="constant"),
             rollout=treadle.RolloutOptions(workers=1, max_staleness=staleness, **rollout),
             sync=treadle.SyncOptions(every=min(options.sync_every, staleness + 1), verify=1),
@@ -84,10 +88,9 @@ def run(options, staleness, steps, skipped):
         )
         treadle.train(settings, callbacks=[timer])
     seconds = (timer.rows[-1]["end"] - timer.rows[warm_up - 1]["end"]) / steps
-    mean = {
-        key: statistics.fmean(row[key] for row in timer.rows[warm_up:])
-        for key in ("time/generate", "time/sync", "tokens")
-    }
+    mean = {}
+    for key in ("time/generate", "time/sync", "tokens"):
+        mean[key] = statistics.fmean(row[key] for row in timer.rows[warm_up:])
     print(
         f"staleness {staleness}: {seconds:.2f} s a step, of which {mean['time/generate']:.2f} waiting for rollouts and "
         f"{mean['time/sync']:.2f} syncing; {mean['tokens']:.0f} tokens a step",
@@ -106,7 +109,8 @@ def main():
     parser.add_argument("--group_size", type=int, default=2)
     options = parser.parse_args()
     staleness = options.staleness or (8 if options.workload == "tools" else 2)
-    synchronous, asynchronous = run(options, 0, options.steps, 2 * staleness), run(options, staleness, options.steps, 0)
+    synchronous = seconds_per_step(options, staleness=0, skipped_prompts=2 * staleness)
+    asynchronous = seconds_per_step(options, staleness=staleness, skipped_prompts=0)
     print(f"asynchronous is {synchronous / asynchronous:.2f} times as fast")
 
 

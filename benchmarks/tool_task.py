@@ -7,7 +7,8 @@ Qwen2.5 chat template that TRL ships.
 import random
 from pathlib import Path
 
-CALLS, SHOTS = 4, 8
+CALLS = 4  # of the tool, in each rollout
+SHOTS = 8  # worked examples in the system prompt
 WORDS = "apple river stone cloud horse table green music paper tiger bread chair ocean plant house light".split()  # noqa: SIM905
 
 
@@ -21,6 +22,7 @@ def follow(word: str) -> str:
 
 
 def prompt(problems, word):
+    """Return the messages that ask the model to follow the tool from `word`."""
     examples = "\n\n".join(f"{row['question']}\n{row['answer']}" for row in problems[:SHOTS])
     return [
         {"role": "system", "content": f"You work step by step, as in these examples.\n\n{examples}"},
@@ -29,6 +31,7 @@ def prompt(problems, word):
 
 
 def teach(model, problems, folder):
+    """Fine-tune the model to write the tool calls, and return the folder of the result."""
     import transformers
     import trl.chat_template_utils
 
