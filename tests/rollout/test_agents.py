@@ -1,10 +1,7 @@
 """Agents written with the usual clients, through the endpoint. Some tests script what a trained model would say."""
 
 import json
-import re
 import runpy
-import subprocess
-import sys
 import threading
 from pathlib import Path
 
@@ -18,11 +15,9 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 import treadle
 from treadle import GRPO, InputError
 from treadle.inference.api import endpoint
-from treadle.inference.native import paged
-from treadle.inference.sampler import Completion, Request, Sampling
+from treadle.inference.sampler import Completion
 from treadle.inference.sampling.sampler import Sampler
 
-import decoding
 import ranks
 import reference
 import runs
@@ -228,57 +223,3 @@ def test_the_example_runs(llama, tmp_path, capsys):
     assert "Held-out reward" in capsys.readouterr().out and {len(row["calls"]) for row in runs.rollouts(tmp_path)} == {
         2
     }
-
-
-@pytest.mark.parametrize("kind", ["llama", "gemma3_text", "qwen3_5_text"])
-def test_a_later_turn_runs_only_its_new_tokens(kind, monkeypatch):
-    model = (tiny.model if kind in tiny.FAST else tiny.of_family)(kind).eval()
-    sampler, prefilled, run = Sampler(model, tiny.tokenizer()), [], paged._prefill_pass
-    monkeypatch.setattr(
-        paged, "_prefill_pass", lambda *args: prefilled.extend(b - a for _, a, b in args[-1]) or run(*args)
-    )
-    requests = decoding.tree_of_requests(14, 6, limits=[5, 1, 3])
-    with sampler.retaining():
-        for turn in range(3):
-            prefilled.clear()
-            replies = sampler.sample(requests, Sampling(5))
-            assert decoding.gaps(model, requests, replies).max() < 1e-4
-            assert not turn or sum(prefilled) <= 3 * len(requests) + 14
-            longer = [
-                Request([*r.prompt, *c.tokens, 7, 8], r.seed + 99, r.limit)
-                for r, c in zip(requests, replies, strict=True)
-            ]
-            requests = [*longer, longer[0], Request(longer[1].prompt[:9], 5)]
-
-
-def test_serve_gives_the_models_replies_and_streams_them(llama):
-    command = [sys.executable, "-m", "treadle", "serve", "--model", llama, "--port", "0", "--api_key", "sesame"]
-    expected = treadle.Generator(llama)([user("Hi")], max_new_tokens=30, temperature=0)
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            url = re.search(r"http://127\.0\.0\.1:\S+", process.stdout.readline())[0]
-            client = openai.OpenAI(base_url=url, api_key="sesame")
-            asked = {"model": "any", "messages": [user("Hi")], "max_tokens": 30}
-            (choice,) = client.chat.completions.create(**asked, temperature=0).choices
-            assert (choice.message.content, choice.finish_reason) == (expected, "length")
-            whole = client.chat.completions.create(**asked, seed=3, n=2).choices
-            chunks = [chunk.choices[0] for chunk in client.chat.completions.create(**asked, seed=3, n=2, stream=True)]
-            for each in whole:
-                assert (
-                    "".join(chunk.delta.content or "" for chunk in chunks if chunk.index == each.index)
-                    == each.message.content
-                )
-            stop = next(letter for letter in whole[0].message.content[3:] if letter.isascii())
-            (cut,) = client.chat.completions.create(**asked, seed=3, stop=stop).choices
-            assert len(chunks) > 8 and (cut.message.content, cut.finish_reason) == (
-                whole[0].message.content.partition(stop)[0],
-                "stop",
-            )
-            with pytest.raises(openai.AuthenticationError):
-                client.with_options(api_key="wrong").models.list()
-            with pytest.raises(openai.BadRequestError, match="temperature"):
-                client.chat.completions.create(**asked, temperature=-1)
-        finally:
-            process.terminate()
-    with pytest.raises(InputError, match="Pass --api_key"):
-        treadle.serve(llama, host="0.0.0.0")

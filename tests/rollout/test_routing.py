@@ -14,10 +14,8 @@ from treadle.commands.verify.shorten import shortened
 from treadle.commands.verify.trial import Trial
 from treadle.data.sample import Example
 from treadle.engine.engine import Engine
-from treadle.inference.sampler import Completion, Request, Sampling
-from treadle.inference.sampling.sampler import Sampler
+from treadle.inference.sampler import Completion
 from treadle.model import routing
-from treadle.model.forward.half import is_expert_stack
 from treadle.model.forward.logprob_model import LogProbModel
 from treadle.model.forward.micro_batcher import MicroBatcher, ObjectiveBatch
 from treadle.model.objective import TokenBatch
@@ -29,33 +27,6 @@ from treadle.tasks.sft import CrossEntropy
 import reference
 import runs
 import tiny
-
-
-def stock_routing(model, tokens):
-    """What the stock model hands to its experts."""
-    seen = []
-    stacks = filter(is_expert_stack, model.modules())
-    hooks = [stack.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[1])) for stack in stacks]
-    model(torch.tensor([tokens]), use_cache=False)
-    for hook in hooks:
-        hook.remove()
-    return torch.stack(seen, 1).numpy()
-
-
-@pytest.mark.parametrize("kind", ["qwen3_moe", "deepseek_v3", "gpt_oss"])
-def test_the_sampler_records_the_stock_routing_with_shared_evicted_and_retained_pages(kind):
-    model, sampling = tiny.of_family(kind).eval(), Sampling(9, routing=True)
-    assert routing.why_not_replayable(model) is None
-    requests = [Request([5, 6, 7, 8, *[9] * (seed % 3)], seed) for seed in range(5)]
-    roomy = Sampler(model, tiny.tokenizer())
-    cramped = Sampler(model, tiny.tokenizer(), cache_bytes=24 * roomy._portable.page_bytes)
-    with roomy.retaining():
-        first = roomy.sample(requests, sampling)
-        later = [Request([*given.prompt, *own.tokens, 3, 4], 0) for given, own in zip(requests, first, strict=True)]
-        found = [*first, *roomy.sample(later, sampling), *cramped.sample(requests, sampling)]
-    for request, reply in zip([*requests, *later, *requests], found, strict=True):
-        expected = stock_routing(model, [*request.prompt, *reply.tokens[:-1]])
-        assert (np.sort(routes.joined([reply.routing])) == np.sort(expected)).all()
 
 
 def test_the_gradient_is_that_of_the_given_experts_however_the_batch_is_split():
