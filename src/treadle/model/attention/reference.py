@@ -74,14 +74,12 @@ def attend(call: AttentionCall, key: Tensor, value: Tensor, tiles: Sequence[Tile
     value_rows = value[0].transpose(0, 1)
 
     def attend_tile(query: Tensor, tile: Tile) -> Tensor:
-        return _attend_tile(call, query, _select(key_rows, tile), _select(value_rows, tile), tile)
-
-    def attend_tile_with_little_memory(query: Tensor, tile: Tile) -> Tensor:
+        inputs = (call, query, key_rows, value_rows, tile)
         if torch.is_grad_enabled() and _is_too_large_to_keep(call, tile):
-            return checkpoint(attend_tile, query, tile, use_reentrant=False)
-        return attend_tile(query, tile)
+            return checkpoint(_select_and_attend, *inputs, use_reentrant=False)
+        return _select_and_attend(*inputs)
 
-    return _tile_by_tile(call, tiles, attend_tile_with_little_memory)
+    return _tile_by_tile(call, tiles, attend_tile)
 
 
 def attend_to_cache(call: AttentionCall, cache: Tensor, tiles: Sequence[Tile]) -> Tensor:
@@ -164,6 +162,10 @@ def _select(rows: Tensor, tile: Tile) -> Tensor:
     else:
         selected = rows.index_select(0, tile.places)
     return selected.to(tile.dtype).transpose(0, 1)
+
+
+def _select_and_attend(call: AttentionCall, query: Tensor, key_rows: Tensor, value_rows: Tensor, tile: Tile) -> Tensor:
+    return _attend_tile(call, query, _select(key_rows, tile), _select(value_rows, tile), tile)
 
 
 def _attend_tile(call: AttentionCall, query: Tensor, key: Tensor, value: Tensor, tile: Tile) -> Tensor:
