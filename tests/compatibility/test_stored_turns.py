@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from treadle.checkpoint.migration import migrate_journal_entry
 from treadle.cli.main import main
 
 import runs
@@ -40,3 +41,34 @@ def test_a_stored_run_trains_on_the_rollouts_in_its_queue_its_replay_buffer_and_
             assert row[key] == expected[key]
         assert row["loss"] == pytest.approx(expected["loss"], rel=1e-4, abs=1e-7)
         assert row["grad_norm"] == pytest.approx(expected["grad_norm"], rel=1e-4)
+
+
+def test_a_journalled_rollout_from_a_worker_keeps_its_versions_its_routing_and_its_need_of_an_environment():
+    replies = [
+        {"tokens": [3], "logprobs": [-1.0], "truncated": False, "versions": [5], "oldest": 4, "routing": "a"},
+        {
+            "tokens": [4, 5],
+            "logprobs": [-2.0, -3.0],
+            "truncated": False,
+            "versions": [5, 6],
+            "oldest": 5,
+            "routing": "b",
+        },
+    ]
+    transcript = {
+        "prompt": [1, 2],
+        "replies": replies,
+        "observations": [[7, 8]],
+        "messages": [{"role": "assistant", "content": "x"}],
+        "reward": None,
+        "failures": 1,
+        "truncated": False,
+        "prompts": None,
+        "error": None,
+        "lives": True,
+    }
+    entry = migrate_journal_entry({"key": "17", "value": transcript})
+    row = entry["value"]["rollout"]
+    assert (row["version"], row["versions"], row["routing"]) == (4, [5, 5, 6], ["a", "b"])
+    assert entry["value"]["needs_environment"]
+    assert migrate_journal_entry(entry) == entry
