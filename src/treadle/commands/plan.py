@@ -13,7 +13,8 @@ from treadle.distributed.mesh import Mesh
 from treadle.engine.hardware import choose_device
 from treadle.errors import InputError, require
 from treadle.inference.sampling.probe import why_not_paged
-from treadle.model.loading.source import ModelSource, find_model, own_tokenizer
+from treadle.model.loading.source import ModelSource, find_model
+from treadle.model.loading.tokenizer_choice import own_tokenizer
 from treadle.model.parallel.placement import obstacles
 from treadle.report.run_log import console_log
 from treadle.report.units import count, duration, gigabytes

@@ -7,7 +7,6 @@ from torch import nn
 from transformers import AutoModelForSequenceClassification, PreTrainedModel
 
 from treadle.errors import InputError
-from treadle.model.weights.weightless import weightless_copy as weightless_copy  # It has moved there.
 
 
 def copy_trained(model: PreTrainedModel) -> PreTrainedModel:

@@ -122,13 +122,6 @@ def adapters_off(model: nn.Module) -> Iterator[None]:
             switch_adapter(layer, on=True)
 
 
-def merge_lora(model: PreTrainedModel) -> None:
-    """This has moved to `model/weights/merge.py`, and goes once its users have switched."""
-    from treadle.model.weights import merge
-
-    merge.merge_lora(model)
-
-
 def keep_with_adapter(model: PreTrainedModel, names: Iterable[str]) -> None:
     """Record that these weights differ from the base model's, so that the adapter is saved with them."""
     earlier: set[str] = getattr(model, "kept_with_adapter", set())

@@ -37,7 +37,6 @@ from treadle.model.loading.quantize import require_trainable_method
 from treadle.model.loading.stacks import deferring_stacks
 from treadle.model.loading.stock import build_random, describes_scalar_head, load_pretrained
 from treadle.model.loading.tokenizer import load_tokenizer, refuse_missing_tokenizer
-from treadle.model.loading.tokenizer_choice import fitted_to, own_tokenizer, with_tokenizer  # noqa: F401, they moved
 from treadle.model.loading.vocabulary import TokenNeeds
 from treadle.model.shape import shape_of
 

@@ -1,23 +1,18 @@
 """Chooses a run's tokenizer, which is the model's own unless `--tokenizer` names another, and fits the model to it."""
 
-from __future__ import annotations
-
 import copy
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
 
 from transformers import PreTrainedTokenizerBase
 
 from treadle import notices
 from treadle.errors import InputError, require
 from treadle.model.loading.from_scratch import deferred_random
+from treadle.model.loading.source import ModelSource
 from treadle.model.loading.stock import build_random
 from treadle.model.loading.tokenizer import keeps_vocabulary, load_tokenizer
 from treadle.model.shape import shape_of
-
-if TYPE_CHECKING:
-    from treadle.model.loading.source import ModelSource
 
 
 def with_tokenizer(
