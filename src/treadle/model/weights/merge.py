@@ -84,7 +84,7 @@ def merged_view(model: PreTrainedModel, rounding: Rounding | None = None) -> Pre
         elif key == "weight":
             value = _merged_table(layer, rounding, _CPU)
         else:
-            value = value_of(layer.base_layer.bias)
+            value = value_of(layer.base_layer.get_parameter(key))
         value = value.to(_CPU, copy=is_mapped(value))
         _release_if_frozen(layer)
         return value
