@@ -1,8 +1,8 @@
-"""Two one-thread ranks beside one, in one run: speed, memory for weights and moments, and the pipeline's bubble.
+"""Compare two one-thread ranks with one: their speed, the memory of weights and moments, and the pipeline's bubble.
 
     python benchmarks/ranks.py --data gsm8k/train.jsonl
 
-SFT on the same batches in every layout. The first step is left out of the times.
+Every layout runs SFT on the same batches. The first step is left out of the times.
 """
 
 import argparse
@@ -19,68 +19,104 @@ import treadle
 from treadle.distributed.mesh import local
 
 LAYOUTS = {
-    "one": {},
-    "replicas": {"replicas": 2},
-    "dp": {"dp": 2},
-    "1f1b": {"pp": 2},
-    "interleaved": {"pp": 2, "schedule": "interleaved"},
+    "one": treadle.ParallelOptions(dp=1),
+    "replicas": treadle.ParallelOptions(dp=1, replicas=2),
+    "dp": treadle.ParallelOptions(dp=2),
+    "1f1b": treadle.ParallelOptions(dp=1, pp=2),
+    "interleaved": treadle.ParallelOptions(dp=1, pp=2, schedule="interleaved"),
 }
+STAGES_ON_A_RANK = {"1f1b": 1, "interleaved": 2}
 
 
 class StateSize(treadle.Callback):
+    """Adds two metrics to each step: the fullest rank's bytes of weights and moments, and the micro-batch count."""
+
+    def __init__(self):
+        self.trainer = None
+        self.micro_batch_count = 0
+
     def on_start(self, trainer):
-        self.trainer, self.passes, schedule = trainer, 0, trainer.engine._schedule
+        self.trainer = trainer
+        schedule = trainer.engine._schedule
 
-        def counting(micro_batches, *rest):
-            self.passes = len(micro_batches)
-            return schedule(micro_batches, *rest)
+        def counting_schedule(micro_batches, forward, backward):
+            self.micro_batch_count = len(micro_batches)
+            return schedule(micro_batches, forward, backward)
 
-        trainer.engine._schedule = counting
+        trainer.engine._schedule = counting_schedule
 
     def after_step(self, state, result):
         optimizer = self.trainer.engine.optimizers["policy"]
-        moments = [tensor for each in optimizer.state_dict().values() for tensor in each.values()]
-        held = sum(local(tensor).untyped_storage().nbytes() for tensor in (*optimizer.parameters.values(), *moments))
-        result.metrics |= {"held": max(self.trainer.ranks.gather(held)), "micro_batches": self.passes}
+        tensors = list(optimizer.parameters.values())
+        for moments in optimizer.state_dict().values():
+            tensors.extend(moments.values())
+        state_bytes = sum(local(tensor).untyped_storage().nbytes() for tensor in tensors)
+        result.metrics["state_bytes"] = max(self.trainer.ranks.gather(state_bytes))
+        result.metrics["micro_batches"] = self.micro_batch_count
+
+
+def train(layout, rows, options):
+    """Train in this layout, and return the metrics of each step but the first."""
+    with tempfile.TemporaryDirectory() as out:
+        settings = treadle.SFT(
+            model=options.model,
+            out=out,
+            batch_size=options.batch_size,
+            precision="float32",
+            data=treadle.DataOptions(train=rows, shuffle=False),
+            parallel=LAYOUTS[layout],
+            log=treadle.LogOptions(level="warning"),
+        )
+        treadle.train(settings, callbacks=[StateSize()])
+        lines = (Path(out) / "metrics.jsonl").read_text().splitlines()
+    return [json.loads(line) for line in lines[1:]]
+
+
+def mean(steps, metric):
+    return statistics.fmean(step[metric] for step in steps)
+
+
+def print_row(layout, steps, one_rank_seconds):
+    """Print one layout's figures. `one_rank_seconds` is the step time of the layout `one`, if that has been run."""
+    seconds = mean(steps, "step_seconds")
+    efficiency = ""
+    if one_rank_seconds and layout != "one":
+        efficiency = f"{one_rank_seconds / 2 / seconds:.0%}"
+    idle = 0
+    if "speed/idle" in steps[0]:
+        idle = mean(steps, "speed/idle")
+    bubble = ""
+    if layout in STAGES_ON_A_RANK:
+        # In theory a rank idles for (ranks - 1) of every (stages on a rank * micro-batches + ranks - 1) slots.
+        slots = STAGES_ON_A_RANK[layout] * mean(steps, "micro_batches") + 1
+        bubble = f"{1 / slots:.0%}"
+    state_gb = mean(steps, "state_bytes") / 1e9
+    peak_gb = steps[-1]["memory/host_peak_gib"] * 2**30 / 1e9
+    loss = steps[-1]["loss"]
+    print(
+        f"{layout:12}{seconds:8.1f}{efficiency:>12}{state_gb:10.2f}{peak_gb:9.2f}{idle:7.0%}{bubble:>8}{loss:9.4f}",
+        flush=True,
+    )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--data", type=Path, required=True, help="JSON lines with `question` and `answer`, as in GSM8K")
+    parser.add_argument("--data", type=Path, required=True, help="Read GSM8K's JSON lines from this file.")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--batch_size", type=int, default=16)
-    parser.add_argument("--steps", type=int, default=2, help="timed steps")
+    parser.add_argument("--steps", type=int, default=2, help="Time this many steps, after one step of warm-up.")
     parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=list(LAYOUTS))
     options = parser.parse_args()
+    row_count = options.batch_size * (options.steps + 1)
     with options.data.open() as lines:
-        data = [json.loads(line) for line in islice(lines, options.batch_size * (options.steps + 1))]
+        rows = [json.loads(line) for line in islice(lines, row_count)]
     print(f"{'':12}{'s/step':>8}{'of 2 x one':>12}{'state GB':>10}{'peak GB':>9}{'idle':>7}{'bubble':>8}{'loss':>9}")
-    one = None
-    for name in options.layouts:
-        with tempfile.TemporaryDirectory() as out:
-            settings = treadle.SFT(
-                model=options.model,
-                out=out,
-                batch_size=options.batch_size,
-                precision="float32",
-                data=treadle.DataOptions(train=data, shuffle=False),
-                parallel=treadle.ParallelOptions(**{"dp": 1} | LAYOUTS[name]),
-                log=treadle.LogOptions(level="warning"),
-            )
-            treadle.train(settings, callbacks=[StateSize()])
-            rows = [json.loads(line) for line in (Path(out) / "metrics.jsonl").read_text().splitlines()][1:]
-        mean = {key: statistics.fmean(row[key] for row in rows) for key in rows[0]}
-        one = mean["step_seconds"] if name == "one" else one
-        efficiency = f"{one / 2 / mean['step_seconds']:.0%}" if one and name != "one" else ""
-        # In theory a rank idles for (ranks - 1) of every (stages on a rank * micro-batches + ranks - 1) slots.
-        stages = {"1f1b": 1, "interleaved": 2}.get(name)
-        bubble = f"{1 / (stages * mean['micro_batches'] + 1):.0%}" if stages else ""
-        print(
-            f"{name:12}{mean['step_seconds']:8.1f}{efficiency:>12}{mean['held'] / 1e9:10.2f}"
-            f"{rows[-1]['memory/host_peak_gib'] * 2**30 / 1e9:9.2f}{mean.get('speed/idle', 0):7.0%}{bubble:>8}"
-            f"{rows[-1]['loss']:9.4f}",
-            flush=True,
-        )
+    one_rank_seconds = None
+    for layout in options.layouts:
+        steps = train(layout, rows, options)
+        if layout == "one":
+            one_rank_seconds = mean(steps, "step_seconds")
+        print_row(layout, steps, one_rank_seconds)
 
 
 if __name__ == "__main__":

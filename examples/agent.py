@@ -1,8 +1,8 @@
-"""GRPO on an agent that is written with the `openai` client, and knows nothing of treadle.
+"""Run GRPO on an agent that is written with the `openai` client, and knows nothing of treadle.
 
     python examples/agent.py HuggingFaceTB/SmolLM2-135M-Instruct runs/agent 20
 
-It needs the extra `serve`, and `openai`. From the command line, it is `--rollout.agent examples/agent.py:run`.
+It needs the extra `serve`, and `openai`. On the command line, pass `--rollout.agent examples/agent.py:run`.
 """
 
 import random
@@ -17,23 +17,29 @@ WORDS = "apple river stone cloud horse table green music paper tiger bread chair
 
 
 def run(base_url, api_key, prompt, words):
-    """Asks for the last word of a list, and then for the first. Each right answer earns half of the reward."""
+    """Ask for the last word of a list, and then for the first. Each right answer earns half of the reward."""
     client = openai.OpenAI(base_url=base_url, api_key=api_key)
-    messages, reward = [{"role": "system", "content": "Answer with one word."}], 0.0
-    for question, answer in ((prompt, words[-1]), ("And what is the first word?", words[0])):
+    answers = {prompt: words[-1], "And what is the first word?": words[0]}
+    messages = [{"role": "system", "content": "Answer with one word."}]
+    reward = 0.0
+    for question, answer in answers.items():
         messages.append({"role": "user", "content": question})
-        reply = client.chat.completions.create(model="policy", messages=messages).choices[0].message
-        messages.append({"role": "assistant", "content": reply.content})
-        reward += 0.5 * (set(re.findall(r"\w+", reply.content.lower())) & set(WORDS) == {answer})
+        response = client.chat.completions.create(model="policy", messages=messages)
+        reply = response.choices[0].message.content
+        messages.append({"role": "assistant", "content": reply})
+        named_words = set(re.findall(r"\w+", reply.lower())) & set(WORDS)
+        if named_words == {answer}:
+            reward += 0.5
     return reward
 
 
 def problems(count, seed):
-    draw = random.Random(seed)
-    lists = [draw.sample(WORDS, 4) for _ in range(count)]
-    return [
-        {"prompt": f"Here is a list: {', '.join(words)}. What is the last word?", "words": words} for words in lists
-    ]
+    rng = random.Random(seed)
+    rows = []
+    for _ in range(count):
+        words = rng.sample(WORDS, k=4)
+        rows.append({"prompt": f"Here is a list: {', '.join(words)}. What is the last word?", "words": words})
+    return rows
 
 
 def main(model, out, steps):
@@ -47,7 +53,8 @@ def main(model, out, steps):
         rollout=treadle.RolloutOptions(agent=run, max_new_tokens=10),
         eval=treadle.EvalOptions(before_training=True),
     )
-    print(f"Held-out reward: {treadle.train(options).metrics['eval/reward']:.2f}")
+    result = treadle.train(options)
+    print(f"Held-out reward: {result.metrics['eval/reward']:.2f}")
 
 
 if __name__ == "__main__":

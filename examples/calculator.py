@@ -1,4 +1,4 @@
-"""GRPO with a tool: the model may call a calculator before it answers.
+"""Run GRPO with a tool: the model may call a calculator before it answers.
 
     python examples/calculator.py HuggingFaceTB/SmolLM2-135M-Instruct runs/calculator 50
 
@@ -13,6 +13,16 @@ import sys
 import treadle
 
 OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv}
+# One worked example shows a small model how a call is written.
+WORKED_EXAMPLE = [
+    {"role": "user", "content": "What is 12 times 34?"},
+    {
+        "role": "assistant",
+        "content": '<tool_call>{"name": "calculator", "arguments": {"expression": "12 * 34"}}</tool_call>',
+    },
+    {"role": "tool", "content": "408"},
+    {"role": "assistant", "content": "408"},
+]
 
 
 def calculator(expression: str) -> float:
@@ -21,39 +31,34 @@ def calculator(expression: str) -> float:
     Args:
         expression: Numbers, brackets and the signs + - * /, such as (2 + 3) * 4.
     """
-
-    def value(node):  # The text is parsed and never run, so names, calls and powers mean nothing here.
-        match node:
-            case ast.Constant(int(number) | float(number)):
-                return number
-            case ast.UnaryOp(ast.USub(), operand):
-                return -value(operand)
-            case ast.BinOp(left, sign, right) if type(sign) in OPERATORS:
-                return OPERATORS[type(sign)](value(left), value(right))
-        raise ValueError("use only numbers, brackets and + - * /")
-
     if len(expression) > 200:
         raise ValueError("the expression is too long")
-    return value(ast.parse(expression.strip(), mode="eval").body)
+    tree = ast.parse(expression.strip(), mode="eval")
+    return value_of(tree.body)
+
+
+def value_of(node):
+    """Return the value of a parsed expression. The text is never run, so names, calls and powers are refused."""
+    match node:
+        case ast.Constant(int(number) | float(number)):
+            return number
+        case ast.UnaryOp(ast.USub(), operand):
+            return -value_of(operand)
+        case ast.BinOp(left, sign, right) if type(sign) in OPERATORS:
+            operation = OPERATORS[type(sign)]
+            return operation(value_of(left), value_of(right))
+    raise ValueError("use only numbers, brackets and + - * /")
 
 
 def problems(count, seed):
-    draw = random.Random(seed)
-    pairs = [(draw.randint(11, 99), draw.randint(11, 99)) for _ in range(count)]
-    # One worked example shows a small model how a call is written.
-    shown = [
-        {"role": "user", "content": "What is 12 times 34?"},
-        {
-            "role": "assistant",
-            "content": '<tool_call>{"name": "calculator", "arguments": {"expression": "12 * 34"}}</tool_call>',
-        },
-        {"role": "tool", "content": "408"},
-        {"role": "assistant", "content": "408"},
-    ]
-    return [
-        {"prompt": [*shown, {"role": "user", "content": f"What is {a} times {b}?"}], "answer": str(a * b)}
-        for a, b in pairs
-    ]
+    rng = random.Random(seed)
+    rows = []
+    for _ in range(count):
+        left = rng.randint(11, 99)
+        right = rng.randint(11, 99)
+        question = {"role": "user", "content": f"What is {left} times {right}?"}
+        rows.append({"prompt": [*WORKED_EXAMPLE, question], "answer": str(left * right)})
+    return rows
 
 
 def main(model, out, steps):

@@ -1,9 +1,8 @@
-"""A text classifier: a new head on a frozen encoder, judged by F1.
+"""Train a text classifier, which is a new head on a frozen encoder, and judge it by F1.
 
 python examples/classifier.py [ENCODER] [OUT]
 """
 
-import itertools
 import sys
 
 import torch
@@ -26,17 +25,25 @@ class Classifier(nn.Module):
     def forward(self, batch):
         mask = batch["attention_mask"]
         hidden = self.encoder(input_ids=batch["input_ids"], attention_mask=mask).last_hidden_state
-        return self.head((hidden * mask[..., None]).sum(1) / mask.sum(1, keepdim=True))
+        mean_hidden = (hidden * mask[..., None]).sum(dim=1) / mask.sum(dim=1, keepdim=True)
+        return self.head(mean_hidden)
 
 
 def reviews(*things):
-    verdicts = {"awful": 0, "dull": 0, "a waste": 0, "great": 1, "superb": 1, "a joy": 1}
-    return [(f"The {thing} was {word}.", verdicts[word]) for thing, word in itertools.product(things, verdicts)]
+    """Return six reviews of each thing, as pairs of a text and a label. The label 1 means that it was liked."""
+    labels = {"awful": 0, "dull": 0, "a waste": 0, "great": 1, "superb": 1, "a joy": 1}
+    examples = []
+    for thing in things:
+        for verdict, label in labels.items():
+            examples.append((f"The {thing} was {verdict}.", label))
+    return examples
 
 
 def collate(examples):
-    texts, labels = zip(*examples, strict=True)
-    return {**tokenizer(list(texts), padding=True, return_tensors="pt"), "labels": torch.tensor(labels)}
+    texts = [text for text, _ in examples]
+    labels = [label for _, label in examples]
+    inputs = tokenizer(texts, padding=True, return_tensors="pt")
+    return {**inputs, "labels": torch.tensor(labels)}
 
 
 def forward_step(model, batch):
@@ -48,9 +55,11 @@ def eval_step(model, batch):
 
 
 def f1(gathered):
-    """F1 cannot be averaged over batches, so it is computed once, over the whole set."""
-    predicted, labels = gathered["predicted"], gathered["labels"]
-    return {"f1": 2 * (predicted * labels).sum() / (predicted.sum() + labels.sum())}
+    """Return the F1 of the whole held-out set, because F1 cannot be averaged over batches."""
+    predicted = gathered["predicted"]
+    labels = gathered["labels"]
+    true_positives = (predicted * labels).sum()
+    return {"f1": 2 * true_positives / (predicted.sum() + labels.sum())}
 
 
 result = treadle.fit(

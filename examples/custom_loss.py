@@ -1,4 +1,4 @@
-"""A language-model loss of your own: the focal loss, which gives less weight to tokens that are already easy.
+"""Train with a loss of your own: the focal loss, which gives less weight to tokens that are already easy.
 
 python examples/custom_loss.py [MODEL] [OUT]
 """
@@ -9,13 +9,15 @@ import treadle
 
 
 class Focal:
-    unit = "token"  # no token's loss depends on another's, so a batch may be cut anywhere
+    unit = "token"  # No token's loss depends on another's, so a batch may be cut anywhere.
 
     def loss(self, scores, batch):
         logprobs = scores.values
-        focal = -((1 - logprobs.exp()) ** 2 * logprobs).sum()
+        weights = (1 - logprobs.exp()) ** 2
         # Divide sums by a count from the whole batch, so that the split into micro-batches cannot matter.
-        return focal / batch.token_count, {"cross_entropy": -logprobs.sum() / batch.token_count}
+        focal = -(weights * logprobs).sum() / batch.token_count
+        cross_entropy = -logprobs.sum() / batch.token_count
+        return focal, {"cross_entropy": cross_entropy}
 
 
 rows = [{"prompt": f"What is {n} + {n}?", "completion": f"It is {2 * n}."} for n in range(50)]

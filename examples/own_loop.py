@@ -1,4 +1,4 @@
-"""The engine alone, in a loop written by hand: accumulation, precision, clipping and the schedule, and nothing else."""
+"""Use the engine in a loop of your own. It does only gradient accumulation, precision, clipping and the schedule."""
 
 import torch
 from torch import nn
@@ -8,18 +8,20 @@ import treadle
 torch.manual_seed(0)
 inputs = torch.randn(256, 8)
 targets = inputs @ torch.randn(8, 1)
-everything = torch.arange(256)
+all_rows = torch.arange(256)
 
 
 def split(rows):
-    """Micro-batches of 16 rows, each with the size of the whole batch."""
+    """Return micro-batches of 16 rows, each with the size of the whole batch."""
     return [(part, len(rows)) for part in rows.split(16)]
 
 
 def forward_step(model, micro_batch):
-    rows, total = micro_batch
-    predicted, wanted = model(inputs[rows].to(engine.device)), targets[rows].to(engine.device)
-    return treadle.Output(loss=(predicted - wanted).square().sum() / total, outputs=predicted, labels=wanted)
+    rows, batch_size = micro_batch
+    predicted = model(inputs[rows].to(engine.device))
+    wanted = targets[rows].to(engine.device)
+    loss = (predicted - wanted).square().sum() / batch_size
+    return treadle.Output(loss=loss, outputs=predicted, labels=wanted)
 
 
 optim = treadle.OptimOptions(lr=0.1, schedule="linear", decay_steps=100)
@@ -33,6 +35,7 @@ for _ in range(25):
         engine.step()
 
 engine.eval()
-totals = engine.run(everything, forward_only=True)
+totals = engine.run(all_rows, forward_only=True)
+errors = torch.cat(totals.outputs) - torch.cat(totals.labels)
 print(engine)
-print(f"Largest error: {(torch.cat(totals.outputs) - torch.cat(totals.labels)).abs().max():.3f}")
+print(f"Largest error: {errors.abs().max():.3f}")

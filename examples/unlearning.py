@@ -1,4 +1,4 @@
-"""A whole task of your own: unlearning by NPO (arXiv 2404.05868), which forgets some rows and keeps the others.
+"""Write a whole task of your own: unlearning by NPO (arXiv 2404.05868), which forgets some rows and keeps the others.
 
 python examples/unlearning.py [MODEL] [OUT]
 treadle sft --objective examples/unlearning.py:Unlearn --model ... --data.train ...
@@ -13,20 +13,23 @@ import treadle
 
 
 class Unlearn:
-    unit = "sample"  # the loss takes a whole reply's log-prob
-    reference = True  # gives batch.columns["reference"]: the starting model's log-probs
-    columns = ("forget",)  # gives batch.columns["forget"]: that column of each token's row
+    unit = "sample"  # The loss needs the log-prob of a whole reply.
+    reference = True  # This puts the starting model's log-probs in batch.columns["reference"].
+    columns = ("forget",)  # This puts that column of each token's row in batch.columns["forget"].
     beta = 0.1
 
     def from_logits(self, logits, teacher):
-        """Any function of a few rows of logits. It arrives as scores.from_logits, with its gradient."""
+        """Return the entropy of each row of logits. It reaches `loss` as scores.from_logits, with its gradient."""
         return -(logits.softmax(-1) * logits.log_softmax(-1)).sum(-1)
 
     def loss(self, scores, batch):
-        _, log_ratio = scores.by_sample(scores.values - batch.columns["reference"][scores.index])
+        reference_logprobs = batch.columns["reference"][scores.index]
+        _, log_ratio = scores.by_sample(scores.values - reference_logprobs)
         _, logprob = scores.by_sample(scores.values)
-        forget = scores.by_sample(batch.columns["forget"][scores.index])[1] > 0
-        losses = torch.where(forget, -2 / self.beta * F.logsigmoid(-self.beta * log_ratio), -logprob)
+        _, tokens_to_forget = scores.by_sample(batch.columns["forget"][scores.index])
+        forget = tokens_to_forget > 0
+        npo_losses = -2 / self.beta * F.logsigmoid(-self.beta * log_ratio)
+        losses = torch.where(forget, npo_losses, -logprob)
         metrics = {
             "forgotten": -log_ratio[forget].sum() / batch.example_count,
             "kept": log_ratio[~forget].sum() / batch.example_count,
@@ -45,6 +48,6 @@ if __name__ == "__main__":
         data=treadle.DataOptions(train=rows, valid=rows),
     )
     metrics = treadle.train(options, objective=Unlearn()).metrics
-    print(
-        f"Nats lost on what it forgets: {metrics['eval/forgotten']:.3f}; gained elsewhere: {metrics['eval/kept']:.3f}"
-    )
+    forgotten = metrics["eval/forgotten"]
+    kept = metrics["eval/kept"]
+    print(f"Nats lost on what it forgets: {forgotten:.3f}; gained elsewhere: {kept:.3f}")
