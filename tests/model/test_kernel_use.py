@@ -11,7 +11,7 @@ import torch
 
 import treadle
 from treadle import notices
-from treadle.inference.native.linear import few_row_forwards
+from treadle.inference.sampling.runners.few_rows import few_row_forwards
 from treadle.model.attention import cpu_kernel
 from treadle.model.attention.interface import AttentionCall
 from treadle.model.cpu import matmul, rotary

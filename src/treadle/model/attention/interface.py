@@ -2,16 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from treadle.fallbacks import fell_back
-from treadle.model.cpu.kernels import attention as kernel
-from treadle.model.cpu.kernels.probe import kernels_accept
 from treadle.model.running import current_pass
 
 IMPLEMENTATION = "treadle"
@@ -22,7 +18,6 @@ _KNOWN = {
     *("position_ids", "cache_position", "use_cache", "return_dict", "logits_to_keep"),
     *("output_attentions", "output_hidden_states", "output_router_logits"),
 }
-Positions = TypeVar("Positions", int, np.ndarray)
 
 
 @dataclass(frozen=True)
@@ -39,24 +34,6 @@ class AttentionCall:
     dropout: float
     sinks: Tensor | None = None  # [heads]; the score of one more key, whose value is zero
     grid: int = 1  # This equals `window` in chunked attention. `Window` in ranges.py explains it.
-
-    def first_seen(self, position: Positions) -> Positions:
-        """The position of the first key that a query sees."""
-        return np.maximum((position - self.window) // self.grid + 1, 0) * self.grid if self.window else 0 * position
-
-    @property
-    def fits_kernel(self) -> bool:
-        """Whether the CPU's attention kernel takes this call. Where only the model is in its way, the run is told."""
-        tensors = self.query, self.key, self.value
-        if not kernels_accept(*tensors):
-            return False
-        if self.softcap or self.dropout:
-            fell_back(kernel.PATH, f"it has no {'soft cap' if self.softcap else 'dropout'}, which the model asks for")
-        elif not kernel.fits(*tensors):
-            fell_back(kernel.PATH, "it needs grouped or equal heads, of a width that 8 divides")
-        else:
-            return True
-        return False
 
 
 # An `Attend` function computes a forward pass's attention. It returns [1, tokens, heads, value_dim].
