@@ -51,7 +51,9 @@ MODELS = {  # the type, the sizes, and whether the embeddings are tied
 }
 # Imported once, for all forks. peft and the Trainer import bitsandbytes, which starts CUDA, so no fork could use it.
 PRELOAD = ["__main__", "treadle.run.language"]
-LR, GROUP, SECONDS = 1e-6, 8, 540
+LR = 1e-6
+GROUP = 8
+SECONDS = 540
 
 
 @dataclass(frozen=True)
@@ -97,8 +99,9 @@ def precision():
 
 
 def ceilings(toy_sizes):
-    """The device's measured FLOP/s in a large matmul, and its bytes a second in a large copy."""
-    left, right = torch.randn(2, *[128 if toy_sizes else 8192] * 2, device=device(), dtype=getattr(torch, precision()))
+    """Return the device's measured FLOP/s in a large matmul, and its bytes a second in a large copy."""
+    width = 128 if toy_sizes else 8192
+    left, right = torch.randn(2, width, width, device=device(), dtype=getattr(torch, precision()))
     source = torch.randn(2**16 if toy_sizes else 2**29, device=device())
 
     def seconds(work):
@@ -108,11 +111,13 @@ def ceilings(toy_sizes):
             work()
         return (now() - start) / 20
 
-    return 2 * len(left) ** 3 / seconds(lambda: left @ right), 2 * source.nbytes / seconds(source.clone)
+    flops = 2 * width**3 / seconds(lambda: left @ right)
+    bandwidth = 2 * source.nbytes / seconds(source.clone)
+    return flops, bandwidth
 
 
 def build(case):
-    """The model, and a tokenizer with one word for each token. No sample ends early, since the last token is rare."""
+    """Return the model, and a tokenizer with one word for each token. The end token is too rare to end a sample."""
     kind, sizes, tied = MODELS[case.model]
     settings = dict(zip(SIZES, sizes, strict=True), tie_word_embeddings=tied, max_position_embeddings=8192)
     config = transformers.AutoConfig.for_model(kind, **settings, bos_token_id=None, eos_token_id=sizes[0] - 1)
@@ -125,8 +130,14 @@ def build(case):
     return model, transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>", pad_token="<end>")
 
 
+def vocabulary_of(case):
+    _, sizes, _ = MODELS[case.model]
+    return sizes[SIZES.index("vocab_size")]
+
+
 def rows(case):
-    random, vocabulary = np.random.default_rng(0), MODELS[case.model][1][0]
+    random = np.random.default_rng(0)
+    vocabulary = vocabulary_of(case)
 
     def text(length):
         return " ".join(f"w{token}" for token in random.integers(vocabulary - 1, size=length))
@@ -138,7 +149,7 @@ def rows(case):
 
 
 def varying(completion_ids, **columns):
-    """A reward that differs within every group, so that no sample is left out of the backward pass."""
+    """Return rewards that differ within every group, so that no sample is left out of the backward pass."""
     return [sum(ids) % 1009 / 1009 for ids in completion_ids]
 
 
@@ -169,14 +180,18 @@ def train_treadle(case, model, tokenizer, out, step_ended, deterministic=None):
 
 
 def for_peer(case, model, out, step_ended):
-    """The arguments that Trainer and TRL have in common. As in treadle, whatever trains is held in float32."""
+    """Return the inputs and the settings that Trainer and TRL share. As in treadle, whatever trains is in float32."""
     import peft
 
     class Clock(transformers.TrainerCallback):
         def on_step_end(self, *args, **kwargs):
             step_ended({})
 
-    adapter = peft.LoraConfig(r=case.lora, lora_alpha=2 * case.lora, target_modules="all-linear") if case.lora else None
+    if case.lora:
+        adapter = peft.LoraConfig(r=case.lora, lora_alpha=2 * case.lora, target_modules="all-linear")
+        model = peft.get_peft_model(model, adapter)
+    else:
+        model = model.float()
     settings = {
         "output_dir": out,
         "max_steps": case.steps + 1,
@@ -192,13 +207,10 @@ def for_peer(case, model, out, step_ended):
         "report_to": "none",
         "disable_tqdm": True,
     }
-    # TRL turns it on by default, which is slower. The setting's name depends on the version.
+    # TRL turns checkpointing on by default, which is slower. The setting's name depends on the version.
     known = transformers.TrainingArguments.__dataclass_fields__
     settings |= {name: False for name in ("gradient_checkpointing", "activation_checkpointing") if name in known}
-    return {
-        "model": peft.get_peft_model(model, adapter) if adapter else model.float(),
-        "callbacks": [Clock()],
-    }, settings
+    return {"model": model, "callbacks": [Clock()]}, settings
 
 
 def train_transformers(case, model, tokenizer, out, step_ended):
@@ -232,8 +244,8 @@ def train_trl(case, model, tokenizer, out, step_ended):
 
 
 def prompts(case):
-    """All different, so that sharing prefixes gains nothing."""
-    return torch.randint(MODELS[case.model][1][0], (case.rows, case.prompt), generator=torch.Generator().manual_seed(0))
+    """Return prompts that are all different, so that sharing prefixes gains nothing."""
+    return torch.randint(vocabulary_of(case), (case.rows, case.prompt), generator=torch.Generator().manual_seed(0))
 
 
 def decode_treadle(case, model, tokenizer, out, step_ended):
@@ -262,17 +274,19 @@ SIDES = {
 
 
 def bytes_to_decode(case, model):
-    """The least that decoding must read: for each token, the weights once, and every row's keys and values."""
-    config, size = model.config, model.dtype.itemsize
+    """Return the least that decoding must read: for each token, the weights once, and every row's keys and values."""
+    config = model.config
+    size = model.dtype.itemsize
     page = 2 * config.num_hidden_layers * config.num_key_value_heads * config.hidden_size // config.num_attention_heads
     return case.reply * size * (model.num_parameters() + case.rows * page * (case.prompt + case.reply / 2))
 
 
 def measure(case, side, folder, pipe):
-    """Sends its figures and ends the process after the last step, before anything is saved."""
+    """Run one side of a case. Send its figures and end the process after the last step, before anything is saved."""
     transformers.logging.set_verbosity_error()
     model, tokenizer = build(case)
-    ends, flops = [now()], []
+    ends = [now()]
+    flops = []
     moved = bytes_to_decode(case, model) if case.kind == "decode" else None
 
     def step_ended(metrics):
@@ -293,7 +307,7 @@ def send_ceilings(toy_sizes, pipe):
 
 
 def in_process(function, *arguments, seconds):
-    """What the function sends, or None where it fails or runs out of time."""
+    """Run the function in a process of its own. Return what it sends, or None if it fails or runs out of time."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(PRELOAD)
     ours, theirs = context.Pipe()

@@ -56,8 +56,10 @@ def run_tests(names, workers, seconds, report):
         if kinds & {"failure", "error"}:
             outcomes[file]["failed"] += 1
             failed.append(f"{file}::{case.get('name')}")
+        elif "skipped" in kinds:
+            outcomes[file]["skipped"] += 1
         else:
-            outcomes[file]["skipped" if "skipped" in kinds else "passed"] += 1
+            outcomes[file]["passed"] += 1
     rows = [[file, counts["passed"], counts["failed"], counts["skipped"]] for file, counts in outcomes.items()]
     report.table(["Tests", "Passed", "Failed", "Skipped"], rows)
     for name in failed:

@@ -35,14 +35,15 @@ def arguments() -> argparse.Namespace:
 def prompts(options: argparse.Namespace, tokenizer) -> list[list[int]]:
     with options.data.open() as lines:
         rows = [json.loads(line) for line in islice(lines, options.shots + options.prompts)]
-    shots = [
-        {"role": role, "content": row[column]}
-        for row in rows[: options.shots]
-        for role, column in (("user", "question"), ("assistant", "answer"))
-    ]
+    shots = []
+    for row in rows[: options.shots]:
+        shots.append({"role": "user", "content": row["question"]})
+        shots.append({"role": "assistant", "content": row["answer"]})
     chats = [[*shots, {"role": "user", "content": row["question"]}] for row in rows[options.shots :]]
-    tokens = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
-    return [prompt for prompt in tokens for _ in range(options.samples)]
+    batch = []
+    for prompt in tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False):
+        batch += [prompt] * options.samples
+    return batch
 
 
 def main() -> None:

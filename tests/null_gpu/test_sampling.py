@@ -76,11 +76,15 @@ def test_recurrent_layers_decode_in_graphs():
     assert_replays_and_waits_only_for_tokens(lambda: sampler.sample(REQUESTS, Sampling(20)), SAMPLER_PATHS - {COMPILED})
 
 
-@pytest.mark.parametrize("kind", ["gpt_oss", "llama4_text"], ids=["sinks", "chunked attention"])
-def test_compiled_layers_decode_in_graphs_with(kind):
+@pytest.mark.parametrize(
+    ("kind", "paths"),
+    [("gpt_oss", SAMPLER_PATHS), ("llama4_text", SAMPLER_PATHS - {COMPILED})],  # Llama 4's layers do not compile.
+    ids=["sinks", "chunked attention"],
+)
+def test_steps_are_graphs_with(kind, paths):
     blind.begin()
-    sampler = Sampler(tiny.of_family(kind).cuda(), tiny.tokenizer())
-    assert_replays_and_waits_only_for_tokens(lambda: sampler.sample(REQUESTS, Sampling(20)))
+    sampler = Sampler(tiny.of_family(kind).cuda(), tiny.tokenizer(), compile=COMPILED in paths)
+    assert_replays_and_waits_only_for_tokens(lambda: sampler.sample(REQUESTS, Sampling(20)), paths)
 
 
 def test_replies_to_images_are_decoded_by_the_graphs_of_text(tmp_path):

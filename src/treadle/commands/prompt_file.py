@@ -5,7 +5,8 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+
+from transformers import PreTrainedTokenizerBase
 
 from treadle.data.corpus import open_corpus
 from treadle.data.images.keys import MARK
@@ -22,12 +23,14 @@ logger = logging.getLogger(__name__)
 _FIELDS = ("prompt_id", "prompt", "text", "truncated")
 
 
-def read_prompts(options: DataOptions, tokenizer: Any, context: int | None) -> tuple[Sequence[Example], dict[str, str]]:
-    """The prompts of `options.train` in their order, as RL would tokenize them, and what identifies them."""
+def read_prompts(
+    options: DataOptions, tokenizer: PreTrainedTokenizerBase, context: int | None
+) -> tuple[Sequence[Example], dict[str, str]]:
+    """Return the prompts of `options.train` in their order, as RL would tokenize them, and what identifies them."""
     try:
         options = replace(options, train=_lines(options) or options.train)
         corpus = open_corpus("prompt", options, tokenizer, context=context, seed=0)
-    except InputError as error:  # here the flags have shorter names
+    except InputError as error:  # In `treadle generate`, these flags have shorter names.
         message = str(error).replace("--data.train", "--data").replace("--data.prompt_field", "--prompt_field")
         raise InputError(message) from None
     require(not corpus.train[0].streamed, "--data is a stream, whose end may never come. Pass a file or a list.")
@@ -35,7 +38,7 @@ def read_prompts(options: DataOptions, tokenizer: Any, context: int | None) -> t
 
 
 def _lines(options: DataOptions) -> list[dict[str, str]]:
-    """A row for each line that is not blank, if the data is plain text. Otherwise none."""
+    """Return a row for each line that is not blank, if the data is plain text. Otherwise return no rows."""
     rows = []
     for shard in find_shards(options.train, "train", options):
         for row in shard.rows():
@@ -52,38 +55,25 @@ class RepliesFile:
     The hidden file is named for the `job`, so only the same job continues from the rows that are there.
     """
 
-    def __init__(self, path: Path, job: str, data: Any) -> None:
-        self._path = path = path.expanduser()
-        self._partial = path.parent / f".{path.name}.{job}.partial"
-        require(not path.is_dir(), f"--to {path} is a folder. Name a file, such as replies.jsonl.")
+    def __init__(self, path: Path, job: str, data: object) -> None:
+        """`data` is where the prompts come from. If that is a file, it must not be overwritten."""
+        self._path = path.expanduser()
+        self._partial = self._path.parent / f".{self._path.name}.{job}.partial"
         try:
-            if path.exists():
-                is_data = isinstance(data, str | Path) and Path(data).expanduser().resolve() == path.resolve()
-                require(not is_data, f"--to {path} is the file of prompts. Name another.")
-                require(
-                    path.is_file() and (not path.stat().st_size or next(jsonl.read(path), {}).keys() >= set(_FIELDS)),
-                    f"--to {path} holds something other than earlier replies, and will not be overwritten.",
-                )
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with self._partial.open("ab+") as file:
-                file.seek(0)
-                file.truncate(file.read().rfind(b"\n") + 1)  # a kill may have torn the last line
+            _require_replaceable(self._path, data)
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            _keep_whole_lines(self._partial)
         except OSError as error:
-            raise InputError(f"--to {path} cannot be written: {error.strerror}.") from None
-        cut_off = [row["truncated"] for row in jsonl.read(self._partial)]
-        self.count, self.truncated = len(cut_off), sum(cut_off)
+            raise InputError(f"--to {self._path} cannot be written: {error.strerror}.") from None
+        truncated = [row["truncated"] for row in jsonl.read(self._partial)]
+        self.count = len(truncated)
+        self.truncated = truncated.count(True)
         if self.count:
             logger.info("Continuing after the %d replies of an earlier start.", self.count)
 
     def add(self, examples: Sequence[Example], texts: Sequence[str], truncated: Sequence[bool]) -> None:
-        """Each row also has the data's other columns. One whose name is taken becomes `data/NAME`."""
-        lines = []
-        for example, text, cut_off in zip(examples, texts, truncated, strict=True):
-            row = dict(zip(_FIELDS, (example.id, example.prompt, text, cut_off), strict=True))
-            row |= {f"data/{name}" if name in _FIELDS else name: value for name, value in example.columns.items()}
-            # Not `jsonl.encode`, which would mask text that looks like a secret. NaN becomes null.
-            row = json.loads(json.dumps(row, default=str), parse_constant=lambda _: None)
-            lines.append(MARK.sub("<image>", json.dumps(row, ensure_ascii=False)) + "\n")
+        """Append a row for each of these replies, and flush them to the disk."""
+        lines = [_line(*reply) for reply in zip(examples, texts, truncated, strict=True)]
         try:
             with self._partial.open("a", encoding="utf-8", errors="backslashreplace") as file:
                 file.writelines(lines)
@@ -91,7 +81,48 @@ class RepliesFile:
         except OSError as error:
             message = f"Cannot write {self._path}: {error.strerror}. Fix that, then run the same command."
             raise TreadleError(message) from None
-        self.count, self.truncated = self.count + len(lines), self.truncated + sum(truncated)
+        self.count += len(lines)
+        self.truncated += truncated.count(True)
 
     def finish(self) -> Path:
+        """Give the file its real name, and return its path."""
         return self._partial.replace(self._path)
+
+
+def _require_replaceable(path: Path, data: object) -> None:
+    require(not path.is_dir(), f"--to {path} is a folder. Name a file, such as replies.jsonl.")
+    if not path.exists():
+        return
+    holds_prompts = isinstance(data, str | Path) and Path(data).expanduser().resolve() == path.resolve()
+    require(not holds_prompts, f"--to {path} is the file of prompts. Name another.")
+    require(
+        _is_empty_or_replies(path),
+        f"--to {path} holds something other than earlier replies, and will not be overwritten.",
+    )
+
+
+def _is_empty_or_replies(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    if path.stat().st_size == 0:
+        return True
+    first_row = next(jsonl.read(path), {})
+    return first_row.keys() >= set(_FIELDS)
+
+
+def _keep_whole_lines(path: Path) -> None:
+    """Create the file if it is missing, and cut off a last line that a kill has torn."""
+    with path.open("ab+") as file:
+        file.seek(0)
+        file.truncate(file.read().rfind(b"\n") + 1)
+
+
+def _line(example: Example, text: str, truncated: bool) -> str:
+    """Return a reply's line. It also has the data's other columns, and one whose name is taken becomes `data/NAME`."""
+    row = {"prompt_id": example.id, "prompt": example.prompt, "text": text, "truncated": truncated}
+    for name, value in example.columns.items():
+        key = f"data/{name}" if name in _FIELDS else name
+        row[key] = value
+    # This turns NaN into null. `jsonl.encode` would too, but it would also mask text that looks like a secret.
+    row = json.loads(json.dumps(row, default=str), parse_constant=lambda _: None)
+    return MARK.sub("<image>", json.dumps(row, ensure_ascii=False)) + "\n"

@@ -18,7 +18,7 @@ from treadle.inference.sampling.scheduler import Scheduler
 from treadle.inference.text import Decoder
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class StepOutput:
     """What one request has gained in a step."""
 
@@ -30,7 +30,7 @@ class StepOutput:
 class SamplingEngine:
     """Samples requests with any mixture of settings in one batch. `Sampler.open_engine` gives one.
 
-    `context` is the most tokens that the model takes, and `decode` finds stop strings. With `retains_finished`, a
+    `context` is the most tokens that the model takes, and `decoder` finds stop strings. With `retains_finished`, a
     prompt that continues a finished request computes only its new tokens.
     """
 
@@ -41,14 +41,14 @@ class SamplingEngine:
         *,
         max_running: int,
         context: int | None = None,
-        decode: Decoder | None = None,
+        decoder: Decoder | None = None,
         retains_finished: bool = False,
     ) -> None:
         self.runner = runner
         self._limits = runner.limits
         self._budget = budget
         self._context = context
-        self._decode = decode
+        self._decoder = decoder
         self._cache = PrefixCache(retains_finished=retains_finished and not self._limits.lockstep)
         self._scheduler = Scheduler(self._cache, max_running, lockstep=self._limits.lockstep)
         self._request_ids = count()
@@ -125,7 +125,7 @@ class SamplingEngine:
 
     def _extend(self, rows: Sequence[Row], all_picked: Sequence[Picked]) -> list[list[int]]:
         pairs = zip(rows, all_picked, strict=True)
-        return [row.request.extend(picked.tokens, picked.logprobs, self._decode) for row, picked in pairs]
+        return [row.request.extend(picked.tokens, picked.logprobs, self._decoder) for row, picked in pairs]
 
     def _outputs(self, rows: Sequence[Row], new_tokens: Sequence[list[int]]) -> list[StepOutput]:
         outputs = []

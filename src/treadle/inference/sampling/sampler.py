@@ -49,7 +49,7 @@ class Sampler:
         self._check_stop = check_stop
         self._held_bytes = held_bytes or (lambda: formula.training_bytes(model.parameters()))
         self._context = shape_of(model.config).context
-        self._decode = Decoder(tokenizer)
+        self._decoder = Decoder(tokenizer)
         self._choice = RunnerChoice(model, tokenizer, compile=compile)
         self._is_retaining = False
         self._retained: SamplingEngine | None = None
@@ -137,7 +137,7 @@ class Sampler:
             CacheBudget(pages, is_fixed=self._cache_bytes is not None, allocates_at_once=serving),
             max_running=max_running,
             context=self._context,
-            decode=self._decode,
+            decoder=self._decoder,
             retains_finished=self._is_retaining,
         )
 

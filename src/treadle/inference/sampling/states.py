@@ -9,7 +9,7 @@ from torch import Tensor
 StateBatch = dict[int, Tensor]  # for each recurrent operation of the model, the states of some rows: [rows, ...]
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class RecurrentStates:
     """One sequence's states, as a row of a batch. While a batch keeps its rows, no state needs to be copied."""
 

@@ -23,7 +23,7 @@ class RunnerLimits:
     lockstep: bool = False  # whether it needs batches of one length; see `Scheduler`
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Picked:
     """The tokens that a runner has picked for one row. The engine drops any that follow the row's end."""
 

@@ -146,15 +146,17 @@ def plan_step(rows: Sequence[Row], tiling: Tiling, scratch_page: int, shifts: Se
             tail = planner.cover_prefix(tail, numbers, stop=node.stop)
         tail_after[node] = tail
 
-    inputs = np.zeros((size, 3), dtype=np.int64)
-    tails = np.zeros((size, 3), dtype=np.int64)
+    inputs = []
+    tails = []
     for number, row in enumerate(rows):
         position = row.request.length - 1
         shift = shifts[number] if shifts else 0
         tail = tail_after[row.prompt_nodes[-1]].followed_by(row.reply)
-        inputs[number] = row.request.tokens[-1], position, position + shift
-        tails[number] = planner.finish_row(tail, number, position)
-    return replace(planner.builder.plan(inputs.T.copy()), tails=torch.from_numpy(tails))
+        inputs.append((row.request.tokens[-1], position, position + shift))
+        tails.append(planner.finish_row(tail, number, position))
+    fillers = [(0, 0, 0)] * (size - len(rows))
+    plan = planner.builder.plan(np.array(inputs + fillers).T.copy())
+    return replace(plan, tails=torch.from_numpy(np.array(tails + fillers)))
 
 
 def _piece_length(rows: Sequence[Row], sharing: dict[CacheNode, range], tiling: Tiling) -> int:
@@ -165,7 +167,7 @@ def _piece_length(rows: Sequence[Row], sharing: dict[CacheNode, range], tiling: 
     return max(_MIN_PIECE, keys_read // tiling.programs)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class _Tail:
     """The keys of a row, up to some node, that no tile covers."""
 
