@@ -22,6 +22,7 @@ REWARD = "--reward {benchmarks}/beside_trl.py:varying_reward --data.chat_prompts
 CALIBRATION = {
     "sft": f"sft {SMALL} --data.train {{data}} --batch_size 6",
     "lora": f"sft {SMALL} --data.train {{data}} --batch_size 6 --lora.rank 16",
+    "gpt2": f"pretrain --model {{gpt2}} {RANDOM} --data.train {{text}} --data.max_length 512 --batch_size 4",
 }
 HELD_OUT = {
     "dpo": f"dpo {SMALL} --data.train {{pairs}} --batch_size 1",
@@ -30,7 +31,8 @@ HELD_OUT = {
     "qlora": f"sft --model {LARGER} --data.train {{data}} --batch_size 2 --lora.rank 16 --quantize nf4",
     "checkpointing": f"sft {SMALL} --data.train {{data}} --batch_size 6 --activation_checkpointing true",
     "qwen3": f"pretrain --model {{qwen3}} {RANDOM} --data.train {{text}} --data.max_length 1024 --batch_size 2",
-    "gpt2": f"pretrain --model {{gpt2}} {RANDOM} --data.train {{text}} --data.max_length 512 --batch_size 4",
+    "phi": f"pretrain --model {{phi}} {RANDOM} --data.train {{text}} --data.max_length 256 --batch_size 8",
+    "mixtral": f"pretrain --model {{mixtral}} {RANDOM} --data.train {{text}} --data.max_length 768 --batch_size 3",
 }
 CONFIGS = {
     "qwen3": {
@@ -44,6 +46,23 @@ CONFIGS = {
         "head_dim": 64,
     },
     "gpt2": {"model_type": "gpt2", "vocab_size": 49152, "n_embd": 384, "n_layer": 12, "n_head": 6},
+    "phi": {
+        "model_type": "phi",
+        "vocab_size": 49152,
+        "hidden_size": 320,
+        "intermediate_size": 1280,
+        "num_hidden_layers": 14,
+        "num_attention_heads": 5,
+    },
+    "mixtral": {
+        "model_type": "mixtral",
+        "vocab_size": 49152,
+        "hidden_size": 256,
+        "intermediate_size": 768,
+        "num_hidden_layers": 12,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+    },
 }
 
 

@@ -37,7 +37,7 @@ def model_with(family, layers):
     return model
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3_text", "mixtral"])
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3_text", "mixtral", "phi"])
 def test_a_stock_layer_saves_what_the_formula_says(family):
     two_more_layers = saved_by_autograd(model_with(family, 4)) - saved_by_autograd(model_with(family, 2))
     settings = formula.PassSettings(itemsize=4, layer_code="stock", checkpointing=False, layout=Layout())

@@ -5,6 +5,7 @@ the calibration runs.
 """
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,7 +15,7 @@ import yaml
 
 import treadle
 from tests.null_gpu.test_memory import begin_at_real_size, chats
-from tests.null_gpu.test_values import values
+from tests.null_gpu.test_values import assert_like_the_cpus, on_a_rank, short, values
 from tests.null_gpu.watch import watched
 from tests.null_gpu.workloads import (
     LLAMA_1B,
@@ -28,6 +29,7 @@ from tests.null_gpu.workloads import (
     options,
 )
 from treadle import DPO, GRPO, SFT, Callback
+from treadle.distributed.launch import launch
 from treadle.internals.torch import join_fake_ranks
 from treadle.model import compiler
 
@@ -237,3 +239,12 @@ def test_the_trials_are_repeatable_and_leave_no_trace_in_the_run(tmp_path):
     assert 256 < tokens < 16384 and tokens != treadle.plan(measured).micro_batch_tokens
     assert micro_batch_tokens_of(again) == tokens
     runs.assert_same_run(measured.out, tmp_path / "given")
+
+
+@pytest.mark.card("h100", count=2, mib=1040)
+@pytest.mark.parametrize("layout", ["dp", "pp"])
+def test_two_real_ranks_run_their_trials_together_and_end_with_the_numbers_of_one_cpu(tmp_path, layout):
+    on_cuda = short(SFT, tmp_path, parallel={"dp": 1, layout: 2}, precision="float32")
+    assert_like_the_cpus(launch(2, "cpu", 120, partial(on_a_rank, on_cuda)), on_cuda)
+    tokens = micro_batch_tokens_of(on_cuda)
+    assert tokens < 16384 and tokens != treadle.plan(on_cuda).micro_batch_tokens

@@ -99,8 +99,9 @@ class ModelSizes:
     width: int  # of the residual stream
     # Each matrix of a layer maps the residual stream to a vector, or a vector back to it: the queries, keys, values and
     # attention's output, and the MLP's gate, its `up` and their product. This is the sum of those vectors' widths.
+    # In a mixture of experts, it counts the experts that one token goes to.
     inner_width: float
-    mlp_width: float  # in a mixture of experts, the sum over the experts that one token goes to
+    activation_width: float  # what the MLP's activation function saves beyond those vectors, unless it is fused
     query_width: int
     extra_norm_width: float  # the inputs of a layer's norms beyond the usual two, such as those of queries and keys
     experts_per_token: int
@@ -133,14 +134,14 @@ def layer_bytes_per_token(model: ModelSizes, settings: PassSettings) -> float:
     expert_copies = 2 * model.experts_per_token * model.width  # each expert's input and output
     inner = model.inner_width
     if settings.layer_code == "stock":
-        inner += model.mlp_width  # the activation function's output
+        inner += model.activation_width
         expert_copies += model.experts_per_token * model.width  # each expert's output, times its routing weight
         # A stock norm saves its input and its normalised input, both in float32.
         norm_bytes = 2 * FLOAT32 * (2 * model.width + model.extra_norm_width)
     else:
         norm_bytes = model.residual_itemsize * 2 * model.width + settings.itemsize * model.extra_norm_width
     if settings.layer_code == "cpu kernels":
-        inner -= model.mlp_width  # the backward pass computes SwiGLU's product again
+        inner -= model.activation_width  # SwiGLU's product has that width, and the backward pass computes it again
     matmul_bytes = settings.itemsize * (norm_outputs + expert_copies + inner / tp)
     return matmul_bytes + norm_bytes / tp
 

@@ -5,6 +5,7 @@ from collections.abc import Collection
 import torch
 from torch import nn
 from transformers import PreTrainedModel
+from transformers.activations import NewGELUActivation
 
 from treadle.distributed.layout import Layout
 from treadle.model.backbone import layers_of
@@ -31,7 +32,12 @@ def model_sizes(model: PreTrainedModel) -> ModelSizes:
     query_width = shape.heads * shape.head_size
     key_width = shape.kv_heads * shape.head_size
     attention_width = 2 * query_width + 2 * key_width
-    mlp_width = max(inner_width - attention_width, 0) / 3
+    mlp_vectors_width = max(inner_width - attention_width, 0)
+    if any(isinstance(module, NewGELUActivation) for module in layers.modules()):
+        # GPT-2's GELU is written as several operations, which save three more vectors beside the MLP's two.
+        activation_width = 3 * mlp_vectors_width / 2
+    else:
+        activation_width = mlp_vectors_width / 3  # a gated MLP has three vectors, and its activation gives one more
 
     head = model.score if has_scalar_head(model) else model.get_output_embeddings()
     head_weight = embedding if head is None else head.weight
@@ -43,7 +49,7 @@ def model_sizes(model: PreTrainedModel) -> ModelSizes:
         layers=depth,
         width=width,
         inner_width=inner_width,
-        mlp_width=mlp_width,
+        activation_width=activation_width,
         query_width=query_width,
         extra_norm_width=_extra_norm_width(layers, width=width, query_width=query_width, key_width=key_width),
         experts_per_token=shape.experts_per_token,
@@ -60,20 +66,31 @@ def model_sizes(model: PreTrainedModel) -> ModelSizes:
 
 def _active_matrix_parameters(layers: nn.ModuleList, shape: ModelShape) -> float:
     """Return how many parameters of the layers' matrices one token is multiplied by, without any LoRA adapters."""
-    stacks = stacks_of(layers)
     total = 0.0
     for name, module in layers.named_modules():
         if "lora_" in name:
             continue
         if isinstance(module, QuantizedLinear):
-            total += module.in_features * module.out_features
-            continue
-        parameters = _count([weight for weight in module.parameters(recurse=False) if weight.ndim > 1])
-        if module in stacks and shape.experts_per_token:
-            total += parameters * shape.experts_per_token / module.num_experts
+            parameters = module.in_features * module.out_features
         else:
-            total += parameters
+            parameters = _count([weight for weight in module.parameters(recurse=False) if weight.ndim > 1])
+        if parameters:
+            total += parameters * _share_of_tokens(layers, name, shape.experts_per_token)
     return total
+
+
+def _share_of_tokens(layers: nn.ModuleList, name: str, experts_per_token: int) -> float:
+    """Return the share of the tokens that each matrix of the named module gets. Only an expert's is below 1."""
+    if not experts_per_token:
+        return 1
+    for weight in layers.get_submodule(name).parameters(recurse=False):
+        if weight.ndim == 3:  # the experts are stacked
+            return experts_per_token / len(weight)
+    block, separator, _ = name.partition(".experts.")
+    if separator:  # each expert is a module of its own
+        experts = list(layers.get_submodule(f"{block}.experts").children())
+        return min(experts_per_token / len(experts), 1)
+    return 1
 
 
 def _extra_norm_width(layers: nn.ModuleList, *, width: int, query_width: int, key_width: int) -> float:
@@ -85,7 +102,8 @@ def _extra_norm_width(layers: nn.ModuleList, *, width: int, query_width: int, ke
         elif name.endswith("k_norm"):
             total += key_width
         elif type(module).__name__.endswith("Norm"):
-            total += width
+            scale = getattr(module, "weight", None)
+            total += width if scale is None else scale.numel()
     return max(total / max(len(layers), 1) - 2 * width, 0)
 
 

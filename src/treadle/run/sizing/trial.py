@@ -59,6 +59,8 @@ def measured_micro_batch_tokens(estimate: MemoryEstimate, engine: Engine, batche
     tokens = allowed_size(uncompiled_tokens / 2, estimate)
     if tokens == uncompiled_tokens:
         return tokens  # the smallest size only just fits, or does not
+    if estimate.layout.size > 1 and engine.mesh.ranks.any(_is_shared(estimate, engine.device)):
+        return estimated_micro_batch_tokens(estimate)  # ranks recover from running out of memory only in a real step
 
     try:
         with seeded(0, engine.device), engine.timers("setup/model", whole=True):
@@ -68,8 +70,8 @@ def measured_micro_batch_tokens(estimate: MemoryEstimate, engine: Engine, batche
             raise
         if estimate.layout.size > 1:
             raise TreadleError(
-                f"A GPU ran out of memory in a trial micro-batch of {batcher.budget} tokens. Free any memory that "
-                "other programs hold on it, or pass a lower --micro_batch_tokens."
+                f"A GPU ran out of memory in a trial micro-batch of {batcher.budget} tokens. Pass a lower "
+                "--micro_batch_tokens."
             ) from None
         # Another program holds some of the memory. If this size is too large as well, the first step halves it.
         tokens = allowed_size(batcher.budget / 2, estimate)
@@ -90,10 +92,16 @@ def _fits_twice(estimate: MemoryEstimate, tokens: int) -> bool:
     return 2 * formula.total_bytes(parts) <= gpu_activation_bytes(estimate, estimate.fixed_bytes, tokens)
 
 
+def _is_shared(estimate: MemoryEstimate, device: torch.device) -> bool:
+    """Return whether other programs hold so much of the GPU's memory that a trial might not fit."""
+    free, _ = torch.cuda.mem_get_info(device)
+    return free + torch.cuda.memory_reserved(device) < estimate.hardware.usable_bytes(estimate.layout)
+
+
 def _grow_until_full(estimate: MemoryEstimate, engine: Engine, batcher: MicroBatcher, tokens: int) -> int:
     """Measure a size, scale it by the memory that is left, and repeat.
 
-    Some of a micro-batch's memory does not grow with its tokens, so scaling in proportion never overshoots.
+    Some of a micro-batch's memory does not grow with its tokens, so scaling up in proportion never overshoots.
     """
     # The first passes compile and check the layers, whose memory depends on what the compiler has cached.
     _measure(estimate, engine, batcher, allowed_size(0, estimate))
@@ -102,7 +110,8 @@ def _grow_until_full(estimate: MemoryEstimate, engine: Engine, batcher: MicroBat
         growth = gpu_activation_bytes(estimate, measured.fixed_bytes, tokens) / measured.micro_batch_bytes
         growth = min(engine.mesh.ranks.gather(growth))
         tokens = allowed_size(batcher.budget * growth, estimate)
-        if growth < _CLOSE_ENOUGH or tokens == MOST_TOKENS * estimate.layout.cp:
+        is_nearly_full = 1 <= growth < _CLOSE_ENOUGH
+        if is_nearly_full or tokens in (batcher.budget, MOST_TOKENS * estimate.layout.cp):
             break
     return tokens
 
