@@ -1,6 +1,6 @@
 """`treadle plan` beside CUDA's own allocator at real sizes, and the micro-batch size that a run measures.
 
-The formula was fitted to the two calibration runs. Whoever changes it because of a held-out run must move that run to
+The formula was fitted to the calibration runs. Whoever changes it because of a held-out run must move that run to
 the calibration runs.
 """
 
@@ -72,33 +72,61 @@ def prompts(count, tokens):
     return [{"prompt": f"{number} " + "q" * tokens} for number in range(count)]
 
 
-def assert_peak_is_as_planned(run_options, *, ranks=1):
-    """Plan the run, train it, and compare the two peaks. Returns the run's `Watch`."""
+def assert_peak_is_as_planned(run_options):
+    """Plan the run, train it, and compare the two peaks. Returns the plan and the run's `Watch`."""
     plan = treadle.plan(run_options)
-    if ranks > 1:
-        join_fake_ranks(0, ranks)
+    if run_options.parallel.dp > 1:
+        join_fake_ranks(0, run_options.parallel.dp)
     watch = watched(run_options)
     peak = torch.cuda.max_memory_allocated()
     tokens = micro_batch_tokens_of(run_options)
     print(f"Planned {plan.peak_bytes / 1e9:.2f} GB at {plan.micro_batch_tokens} tokens; ", end="")
     print(f"allocated {peak / 1e9:.2f} GB at {tokens}. The error is {plan.peak_bytes / peak - 1:+.1%}.", flush=True)
-    assert plan.fits and not runs.events(run_options.out, "retry")
+    assert not runs.events(run_options.out, "retry")
     assert plan.peak_bytes == pytest.approx(peak, rel=TOLERANCE)
-    return watch
+    return plan, watch
 
 
 def micro_batch_tokens_of(run_options):
     return yaml.safe_load((run_options.out / "config.yaml").read_text())["micro_batch_tokens"]
 
 
-@pytest.mark.parametrize(
-    "settings", [{}, {"lora": LORA, "activation_checkpointing": True}], ids=["full", "lora with checkpointing"]
-)
-def test_the_plan_has_the_peak_of_a_calibration_run(tmp_path, settings):
+def assert_run_is_as_planned(folder, kind, sizes, settings):
     begin_at_real_size()
-    model = empty_model(tmp_path / "model", QWEN_1_5B)
-    sizes = {"data_rows": chats(32, 1000), "batch_size": 16, "micro_batch_tokens": 8192, "steps": 2}
-    assert_peak_is_as_planned(options(SFT, tmp_path, model=model, **sizes, **settings))
+    run_options = options(kind, folder, model=empty_model(folder / "model", sizes), steps=2, **settings)
+    plan, _ = assert_peak_is_as_planned(run_options)
+    assert plan.fits
+
+
+TWO_MICRO_BATCHES = {"data_rows": chats(32, 1000), "batch_size": 16, "micro_batch_tokens": 8192}
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes", "settings"),
+    [
+        pytest.param(SFT, QWEN_1_5B, TWO_MICRO_BATCHES, id="1.5B full"),
+        pytest.param(
+            SFT,
+            QWEN_1_5B,
+            TWO_MICRO_BATCHES | {"lora": LORA, "activation_checkpointing": True},
+            id="1.5B lora, with checkpointing",
+        ),
+        pytest.param(
+            GRPO,
+            QWEN3_1_7B,
+            {
+                "data_rows": prompts(16, 300),
+                "batch_size": 16,
+                "lora": LORA,
+                "rollout": {"group_size": 8, "max_new_tokens": 96},
+            },
+            marks=RTX_3090,
+            id="Qwen3 1.7B lora grpo",
+        ),
+    ],
+)
+def test_the_plan_has_the_peak_of_a_calibration_run(tmp_path, kind, sizes, settings):
+    assert_run_is_as_planned(tmp_path, kind, sizes, settings)
 
 
 @pytest.mark.parametrize(
@@ -127,15 +155,16 @@ def test_the_plan_has_the_peak_of_a_calibration_run(tmp_path, settings):
         ),
         pytest.param(
             GRPO,
-            QWEN3_1_7B,
+            WHOLE_LLAMA_1B,
             {
-                "data_rows": prompts(16, 300),
-                "batch_size": 16,
-                "lora": LORA,
-                "rollout": {"group_size": 8, "max_new_tokens": 96},
+                "data_rows": prompts(8, 500),
+                "batch_size": 8,
+                "grpo": {"kl": 0.1},
+                "rollout": {"group_size": 16, "max_new_tokens": 64},
+                "micro_batch_tokens": 4096,
             },
-            marks=RTX_3090,
-            id="Qwen3 1.7B lora grpo",
+            marks=pytest.mark.card("rtx-3090", mib=48000),
+            id="1B full grpo, with a reference model",
         ),
         pytest.param(
             SFT,
@@ -151,9 +180,7 @@ def test_the_plan_has_the_peak_of_a_calibration_run(tmp_path, settings):
     ],
 )
 def test_the_plan_has_the_peak_of_a_held_out_run(tmp_path, kind, sizes, settings):
-    begin_at_real_size()
-    run_options = options(kind, tmp_path, model=empty_model(tmp_path / "model", sizes), steps=2, **settings)
-    assert_peak_is_as_planned(run_options, ranks=run_options.parallel.dp)
+    assert_run_is_as_planned(tmp_path, kind, sizes, settings)
 
 
 @pytest.mark.card("rtx-3090", mib=7400)  # what the driver and a desktop leave of 8 GB
@@ -170,7 +197,7 @@ def test_the_qlora_recipe_fits_8_gb_as_planned(tmp_path):
     recipe = yaml.safe_load((RECIPES / "qlora-8gb.yaml").read_text())
     recipe["model"] = empty_model(tmp_path / "model", LLAMA_8B)
     longest = chats(8, recipe["data"]["max_length"])
-    watch = assert_peak_is_as_planned(options(SFT, tmp_path, data_rows=longest, batch_size=2, **recipe))
+    _, watch = assert_peak_is_as_planned(options(SFT, tmp_path, data_rows=longest, batch_size=2, **recipe))
     watch.expect(paths=TRAINING_PATHS, graphs=graphs(4))
 
 

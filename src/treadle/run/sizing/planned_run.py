@@ -83,8 +83,8 @@ class PlannedRun:
             throughout["Python and libraries"] = self._library_bytes
             training["gaps in the heap"] = self._heap_gap_bytes(training)
             training["copy for a checkpoint"] = self._checkpoint_copy_bytes()
-        else:
-            training["sampler"] = min(total_bytes(sampling), formula.SAMPLER_KEPT_SHARE * self.hardware.memory)
+        elif total_bytes(sampling) <= formula.SAMPLER_KEPT_SHARE * self.hardware.memory:
+            training["sampler"] = total_bytes(sampling)  # a larger sampler frees all its memory for training
         parts = throughout | max(training, sampling, key=total_bytes)
         return {part: size for part, size in parts.items() if size}
 
@@ -117,6 +117,8 @@ class PlannedRun:
         budget = rollout.cache_bytes or formula.default_cache_bytes(device_bytes=self.hardware.memory, held_bytes=held)
         tokens_in_a_step = self.survey.prompt_tokens + len(self.survey.batches[0]) * rollout.max_new_tokens
         cache = tokens_in_a_step * rollout.steps_per_episode * self.estimate.cache_bytes_per_token
+        if self.hardware.device_type == "cuda":
+            cache *= 1.25  # it allocates a quarter more than it needs, since a cache that grows needs new CUDA graphs
         return {"sampler's weights": copy, "KV cache": min(cache, budget)}
 
     def _sampler_copy_bytes(self) -> int:
