@@ -120,7 +120,7 @@ def _written_tensors(operator, args, kwargs):
     """The arguments that the operator changes in place."""
     parameters = operator._schema.arguments
     given = {parameter.name: value for parameter, value in zip(parameters, args, strict=False)} | kwargs
-    written = [given.get(each.name) for each in parameters if each.alias_info and each.alias_info.is_write]
+    written = [given.get(arg.name) for arg in parameters if arg.alias_info and arg.alias_info.is_write]
     return [value for value in tree_leaves(written) if isinstance(value, torch.Tensor)]
 
 

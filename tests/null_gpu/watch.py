@@ -46,7 +46,7 @@ def recording_syncs(places):
 
 def compiled_graphs():
     """Return how many graphs have been compiled so far, by the name of their function."""
-    return Counter(each.co_name for each in get_compilation_metrics() if each.co_name and not each.fail_type)
+    return Counter(graph.co_name for graph in get_compilation_metrics() if graph.co_name and not graph.fail_type)
 
 
 class Watch(treadle.Callback):

@@ -1,1 +1,0 @@
-"""Old import paths, until their last users have switched to `inference/sampling`."""
