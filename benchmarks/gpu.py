@@ -32,7 +32,7 @@ import transformers
 import treadle
 from treadle import fallbacks
 from treadle.engine.hardware import choose_dtype
-from treadle.inference.sampler import Request, Sampling
+from treadle.inference.requests import Request, Sampling
 from treadle.inference.sampling.sampler import Sampler
 
 SIZES = (

@@ -26,10 +26,10 @@ from treadle.errors import InputError
 from treadle.inference.sampling.probe import why_not_paged
 from treadle.model.forward.logprob_model import LogProbModel
 from treadle.model.forward.micro_batcher import MicroBatcher, ObjectiveBatch
+from treadle.model.forward.paths import ModelPaths
 from treadle.model.loading.source import find_model
 from treadle.model.objective import TokenBatch
-from treadle.model.paths import ModelPaths
-from treadle.model.probing.probe import capabilities_of
+from treadle.model.preparing.capability_probe import capabilities_of
 from treadle.model.probing.tiny_config import VOCABULARY
 from treadle.model.probing.tiny_model import tiny_model
 from treadle.tasks.sft import CrossEntropy
@@ -110,7 +110,7 @@ def judge(model_type):
     """Probe one type of model, and check its gradient if it gets any capability."""
     torch.set_num_threads(1)
     transformers.logging.set_verbosity_error()
-    with warnings.catch_warnings(action="ignore"), fallbacks.unnoticed():
+    with warnings.catch_warnings(action="ignore"), fallbacks.not_recording_paths():
         try:
             skeleton = find_model({"model_type": model_type}, weights=False).skeleton()
         except InputError as refusal:

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from treadle.data.formats.chat import prompt_tokens
-from treadle.inference.sampler import Request, Sampling
+from treadle.inference.requests import Request, Sampling
 from treadle.model import backbone
 
 import tiny

@@ -2,12 +2,12 @@
 
 from treadle.model.attention.flex import Flex
 from treadle.model.attention.flex_probe import probe_flex
-from treadle.model.capabilities import ALL
-from treadle.model.forward.compiled import compile_layers
-from treadle.model.forward.head import part_rows
+from treadle.model.compiled.layers import compile_layers
+from treadle.model.forward.capabilities import ALL
 from treadle.model.forward.logprob_model import LogProbModel
-from treadle.model.forward.softmax import CompiledSoftmax
-from treadle.model.paths import ModelPaths, Placement
+from treadle.model.forward.paths import ModelPaths, Placement
+from treadle.model.head.chunked import part_rows
+from treadle.model.head.softmax import CompiledSoftmax
 from treadle.model.shape import shape_of
 
 

@@ -24,7 +24,8 @@ from .rollout.options import ReplayOptions as ReplayOptions, RolloutOptions as R
 from .rollout.rollout import Rollout as Rollout
 from .run.language import evaluate as evaluate, train as train
 from .run.lifecycle import Result as Result
-from .run.modules.fit import fit as fit, load_weights as load_weights
+from .run.modules.fit import fit as fit
+from .run.modules.weights import load_weights as load_weights
 from .tasks.options import Fit as Fit
 from .tasks.registry import (
     DPO as DPO,

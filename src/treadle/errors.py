@@ -37,7 +37,7 @@ def require(condition: object, message: str) -> None:
         raise InputError(message)
 
 
-def extra(module: str, name: str, purpose: str) -> ModuleType:
+def import_extra(module: str, name: str, purpose: str) -> ModuleType:
     """Import a module that comes with `pip install "treadle[name]"`, or else tell the user that `purpose` needs it."""
     try:
         return import_module(module)

@@ -26,12 +26,12 @@ def ran(path: str) -> None:
 
 
 def paths_run() -> set[str]:
-    """Return the fast paths that have run in the innermost `afresh` block, or else in this process."""
+    """Return the fast paths that have run in the innermost `recording_paths` block, or else in this process."""
     return _ran[-1].copy()
 
 
 @contextmanager
-def unnoticed() -> Iterator[None]:
+def not_recording_paths() -> Iterator[None]:
     """Record no fast path and give no notice within the block, because a check of a fast path is no part of the run."""
     _ran.append(set())
     try:
@@ -42,7 +42,7 @@ def unnoticed() -> Iterator[None]:
 
 
 @contextmanager
-def afresh() -> Iterator[set[str]]:
+def recording_paths() -> Iterator[set[str]]:
     """Yield a set that collects the fast paths which run within the block. Each run opens such a block.
 
     Blocks nest, and the paths of an inner block are added to the outer one when it ends.

@@ -27,16 +27,17 @@ class Timers:
         self._since = 0.0
 
     @contextmanager
-    def __call__(self, name: str, *, whole: bool = False) -> Iterator[None]:
+    def __call__(self, name: str, *, includes_inner: bool = False) -> Iterator[None]:
         """Time the block under this name.
 
-        With `whole`, inner timers do not pause this one, so that a forward pass in an evaluation counts as evaluation.
+        With `includes_inner`, inner timers do not pause this one, so that a forward pass in an evaluation
+        counts as evaluation.
         """
         self._add_elapsed_time()
         if self._running and self._running[-1].includes_inner:
             self._running.append(self._running[-1])
         else:
-            self._running.append(_RunningTimer(name, includes_inner=whole))
+            self._running.append(_RunningTimer(name, includes_inner=includes_inner))
         try:
             with self.annotate(name):
                 yield

@@ -32,17 +32,17 @@ def context(forest, place):
 
 
 @given(batches, st.integers(1, 60), st.integers(1, 3), st.sampled_from([0, 1, 3]))
-def test_every_scored_token_is_read_once_with_exactly_its_own_context(batch, budget, size, grain):
+def test_every_scored_token_is_read_once_with_exactly_its_own_context(batch, budget, size, prefix_block_size):
     paths = paths_of(batch)
     units = [paths[start : start + size] for start in range(0, len(paths), size)]
-    chunks = plan(units, budget, grain=grain, cut=grain == 1)
+    chunks = plan(units, budget, prefix_block_size=prefix_block_size, cut=prefix_block_size == 1)
     found = {}
     forest_of_unit = {}
     for chunk in (chunk for chunk in chunks if not chunk.prefill):
         forest = chunk.forest
         outputs = chunk.outputs
-        assert grain != 1 or chunk.size <= budget
-        assert grain < 2 or all(
+        assert prefix_block_size != 1 or chunk.size <= budget
+        assert prefix_block_size < 2 or all(
             segment.stop - segment.start > 1 for segment in forest.segments() if forest.positions[segment.start]
         )
         for place, target, owner, index in zip(

@@ -13,7 +13,7 @@ from treadle.engine.randomness import seeded
 from treadle.model.loading.deferred import value_of
 from treadle.model.loading.source import find_model
 from treadle.model.loading.tokenizer_choice import fitted_to
-from treadle.model.parallel import placement
+from treadle.model.preparing import placement
 
 import ranks
 import runs

@@ -15,14 +15,15 @@ from treadle.distributed.mesh import Mesh, local, whole
 from treadle.engine.engine import Engine
 from treadle.engine.mesh_engine import MeshEngine
 from treadle.model import compiler
-from treadle.model.forward import compiled
+from treadle.model.compiled import layers as compiled
 from treadle.model.forward.micro_batcher import MicroBatcher, ObjectiveBatch
+from treadle.model.head import vocabulary_split as vocabulary
 from treadle.model.loading.deferred import value_of
-from treadle.model.loading.prepare import Storage
 from treadle.model.loading.source import find_model
 from treadle.model.objective import TokenBatch
-from treadle.model.parallel import sequence, vocabulary
-from treadle.model.parallel.placement import choose_placement, place
+from treadle.model.parallel import sequence
+from treadle.model.preparing.build import Storage
+from treadle.model.preparing.placement import choose_placement, place
 from treadle.tasks.sft import CrossEntropy
 
 import ranks
@@ -80,7 +81,7 @@ def check_tensor_parallel_families(mesh):
         "olmo2": partial(tiny.of_family, "olmo2"),  # its attention gathers for itself
     }
     for kind, build in families.items():
-        with notices.scope(), fallbacks.afresh() as paths:
+        with notices.scope(), fallbacks.recording_paths() as paths:
             ours = engine_of(with_biases(build()), mesh)
             alone = engine_of(with_biases(build()))
         assert {sequence.PATH, vocabulary.PATH} <= paths, kind
@@ -100,7 +101,7 @@ def check_compiled_tensor_parallel(mesh):
     graphs = CompileCounterWithBackend("aot_eager")
     compiler._compile = cache(lambda function: torch.compile(function, backend=graphs, dynamic=True, fullgraph=True))
     flex_attention._validate_device = lambda *tensors: None
-    with notices.scope(), fallbacks.afresh() as paths:
+    with notices.scope(), fallbacks.recording_paths() as paths:
         ours = engine_of(tiny.model(), mesh, flex=True, compiled=True)
         alone = engine_of(tiny.model())
         counts = []

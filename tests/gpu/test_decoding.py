@@ -10,7 +10,7 @@ from tests.gpu.cards import skip_unless_experts_are_grouped
 from treadle import fallbacks, notices
 from treadle.commands.generate import LoadedModel
 from treadle.errors import TreadleError
-from treadle.inference.sampler import Request, Sampling
+from treadle.inference.requests import Request, Sampling
 from treadle.inference.sampling.picking import cut_unlikely
 from treadle.inference.sampling.sampler import Sampler
 from treadle.model.memory import formula
@@ -28,7 +28,7 @@ REQUESTS = decoding.tree_of_requests(70, 66, limits=[40, 7, 1, 23])
 
 @pytest.fixture(autouse=True)
 def paths():
-    with notices.scope(), fallbacks.afresh() as ran:
+    with notices.scope(), fallbacks.recording_paths() as ran:
         yield ran
 
 

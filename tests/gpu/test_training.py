@@ -17,10 +17,10 @@ from treadle.commands.verify.shorten import shortened
 from treadle.commands.verify.trial import Trial
 from treadle.errors import TreadleError
 from treadle.model.attention.flex import PATH as FLEX
+from treadle.model.compiled.layers import PATH as LAYERS
+from treadle.model.experts.grouped import EXPERTS
 from treadle.model.forward.chunk_pass import PACKING
-from treadle.model.forward.compiled import PATH as LAYERS
-from treadle.model.forward.half import EXPERTS
-from treadle.model.forward.softmax import PATH as SOFTMAX
+from treadle.model.head.softmax import PATH as SOFTMAX
 from treadle.model.recurrent.fla import PATH as FLA
 
 import ranks

@@ -13,7 +13,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from treadle import fallbacks, notices
 from treadle.commands.generate import LoadedModel
 from treadle.errors import TreadleError
-from treadle.inference.sampler import Request, Sampling
+from treadle.inference.requests import Request, Sampling
 from treadle.inference.sampling.active_request import ActiveRequest
 from treadle.inference.sampling.picking import cut_unlikely
 from treadle.inference.sampling.prefix_cache import PrefixCache
@@ -45,7 +45,7 @@ def interpreted(monkeypatch):
     monkeypatch.setattr(pass_plan, "padded_rows", lambda rows: max(rows, 2))
     monkeypatch.setattr(f"{CUDA}.runner._BURST_STEPS", 2)
     monkeypatch.setattr(f"{CUDA}.runner._WARM_UP_TOKENS", 9)
-    with notices.scope(), fallbacks.afresh():
+    with notices.scope(), fallbacks.recording_paths():
         yield
 
 

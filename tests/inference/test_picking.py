@@ -7,7 +7,7 @@ import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from treadle.errors import InputError, TreadleError
-from treadle.inference.sampler import Sampling
+from treadle.inference.requests import Sampling
 from treadle.inference.sampling.active_request import ActiveRequest
 from treadle.inference.sampling.picking import cut_unlikely, pick_tokens
 

@@ -15,11 +15,11 @@ from peft import LoraConfig, inject_adapter_in_model
 from treadle import notices
 from treadle.batching import routes
 from treadle.errors import InputError, Stopped
-from treadle.inference.sampler import Request, Sampling
+from treadle.inference.requests import Request, Sampling
 from treadle.inference.sampling.runners import plain
 from treadle.inference.sampling.sampler import Sampler
-from treadle.model import routing
-from treadle.model.forward.half import is_expert_stack
+from treadle.model.experts import routing
+from treadle.model.experts.grouped import is_expert_stack
 
 import decoding
 import tiny
@@ -94,7 +94,7 @@ def passes(monkeypatch):
 @pytest.mark.parametrize("kind", KINDS)
 def test_logprobs_are_the_stock_models_at_the_sampling_temperature(kind):
     model, sampler = built(kind)
-    assert sampler.fast == (kind in tiny.FAST)
+    assert sampler.is_paged == (kind in tiny.FAST)
     completions = sampler.sample(REQUESTS, UNEVEN)
     assert len({len(completion.tokens) for completion in completions}) > 1
     assert_stock_logprobs(model, REQUESTS, completions, UNEVEN.temperature)
@@ -121,7 +121,7 @@ def test_the_adapter_reaches_the_sampler_and_the_weights_stay_as_they_were(kind)
     before = copy.deepcopy(model.state_dict())
     sampler = Sampler(model, tokenizer())
     completions = sampler.sample(REQUESTS, UNEVEN)
-    assert sampler.fast == (kind in tiny.FAST)
+    assert sampler.is_paged == (kind in tiny.FAST)
     assert completions != built(kind)[1].sample(REQUESTS, UNEVEN)
     assert_stock_logprobs(model, REQUESTS, completions, UNEVEN.temperature)
     assert_greedy_as_generate(model, sampler)
@@ -299,7 +299,7 @@ def test_under_autocast_it_samples_frozen_bfloat16_weights_and_training_goes_on(
         completions = sampler.sample(REQUESTS, Sampling(4))
         model(torch.tensor([SHOTS])).logits.sum().backward()
         assert_stock_logprobs(model, REQUESTS, completions, tolerance=0.1)  # bfloat16 has 8 bits
-    assert sampler.fast
+    assert sampler.is_paged
     assert all(parameter.grad is not None for parameter in model.parameters() if parameter.requires_grad)
 
 
@@ -475,4 +475,4 @@ def test_the_sampler_records_the_stock_routing_with_shared_evicted_and_retained_
         found = [*first, *roomy.sample(later, sampling), *cramped.sample(requests, sampling)]
     for request, reply in zip([*requests, *later, *requests], found, strict=True):
         expected = stock_routing(model, [*request.prompt, *reply.tokens[:-1]])
-        assert (np.sort(routes.joined([reply.routing])) == np.sort(expected)).all()
+        assert (np.sort(routes.table_of_turns([reply.routing])) == np.sort(expected)).all()

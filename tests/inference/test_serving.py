@@ -23,7 +23,7 @@ from treadle.errors import InputError, TreadleError
 from treadle.inference.api.endpoint import Endpoint
 from treadle.inference.ray.transport import buckets
 from treadle.inference.ray.worker import Worker, WorkerSetup
-from treadle.inference.sampler import Request, Sampling
+from treadle.inference.requests import Request, Sampling
 from treadle.inference.sampling.engine import SamplingEngine
 from treadle.inference.sampling.pump import RequestPump
 from treadle.inference.sampling.runners.plain import PlainRunner

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 import treadle
 from treadle.errors import InputError, TreadleError
 from treadle.inference.options import ServerOptions, SyncOptions
-from treadle.inference.sampler import Request, Sampling
+from treadle.inference.requests import Request, Sampling
 from treadle.inference.sampling.sampler import Sampler
 from treadle.inference.servers.vllm import VllmServer
 from treadle.inference.service import WeightUpdate

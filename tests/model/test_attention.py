@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from treadle.batching.planner import paths_of, plan
-from treadle.data.images.keys import rest_of_run
+from treadle.data.images.keys import following_image_tokens
 from treadle.data.sample import Sample
 from treadle.model.attention import cpu_kernel, flex, reference
 from treadle.model.attention.dispatch import RangeAttention
@@ -62,7 +62,7 @@ def forests(draw):
         while forest.tokens[last] < 0 and forest.tokens[last + 1] < 0:
             last += 1
         seen.append({key: forest.positions[key] for key in [*ancestors, *range(token, last + 1)]})
-    ranges = ranges_of(chunk, rest_of_run(forest.tokens) if has_images else None)
+    ranges = ranges_of(chunk, following_image_tokens(forest.tokens) if has_images else None)
     return Case(ranges, seen[chunk.start :], lengths=np.diff(chunk.cuts)[: chunk.number + 1].tolist())
 
 

@@ -8,10 +8,10 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 from treadle.inference.sampling import probe as sampler_probe
 from treadle.model.checking import FLOAT32_MODEL, Results, agrees, objection
+from treadle.model.compiled.check import check_module
 from treadle.model.compiler import WrongResult
-from treadle.model.forward.compiled_check import check_module
 from treadle.model.parallel import stages, tensor_parallel
-from treadle.model.probing import probe
+from treadle.model.preparing import capability_probe as probe
 
 import ranks
 import tiny

@@ -14,10 +14,11 @@ from treadle.engine.engine import Engine
 from treadle.model import compiler
 from treadle.model.attention import flex, flex_probe
 from treadle.model.attention.forest import ForestAttention
-from treadle.model.capabilities import NONE
-from treadle.model.forward import compiled, softmax
-from treadle.model.forward.compiled_check import check_module
+from treadle.model.compiled import layers as compiled
+from treadle.model.compiled.check import check_module
+from treadle.model.forward.capabilities import NONE
 from treadle.model.forward.micro_batcher import MicroBatcher, ObjectiveBatch
+from treadle.model.head import softmax
 from treadle.model.objective import TokenBatch
 from treadle.model.preparing.checkpointing import checkpoint_activations
 from treadle.tasks.sft import CrossEntropy
@@ -57,7 +58,7 @@ def test_one_graph_serves_every_layer_and_forest(graphs):
     ours = logprob_model(tiny.model(num_hidden_layers=3), flex=True, compiled=True)
     checkpoint_activations(ours.model)
     counts = []
-    with fallbacks.afresh() as paths:
+    with fallbacks.recording_paths() as paths:
         for batch in (examples(90, 70), examples(12, 200, 100), examples(150), examples(64, 32, 48, 300)):
             assert reference.relative_error(gradient(ours, batch), gradient(plain, batch)) < 1e-5
             counts.append(graphs.frame_count)
@@ -74,7 +75,7 @@ def test_a_compiled_layer_that_differs_from_the_stock_one_is_given_up_aloud(monk
     plain, ours = logprob_model(tiny.model(), capabilities=NONE), logprob_model(tiny.model(), flex=True)
     compiled.compile_layers(ours.model)
     ours.paths.flex.kernel.failure, batch = "it has no part in this", examples(90, 70)
-    with notices.scope(), fallbacks.afresh() as paths:
+    with notices.scope(), fallbacks.recording_paths() as paths:
         assert reference.relative_error(gradient(ours, batch), gradient(plain, batch)) < 1e-5
         [notice] = notices.given()
     assert notice.name == compiled.PATH and "other results" in notice.message and compiled.PATH not in paths

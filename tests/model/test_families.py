@@ -13,17 +13,17 @@ import treadle
 from treadle import DPO, GRPO, SFT
 from treadle.data.sample import Example
 from treadle.engine.engine import Engine
-from treadle.inference.sampler import Sampling
+from treadle.inference.requests import Sampling
 from treadle.inference.sampling.sampler import Sampler
 from treadle.model.attention import interface
 from treadle.model.backbone import tower_weights
 from treadle.model.forward.micro_batcher import MicroBatcher, ObjectiveBatch
-from treadle.model.fusing import fuse_layers
 from treadle.model.loading.source import find_model
 from treadle.model.objective import TokenBatch
+from treadle.model.preparing.capability_probe import capabilities_of
 from treadle.model.preparing.checkpointing import checkpoint_activations
+from treadle.model.preparing.fusing import fuse_layers
 from treadle.model.probing import tiny_model
-from treadle.model.probing.probe import capabilities_of
 from treadle.model.recurrent.forest import ForestScan
 from treadle.tasks.sft import CrossEntropy
 
@@ -63,7 +63,7 @@ def assert_plain_loops_gradient(model, budgets):
 def assert_stock_logprobs(model):
     requests = decoding.tree_of_requests(14, 6, limits=[9, 3, 7])
     sampler = Sampler(model.eval(), tiny.tokenizer())
-    assert sampler.fast
+    assert sampler.is_paged
     together = sampler.sample(requests, Sampling(9))
     assert decoding.gaps(model, requests, together).max() < 1e-4
     one_sample = (max(len(each.prompt) for each in requests) + 12) * sampler.page_bytes

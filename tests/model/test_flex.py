@@ -71,7 +71,7 @@ def test_its_forward_pass_gives_the_stock_log_probs_across_chunks(kind, uncompil
     models = {"policy": logprob_model(model, flex=True)}
     scoring = MicroBatcher(models, 30)
     engine = Engine(models, scoring.forward, split=scoring.split, device="cpu", precision="float32")
-    with fallbacks.afresh() as paths:
+    with fallbacks.recording_paths() as paths:
         ours = read_scores(engine, "policy", examples)
     expected = torch.cat([reference.logprobs(model, one) for one in TokenBatch.of(examples).samples])
     torch.testing.assert_close(ours, expected.detach(), atol=1e-4, rtol=0)

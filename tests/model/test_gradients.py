@@ -8,14 +8,14 @@ import torch
 from treadle.data.sample import Example
 from treadle.engine.engine import Engine
 from treadle.model.attention import reference as plain_attention
-from treadle.model.forward import head
 from treadle.model.forward.micro_batcher import MicroBatcher, ObjectiveBatch, read_scores
-from treadle.model.fusing import fuse_layers
+from treadle.model.head import chunked as head
 from treadle.model.loading.lora import add_lora
 from treadle.model.objective import TokenBatch
 from treadle.model.options import LoraOptions
+from treadle.model.preparing.capability_probe import capabilities_of
 from treadle.model.preparing.checkpointing import checkpoint_activations
-from treadle.model.probing.probe import capabilities_of
+from treadle.model.preparing.fusing import fuse_layers
 from treadle.tasks.sft import CrossEntropy
 
 import reference

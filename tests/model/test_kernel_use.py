@@ -14,10 +14,11 @@ from treadle import notices
 from treadle.inference.sampling.runners.few_rows import few_row_forwards
 from treadle.model.attention import cpu_kernel
 from treadle.model.attention.interface import AttentionCall
-from treadle.model.cpu import matmul, rotary
+from treadle.model.cpu import matmul
 from treadle.model.cpu.kernels import library, ops, probe
-from treadle.model.fusing import decoding_forwards, fuse_layers
-from treadle.model.probing.probe import capabilities_of
+from treadle.model.fused import rotary
+from treadle.model.preparing.capability_probe import capabilities_of
+from treadle.model.preparing.fusing import decoding_forwards, fuse_layers
 from treadle.model.replacing import Change, changed_forwards
 
 import runs
@@ -110,7 +111,11 @@ def test_a_missing_or_failing_compiler_is_told_in_one_line(first_use, monkeypatc
 
 def test_kernels_that_give_wrong_results_are_not_used(first_use, monkeypatch):
     right = ops.gate_backward
-    monkeypatch.setattr(ops, "gate_backward", lambda *inputs, again: [1.001 * g for g in right(*inputs, again=again)])
+    monkeypatch.setattr(
+        ops,
+        "gate_backward",
+        lambda *inputs, recompute_output: [1.001 * g for g in right(*inputs, recompute_output=recompute_output)],
+    )
     assert first_use() == (False, "as built here, it gives wrong results.")
 
 

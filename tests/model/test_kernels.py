@@ -105,7 +105,7 @@ def test_the_norm_and_the_gate_give_the_formulas_and_their_gradients(build, rows
         x, other, weight = size * torch.randn(rows, width), torch.randn(rows, width), torch.randn(width)
         upstream, scales = torch.randn(width).expand(rows, width), torch.empty(rows)
         normed = ops.rms_norm(x, weight, 0.01, scales), *ops.rms_norm_backward(upstream, x, weight, scales)
-        gated = ops.gate(x, other), *ops.gate_backward(upstream, x, other, again=True)
+        gated = ops.gate(x, other), *ops.gate_backward(upstream, x, other, recompute_output=True)
     x, other, weight = exact(x, other, weight)
     expected = x * (x.square().mean(-1, keepdim=True) + 0.01).rsqrt() * weight
     assert_near(normed, [expected, *torch.autograd.grad(expected, (x, weight), upstream.double())])

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from treadle.distributed.layout import Layout
-from treadle.model.loading.prepare import Storage
 from treadle.model.memory import formula
 from treadle.model.memory.sizes import model_sizes
+from treadle.model.preparing.build import Storage
 
 import tiny
 

@@ -65,7 +65,7 @@ def _patch_treadle():
     """These three are all the names of treadle's that blind mode replaces."""
     from treadle.inference.sampling import probe as sampler_probe
     from treadle.inference.sampling.runners.cuda import runner
-    from treadle.model.probing import probe as model_probe
+    from treadle.model.preparing import capability_probe as model_probe
 
     # The probes of a model's architecture run no Triton kernel, so they can give their true verdicts.
     model_probe._probe = with_values()(model_probe._probe)

@@ -22,8 +22,8 @@ from tests.null_gpu.workloads import (
 )
 from treadle import SFT, fallbacks, notices
 from treadle.engine.determinism import deterministic
-from treadle.model.capabilities import ALL
-from treadle.model.probing.probe import capabilities_of
+from treadle.model.forward.capabilities import ALL
+from treadle.model.preparing.capability_probe import capabilities_of
 from treadle.model.recurrent.fla import PATH as FLA
 
 import tiny

@@ -20,7 +20,7 @@ from tests.null_gpu.workloads import (
 )
 from treadle import DPO, GRPO, SFT
 from treadle.internals.torch import join_fake_ranks
-from treadle.model.forward.softmax import PATH as SOFTMAX
+from treadle.model.head.softmax import PATH as SOFTMAX
 
 QLORA = {"lora": {"rank": 4}, "quantize": "nf4"}
 

@@ -23,7 +23,7 @@ from tests.null_gpu.workloads import (
     sft_pass,
 )
 from treadle import GRPO, SFT, Callback, fallbacks
-from treadle.inference.sampler import Request, Sampling
+from treadle.inference.requests import Request, Sampling
 from treadle.inference.sampling.sampler import Sampler
 from treadle.internals.torch import join_fake_ranks
 from treadle.model.memory import formula

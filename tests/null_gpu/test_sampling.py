@@ -8,7 +8,7 @@ from tests.null_gpu.watch import compiled_graphs, recording_syncs
 from tests.null_gpu.workloads import CORE, SAMPLER_PATHS, SAMPLER_SYNCS, TOY
 from treadle import fallbacks, notices
 from treadle.commands.generate import LoadedModel
-from treadle.inference.sampler import Request, Sampling
+from treadle.inference.requests import Request, Sampling
 from treadle.inference.sampling.runners.cuda.runner import COMPILED, CudaRunner
 from treadle.inference.sampling.sampler import Sampler
 from treadle.model.images.vision import Vision

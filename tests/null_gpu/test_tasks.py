@@ -22,8 +22,8 @@ from tests.null_gpu.workloads import (
     rows_with_images,
 )
 from treadle import DPO, GRPO, KTO, PPO, SFT, Callback, Distill, Pretrain, RewardModel
-from treadle.model.forward.half import EXPERTS
-from treadle.model.forward.softmax import PATH as SOFTMAX
+from treadle.model.experts.grouped import EXPERTS
+from treadle.model.head.softmax import PATH as SOFTMAX
 from treadle.model.images.vision import Vision
 
 import tiny_vision
@@ -113,7 +113,7 @@ def test_experts_on_an_h100_run_as_grouped_matmuls(tmp_path):
 def test_experts_on_an_rtx_3090_compile_and_say_that_they_loop(tmp_path):
     blind.begin()
     watch = watched(options(SFT, tmp_path, "mixtral"))
-    loops = {"model/forward/compiled.py:stock_forward", BACKWARD}  # torch reads each expert's count of tokens
+    loops = {"model/compiled/layers.py:stock_forward", BACKWARD}  # torch reads each expert's count of tokens
     watch.expect(paths=TRAINING_PATHS, graphs=graphs(1), fallbacks={EXPERTS}, syncs=loops)
     assert EXPERTS not in watch.paths
 
@@ -122,7 +122,7 @@ def test_experts_on_an_rtx_3090_compile_and_say_that_they_loop(tmp_path):
 def test_experts_on_a_t4_loop_in_uncompiled_layers(tmp_path):
     blind.begin()
     watch = watched(options(SFT, tmp_path, "mixtral"))
-    loops = {"model/forward/half.py:_experts", BACKWARD}
+    loops = {"model/experts/grouped.py:_experts", BACKWARD}
     not_used = {EXPERTS, "Compiling whole layers"}
     watch.expect(paths=TRAINING_PATHS, graphs=graphs(1, attentions=2), fallbacks=not_used, syncs=loops)
 

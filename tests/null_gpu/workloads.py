@@ -12,11 +12,11 @@ import treadle
 from treadle.data.sample import Example, Sample
 from treadle.engine.engine import Engine
 from treadle.model.attention.flex import PATH as FLEX
-from treadle.model.capabilities import ALL
-from treadle.model.forward.compiled import PATH as LAYERS
+from treadle.model.compiled.layers import PATH as LAYERS
+from treadle.model.forward.capabilities import ALL
 from treadle.model.forward.logprob_model import LogProbModel
 from treadle.model.forward.micro_batcher import MicroBatcher, ObjectiveBatch
-from treadle.model.forward.softmax import PATH as SOFTMAX
+from treadle.model.head.softmax import PATH as SOFTMAX
 from treadle.model.objective import TokenBatch
 from treadle.tasks.sft import CrossEntropy
 

@@ -15,7 +15,7 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 import treadle
 from treadle import GRPO, InputError
 from treadle.inference.api import endpoint
-from treadle.inference.sampler import Completion
+from treadle.inference.requests import Completion
 from treadle.inference.sampling.sampler import Sampler
 
 import ranks
@@ -166,7 +166,7 @@ def test_a_forking_agents_gradient_is_the_formula_over_all_its_calls_on_any_layo
 
 
 def test_an_agent_that_fails_or_hangs_loses_its_rollout_and_bad_requests_are_refused(llama, tmp_path, monkeypatch):
-    monkeypatch.setattr(endpoint, "MOST_BYTES", 5000)
+    monkeypatch.setattr(endpoint, "MAX_BODY_BYTES", 5000)
     released, ended, statuses = threading.Event(), threading.Event(), {}
 
     def agent(base_url, api_key, prompt, kind):

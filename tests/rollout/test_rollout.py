@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from treadle.inference.sampler import Completion
+from treadle.inference.requests import Completion
 from treadle.rollout.rollout import Rollout
 from treadle.rollout.rows import from_row, to_row
 

@@ -14,12 +14,12 @@ from treadle.commands.verify.shorten import shortened
 from treadle.commands.verify.trial import Trial
 from treadle.data.sample import Example
 from treadle.engine.engine import Engine
-from treadle.inference.sampler import Completion
-from treadle.model import routing
+from treadle.inference.requests import Completion
+from treadle.model.experts import routing
 from treadle.model.forward.logprob_model import LogProbModel
 from treadle.model.forward.micro_batcher import MicroBatcher, ObjectiveBatch
+from treadle.model.forward.paths import ModelPaths
 from treadle.model.objective import TokenBatch
-from treadle.model.paths import ModelPaths
 from treadle.model.preparing.checkpointing import checkpoint_activations
 from treadle.rollout.rollout import Rollout
 from treadle.tasks.sft import CrossEntropy

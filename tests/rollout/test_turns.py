@@ -12,7 +12,7 @@ import torch
 
 import treadle
 from treadle import GRPO, PPO, InputError, TreadleError
-from treadle.inference.sampler import Completion
+from treadle.inference.requests import Completion
 from treadle.inference.sampling.sampler import Sampler
 from treadle.rollout.rows import from_row
 

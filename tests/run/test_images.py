@@ -25,11 +25,11 @@ from treadle.data.images.decoding import decode
 from treadle.data.images.reader import images_of
 from treadle.data.images.rows import with_marks
 from treadle.inference.api.chat import ApiError, chat_request
-from treadle.inference.sampler import Request, Sampling
+from treadle.inference.requests import Request, Sampling
 from treadle.inference.sampling.runners import plain
 from treadle.model.backbone import tower_weights
-from treadle.model.images import probe
 from treadle.model.images.vision import Vision
+from treadle.model.preparing import image_probe as probe
 from treadle.run.inputs import open_inputs
 
 import ranks

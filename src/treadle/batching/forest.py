@@ -76,26 +76,26 @@ def common_prefix(left: Path, right: Path) -> int:
     return int(differences[0]) if len(differences) else length
 
 
-def shared_tokens(paths: Sequence[Path], grain: int = 1) -> list[int]:
+def shared_tokens(paths: Sequence[Path], prefix_block_size: int = 1) -> list[int]:
     """Return, for each path, how many tokens it shares with the path before it.
 
-    Each count is a multiple of `grain`. If that is 0, nothing is shared.
+    Each count is a multiple of `prefix_block_size`. If that is 0, nothing is shared.
     """
-    if not grain or not paths:
+    if not prefix_block_size or not paths:
         return [0] * len(paths)
     counts = [0]
     for previous, path in pairwise(paths):
         length = common_prefix(previous, path)
-        if grain > 1:
+        if prefix_block_size > 1:
             # Leave each path two tokens of its own. Models that share in blocks would run a segment of one token with
             # their decoding kernels, which have no gradient.
             length = max(length - 2, 0)
-        counts.append(length - length % grain)
+        counts.append(length - length % prefix_block_size)
     return counts
 
 
-def build_forest(paths: Sequence[Path], *, grain: int = 1) -> Forest:
-    """Merge the paths' common prefixes, in blocks of `grain` tokens. If that is 0, the paths are only packed."""
+def build_forest(paths: Sequence[Path], *, prefix_block_size: int = 1) -> Forest:
+    """Merge the paths' common prefixes, in blocks of `prefix_block_size` tokens. With 0, none is merged."""
     paths = sorted(paths, key=sort_key)
     capacity = sum(len(path.tokens) for path in paths)
     tokens = np.zeros(capacity, np.int64)
@@ -106,7 +106,7 @@ def build_forest(paths: Sequence[Path], *, grain: int = 1) -> Forest:
     size = 0
     row_indices = np.empty(0, np.int64)  # where each token of the latest path lies in the row
     indices_by_path = []
-    for path, shared in zip(paths, shared_tokens(paths, grain), strict=True):
+    for path, shared in zip(paths, shared_tokens(paths, prefix_block_size), strict=True):
         start = size
         size += len(path.tokens) - shared
         tokens[start:size] = path.tokens[shared:]

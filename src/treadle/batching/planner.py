@@ -82,9 +82,9 @@ def plan(
     budget: int,
     *,
     gradients: bool = True,
-    grain: int = 1,
+    prefix_block_size: int = 1,
     cut: bool = True,
-    spread: int = 1,
+    min_micro_batches: int = 1,
 ) -> list[Chunk]:
     """Pack units into micro-batches of at most `budget` tokens, and return those in the order in which to run them.
 
@@ -92,23 +92,23 @@ def plan(
     for `gradients`, again in reverse (ChunkFlow, arXiv 2503.02356). If `cut` is false, a unit over the budget becomes
     one oversized micro-batch instead.
 
-    Where fewer than `spread` micro-batches would hold the units, up to that many are made, of even sizes. Prefixes are
-    shared in blocks of `grain` tokens, and not at all if that is 0.
+    Where fewer than `min_micro_batches` would hold the units, up to that many are made, of even sizes. Prefixes are
+    shared in blocks of `prefix_block_size` tokens, and not at all if that is 0.
     """
     ordered = sorted_units(units)
-    sizes = np.array([unit_size(unit, grain) for unit in ordered])
-    shared = np.array(shared_tokens([unit[0] for unit in ordered], grain))
+    sizes = np.array([unit_size(unit, prefix_block_size) for unit in ordered])
+    shared = np.array(shared_tokens([unit[0] for unit in ordered], prefix_block_size))
     bounds = _partition(sizes, shared, budget, cut=cut)
     forest_count = len(bounds) - 1
-    if 0 < forest_count < spread:
-        even_budget = _smallest_budget(sizes, shared, largest=budget, forest_count=spread)
+    if 0 < forest_count < min_micro_batches:
+        even_budget = _smallest_budget(sizes, shared, largest=budget, forest_count=min_micro_batches)
         if even_budget is not None:
             bounds = _partition(sizes, shared, even_budget, cut=False)
 
     chunks = []
     for first, stop in pairwise(bounds):
         paths = list(chain.from_iterable(ordered[first:stop]))
-        forest = build_forest(paths, grain=grain)
+        forest = build_forest(paths, prefix_block_size=prefix_block_size)
         if cut:
             chunks += _cut_into_chunks(forest, budget, gradients=gradients)
         else:

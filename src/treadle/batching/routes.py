@@ -27,7 +27,7 @@ def _decode(text: str) -> np.ndarray:
     return np.load(io.BytesIO(base64.b64decode(text)))
 
 
-def joined(turns: Sequence[str]) -> np.ndarray | None:
+def table_of_turns(turns: Sequence[str]) -> np.ndarray | None:
     """Return a sample's routing table, made from the encoded tables of its turns, or None if a turn has none.
 
     Each turn's table starts at the sample's first token. Where tables overlap, the earliest turn's is used.
@@ -39,7 +39,7 @@ def joined(turns: Sequence[str]) -> np.ndarray | None:
     return np.concatenate([tables[0], *additions])
 
 
-def agreed(samples: Sequence[Sample], paths: Sequence[Path]) -> list[np.ndarray] | None:
+def consistent_tables(samples: Sequence[Sample], paths: Sequence[Path]) -> list[np.ndarray] | None:
     """Return each sample's routing table, changed so that samples agree on the prefixes that they share.
 
     Samples may have been routed differently in a shared prefix, because of rounding or the age of the weights. The
@@ -65,7 +65,7 @@ def agreed(samples: Sequence[Sample], paths: Sequence[Path]) -> list[np.ndarray]
     return tables
 
 
-def of_chunk(tables: Sequence[np.ndarray], chunk: Chunk) -> np.ndarray:
+def table_of_chunk(tables: Sequence[np.ndarray], chunk: Chunk) -> np.ndarray:
     """Return the routing table for a chunk's tokens, given the table of each sample in the global batch."""
     forest = chunk.forest
     parts = []

@@ -17,6 +17,6 @@ def sorted_units(units: Sequence[Sequence[Path]]) -> list[Unit]:
     return sorted(scored_units, key=lambda unit: sort_key(unit[0]))
 
 
-def unit_size(unit: Unit, grain: int = 1) -> int:
+def unit_size(unit: Unit, prefix_block_size: int = 1) -> int:
     """Return the number of tokens in a forest that holds only this unit, whose paths must be sorted."""
-    return sum(len(path.tokens) for path in unit) - sum(shared_tokens(unit, grain))
+    return sum(len(path.tokens) for path in unit) - sum(shared_tokens(unit, prefix_block_size))

@@ -52,11 +52,11 @@ class RunFolder(ExitStack):
 
     def open(self) -> None:
         """If the folder holds a run, lock it and find the checkpoint to resume from. Every rank must call this."""
-        marker = self._ranks.decide(self._lock_existing_run)
+        marker = self._ranks.run_on_first(self._lock_existing_run)
         if marker is None:
             return
         self._marker = marker
-        self._ranks.each(self._wait_until_visible)
+        self._ranks.run_on_all(self._wait_until_visible)
         self.checkpoint, self.damaged = self.store.newest(self._ranks)
         if self.checkpoint is None and marker["saved"]:
             raise InputError(
@@ -83,8 +83,8 @@ class RunFolder(ExitStack):
 
     def claim(self) -> None:
         """Make and lock the folder if the run is new, and mark the run as unfinished. Every rank must call this."""
-        self._ranks.decide(self._claim_on_first_rank)
-        self._ranks.each(self._wait_until_visible)
+        self._ranks.run_on_first(self._claim_on_first_rank)
+        self._ranks.run_on_all(self._wait_until_visible)
 
     def _claim_on_first_rank(self) -> None:
         if not self._locked:

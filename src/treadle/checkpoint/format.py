@@ -72,8 +72,8 @@ class Snapshot:
                 # Copying ahead would make this thread open GPU 0.
                 writer = dcp.FileSystemWriter(scratch, per_thread_copy_ahead=0)
                 dcp.save(self.tensors, storage_writer=writer, process_group=ranks.group, no_dist=ranks.size == 1)
-            parts = ranks.each(lambda: self._sync_own_files(scratch, path, ranks.rank))
-            ranks.decide(lambda: self._commit(scratch, path, parts))
+            parts = ranks.run_on_all(lambda: self._sync_own_files(scratch, path, ranks.rank))
+            ranks.run_on_first(lambda: self._commit(scratch, path, parts))
         except TreadleError:
             if ranks.first:
                 shutil.rmtree(scratch, ignore_errors=True)
@@ -171,7 +171,7 @@ class Checkpoint:
 
     def damage(self, ranks: Ranks = ALONE) -> str | None:
         """Return what is wrong with the checkpoint, or None if every checksum holds. The ranks share the reading."""
-        for damage in ranks.each(lambda: self._damage_in_share(ranks)):
+        for damage in ranks.run_on_all(lambda: self._damage_in_share(ranks)):
             if damage:
                 return damage
         return None
@@ -198,10 +198,10 @@ class Checkpoint:
             part = part.get(key, {})
         return list(part)
 
-    def read(self, *keys: str, room_for: Callable[[Any], Any] = lambda outline: outline) -> Any:
+    def read(self, *keys: str, load_targets: Callable[[Any], Any] = lambda outline: outline) -> Any:
         """Return the saved state, or only the part of it under `keys`, with its tensors on the CPU.
 
-        `room_for` chooses what is read, and where to. It is given an outline: the state with a meta tensor in the place
+        `load_targets` chooses what is read, and where to. It gets an outline: the state with a meta tensor in place
         of each tensor. It returns the outline, from which it may drop parts, and in which it may put real tensors or
         shards to be read into.
         """
@@ -217,7 +217,7 @@ class Checkpoint:
                 raise InputError(f"{self.path} holds something other than a tensor at {key}. It was not loaded.")
             return torch.empty(entry.size, dtype=entry.properties.dtype, device="meta")
 
-        wanted = room_for(decode(part, meta_tensor))
+        wanted = load_targets(decode(part, meta_tensor))
         destinations: dict[str, Tensor] = {}
         path_of_part = "".join(f"/{key}" for key in keys)
         encoded = encode(wanted, destinations, path_of_part)

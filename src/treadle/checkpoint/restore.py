@@ -20,11 +20,11 @@ from treadle.model.images.processor import give_images
 from treadle.model.loading.deferred import build_with_zeros, defer
 from treadle.model.loading.hub import Repository
 from treadle.model.loading.lora import keep_with_adapter
-from treadle.model.loading.prepare import Storage, build_model, settle
-from treadle.model.loading.source import ModelSource, find_model, listed
+from treadle.model.loading.source import ModelSource, as_token_list, find_model
 from treadle.model.loading.tokenizer import load_tokenizer
 from treadle.model.loading.vocabulary import TokenNeeds, tables_of
 from treadle.model.options import LoraOptions
+from treadle.model.preparing.build import Storage, build_model, materialize
 from treadle.model.shape import shape_of
 from treadle.model.weights.merge import merged_view
 from treadle.model.weights.original import is_text_model_of
@@ -124,7 +124,7 @@ def restore(checkpoint: Checkpoint, *, lazy: bool = False) -> PreTrainedModel:
 
     _load_trained_weights(model, checkpoint, saved_keys, defer_matrices=lazy and not lora.rank)
     if not lazy:
-        settle(model.parameters(), storage)
+        materialize(model.parameters(), storage)
     if blueprint["generation"]:
         model.generation_config = type(model.generation_config).from_dict(blueprint["generation"])
     return model.eval()
@@ -170,7 +170,7 @@ def _load_trained_weights(
 
     loaded: dict[str, Tensor] = {}
     if saved_keys:
-        loaded = checkpoint.read(*_POLICY_WEIGHTS, room_for=without_deferred)
+        loaded = checkpoint.read(*_POLICY_WEIGHTS, load_targets=without_deferred)
     for name in trained:
         weight = weights[name]
         key = saved_keys[name]
@@ -308,7 +308,7 @@ def _source_of(checkpoint: Checkpoint) -> ModelSource:
 
     def load(dtype: torch.dtype | None) -> PreTrainedModel:
         model = load_deferred()
-        settle(model.parameters(), Storage())
+        materialize(model.parameters(), Storage())
         return model
 
     def identity() -> str:
@@ -317,7 +317,7 @@ def _source_of(checkpoint: Checkpoint) -> ModelSource:
 
     def stop_tokens() -> list[int]:
         generation = blueprint["generation"] or {}
-        return listed(generation.get("eos_token_id"))
+        return as_token_list(generation.get("eos_token_id"))
 
     return replace(
         _source_without_weights(blueprint),

@@ -40,7 +40,7 @@ class Store:
         The checkpoint is None if the run has none. If it has some and all are damaged, this raises `InputError`.
         """
         damaged: dict[int, str] = {}
-        steps = ranks.decide(self.steps)
+        steps = ranks.run_on_first(self.steps)
         for step in reversed(steps):
             checkpoint = Checkpoint(self.path(step))
             damage = checkpoint.damage(ranks)

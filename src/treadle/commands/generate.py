@@ -15,7 +15,7 @@ from treadle.engine.allocators import use_expandable_segments
 from treadle.engine.hardware import choose_device, choose_dtype
 from treadle.engine.options import Device, Precision
 from treadle.errors import require
-from treadle.inference.sampler import Request, Sampling
+from treadle.inference.requests import Request, Sampling
 from treadle.inference.sampling.sampler import Sampler
 from treadle.inference.stops import stop_tokens
 from treadle.inference.text import PARTIAL_CHARACTER, Decoder

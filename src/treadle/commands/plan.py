@@ -15,7 +15,7 @@ from treadle.errors import InputError, require
 from treadle.inference.sampling.probe import why_not_paged
 from treadle.model.loading.source import ModelSource, find_model
 from treadle.model.loading.tokenizer_choice import own_tokenizer
-from treadle.model.parallel.placement import obstacles
+from treadle.model.preparing.placement import layout_check
 from treadle.report.run_log import console_log
 from treadle.report.units import count, duration, gigabytes
 from treadle.rollout.user_code import UserFiles
@@ -88,7 +88,7 @@ class _Planner:
         training_data_only = replace(options, data=replace(options.data, valid=None, test=None))
         self._inputs = open_inputs(training_data_only, source=source)
         self._hardware = hardware
-        self._why_layout_fails = obstacles(source.skeleton)
+        self._why_layout_fails = layout_check(source.skeleton)
 
     def plan_run(self, options: LanguageOptions) -> PlannedRun:
         device = torch.device(self._hardware.device_type)

@@ -13,9 +13,9 @@ from treadle.data.formats.chat import Renderer
 from treadle.data.images.reader import set_images
 from treadle.data.images.store import ImageStore
 from treadle.engine.options import Device, Precision
-from treadle.errors import InputError, TreadleError, extra, require
+from treadle.errors import InputError, TreadleError, import_extra, require
 from treadle.inference.api.chat import Answer, ChatRequest, Choice, OnText
-from treadle.inference.sampler import Completion, Request, Sampling
+from treadle.inference.requests import Completion, Request, Sampling
 from treadle.inference.sampling.pump import RequestPump
 from treadle.rollout.envs.conversation import Conversation
 from treadle.rollout.envs.rendering import TurnRenderer
@@ -36,7 +36,7 @@ def serve(
     template_kwargs: dict[str, Any] | None = None,
 ) -> None:
     """Answer chat requests until interrupted. `model` is as for `Generator`. Beyond loopback, `api_key` is needed."""
-    endpoint = extra("treadle.inference.api.endpoint", "serve", "treadle serve")
+    endpoint = import_extra("treadle.inference.api.endpoint", "serve", "treadle serve")
     require(api_key or _is_loopback(host), f"At --host {host} others could use the model. Pass --api_key too.")
     service = _Service(LoadedModel(model, device, precision), template_kwargs, max_new_tokens)
 
@@ -110,5 +110,5 @@ class _Service:
                     completions[update.index] = update.outcome
                 if on_text:
                     tokens_so_far[update.index] += update.new_tokens
-                    on_text(update.index, conversation.so_far(chat, prompt, tokens_so_far[update.index]))
+                    on_text(update.index, conversation.streamable_message(chat, prompt, tokens_so_far[update.index]))
         return [conversation.choice(chat, prompt, completions[index]) for index in range(chat.n)]

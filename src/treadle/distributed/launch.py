@@ -42,7 +42,7 @@ class _StartedRank:
     pipe: Connection
 
 
-def spread(layout: Layout, device: torch.device, timeout: float, work: Callable[[Mesh], T]) -> T:
+def run_on_ranks(layout: Layout, device: torch.device, timeout: float, work: Callable[[Mesh], T]) -> T:
     """Run `work` on every rank of the layout, and return this rank's result.
 
     If nothing has started the ranks, they are launched from here, and the result is the first rank's. A rank waits

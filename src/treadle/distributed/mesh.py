@@ -85,21 +85,21 @@ class Mesh:
         return own_group
 
     @property
-    def share(self) -> int:
+    def data_rank(self) -> int:
         """This rank's data-parallel rank, which says which share of each batch it gets."""
         return self.replica * self.layout.dp + self.dp
 
     @property
-    def shares(self) -> int:
+    def data_ranks(self) -> int:
         """The data-parallel world size, which is the number of shares into which each batch is divided."""
         return self.layout.replicas * self.layout.dp
 
     @property
-    def stream(self) -> str:
+    def random_stream(self) -> str:
         """The name of this rank's random stream. Tensor-parallel ranks share one, so that they use the same dropout."""
         if self.cp > 0:
-            return f"{self.share}.{self.pp}.{self.cp}"
-        return f"{self.share}.{self.pp}"
+            return f"{self.data_rank}.{self.pp}.{self.cp}"
+        return f"{self.data_rank}.{self.pp}"
 
     @property
     def stages(self) -> range:

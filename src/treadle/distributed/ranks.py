@@ -44,7 +44,7 @@ class Ranks:
             dist.all_reduce(votes, group=self.group)
         return bool(votes)
 
-    def each(self, work: Callable[[], T]) -> list[T]:
+    def run_on_all(self, work: Callable[[], T]) -> list[T]:
         """Run `work` on every rank, and return all the results. It must not communicate with other ranks.
 
         If it raises `TreadleError` or `Stopped` on any rank, every rank raises that exception.
@@ -54,8 +54,8 @@ class Ranks:
         attempts = self.gather(_attempt(work))
         return self._results_or_raise(attempts)
 
-    def decide(self, work: Callable[[], T]) -> T:
-        """Run `work` on the first rank only, and return its result on every rank. Errors are shared as in `each`."""
+    def run_on_first(self, work: Callable[[], T]) -> T:
+        """Run `work` on the first rank only, and return its result, or raise its error, on every rank."""
         if self.size == 1:
             return work()
         attempts = [_attempt(work) if self.first else _Attempt()]

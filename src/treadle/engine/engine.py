@@ -290,7 +290,7 @@ class Engine:
         self.updates = state["updates"]
         self._loss_scale.load_state_dict(state["loss_scale"])
 
-    def room_for(self, outline: Mapping[str, Any]) -> dict[str, Any]:
+    def load_targets(self, outline: Mapping[str, Any]) -> dict[str, Any]:
         """Return the tensors into which this rank reads its part of a checkpoint, in the form of a `state_dict`.
 
         `outline` is the saved state with a meta tensor in the place of each tensor.

@@ -99,7 +99,7 @@ class MeshEngine(Engine):
         """Return the source of every weight, by the names of its model and of the weight itself."""
         mesh = self.mesh
         own_sources = {}
-        if mesh.share == 0 and mesh.tp == 0 and mesh.cp == 0:  # The ranks of one pipeline answer for all.
+        if mesh.data_rank == 0 and mesh.tp == 0 and mesh.cp == 0:  # The ranks of one pipeline answer for all.
             for name, model in self.models.items():
                 for key, weight in model.named_parameters():
                     own_sources[name, key] = _WeightSource(pipeline_rank=mesh.pp, dtype=weight.dtype)

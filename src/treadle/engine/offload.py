@@ -15,11 +15,11 @@ class Offload:
         self._engine = engine
         self._enabled = enabled
 
-    def use(self, *names: str) -> None:
+    def for_generation(self, *names: str) -> None:
         """Prepare for generation: put these models on the device, and other models and optimizer state on the host."""
         self._keep_on_device(self._model_tensors(names))
 
-    def borrow(self, name: str) -> None:
+    def for_scoring(self, name: str) -> None:
         """Prepare to score with one model: put it on the device, and the other frozen models on the host.
 
         The trained models and their optimizer state stay where they are.
@@ -28,7 +28,7 @@ class Offload:
         staying = [tensor for tensor in self._training_tensors() if tensor.device.type == device_type]
         self._keep_on_device(staying + self._model_tensors([name]))
 
-    def train(self) -> None:
+    def for_training(self) -> None:
         """Prepare for training: put the trained models and their optimizer state on the device, and no frozen model."""
         self._keep_on_device(self._training_tensors())
 

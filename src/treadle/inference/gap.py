@@ -12,7 +12,7 @@ import torch
 from treadle.data.sample import Example, Sample
 from treadle.engine.engine import Engine
 from treadle.errors import TreadleError
-from treadle.inference.sampler import Completion, Request, Sampling
+from treadle.inference.requests import Completion, Request, Sampling
 from treadle.loop.callback import Callback
 from treadle.model.forward.micro_batcher import read_scores
 
@@ -47,7 +47,7 @@ class GapCheck(Callback):
 
     def check_last_step(self) -> None:
         """Check the gap that the last training step has logged for its own rollouts."""
-        self._engine.mesh.ranks.decide(partial(self._check, self._last_logged_gap))
+        self._engine.mesh.ranks.run_on_first(partial(self._check, self._last_logged_gap))
 
     def after_sync(self, sample: Callable[[Sequence[Request], Sampling], list[Completion]]) -> None:
         """Measure and check the gap, if that is due. `sample` samples from the server."""
@@ -56,7 +56,7 @@ class GapCheck(Callback):
             return
         replies = sample([Request(self._prompt, seed) for seed in range(_TRIAL_SAMPLES)], self._sampling)
         gap = self._mean_gap(replies)
-        self._engine.mesh.ranks.decide(partial(self._check, gap))
+        self._engine.mesh.ranks.run_on_first(partial(self._check, gap))
         if self._first_gap is None:
             self._first_gap = gap
 

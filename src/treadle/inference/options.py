@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from treadle.errors import require
-from treadle.inference.sampler import Sampling
+from treadle.inference.requests import Sampling
 
 
 @dataclass

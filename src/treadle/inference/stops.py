@@ -7,15 +7,15 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from treadle.data.formats.chat import chat_tokens
 from treadle.errors import InputError
-from treadle.inference.sampler import Sampling
+from treadle.inference.requests import Sampling
 from treadle.inference.text import PARTIAL_CHARACTER, Decoder
-from treadle.model.loading.source import listed
+from treadle.model.loading.source import as_token_list
 
 
 def stop_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> tuple[int, ...]:
     """Return the EOS tokens of the tokenizer and the generation config, and the chat template's end-of-turn token."""
     generation_config = getattr(model, "generation_config", None)
-    configured = listed(getattr(generation_config, "eos_token_id", None))
+    configured = as_token_list(getattr(generation_config, "eos_token_id", None))
     found = [*configured, tokenizer.eos_token_id, _end_of_turn(tokenizer, configured)]
     return tuple(sorted({token for token in found if token is not None}))
 

@@ -48,12 +48,12 @@ class WeightSync:
     def _send(self, version: int, *, dry: bool = False, verify: bool = False, dump: Path | None = None) -> None:
         ranks = self.engine.mesh.ranks
         for _ in range(_TRIES):
-            everything = dry or ranks.decide(lambda: self.service.lacks_weights())
+            everything = dry or ranks.run_on_first(lambda: self.service.lacks_weights())
             weights = sampling_weights(self.engine, self.name, trained_only=not everything)
             if dry:
                 weights = islice(weights, 1)  # One tensor is enough to open the connections.
             update = WeightUpdate(weights, version, everything=everything, dry=dry, verify=verify, dump=dump)
-            loaded_by_rank = ranks.each(partial(self._load, update))
+            loaded_by_rank = ranks.run_on_all(partial(self._load, update))
             if loaded_by_rank[0]:
                 return
         raise TreadleError(f"The weight sync failed {_TRIES} times in a row. The same command continues the run.")

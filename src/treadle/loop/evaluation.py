@@ -75,7 +75,7 @@ class Evaluation(Callback):
         if not any(evaluators_by_prefix.values()):
             return
         row: dict[str, float] = {"step": state.step}
-        with self._trainer.timers("evaluate", whole=True):
+        with self._trainer.timers("evaluate", includes_inner=True):
             for prefix, evaluators in evaluators_by_prefix.items():
                 row.update(measure(self._trainer.engine, evaluators, prefix=prefix, seed=self._seed))
         self._trainer.record(row)

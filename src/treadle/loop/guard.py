@@ -53,7 +53,7 @@ class Guard(Callback):
         if len(self._skips) >= self._options.max_skips:
             skips = self._skips
             self._skips = []
-            self._trainer.ranks.decide(lambda: _give_up(skips))
+            self._trainer.ranks.run_on_first(lambda: _give_up(skips))
 
     def _warn_of_spike(self, loss: float, where: str) -> None:
         """Report the loss if it is more than `--guard.spike_deviations` standard deviations above its recent mean."""

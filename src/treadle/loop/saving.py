@@ -96,7 +96,7 @@ class Saving(Callback):
         """After the last save, return the checkpoint to export. If that is an earlier one, load it into the engine."""
         self._update_best()
         trainer = self._trainer
-        step = trainer.ranks.decide(self._step_to_export)
+        step = trainer.ranks.run_on_first(self._step_to_export)
         checkpoint = Checkpoint(self._store.path(step))
         if step == trainer.state.step:
             return checkpoint
@@ -107,7 +107,7 @@ class Saving(Callback):
             "with --export.best false to export the last one.",
         )
         with trainer.timers("save"):
-            engine_state = checkpoint.read("engine", room_for=trainer.engine.room_for)
+            engine_state = checkpoint.read("engine", load_targets=trainer.engine.load_targets)
             trainer.engine.load_state_dict(engine_state)
         trainer.event("best", f"The result is the model of step {step}, the best by {self.best.metric}.")
         return checkpoint
@@ -142,7 +142,7 @@ class Saving(Callback):
 
     def _has_checkpoint(self, step: int) -> bool:
         """Return whether the first rank finds a checkpoint of this step. Every rank must call this."""
-        return self._trainer.ranks.decide(self._store.path(step).exists)
+        return self._trainer.ranks.run_on_first(self._store.path(step).exists)
 
     def _write(self, step: int, snapshot: Snapshot, *, best_step: int | None) -> int:
         """Write the checkpoint, delete old ones other than the best, and return `step`."""

@@ -297,7 +297,7 @@ class Trainer:
         mesh = self.engine.mesh
         random_states = {}
         if not mesh.tp:
-            random_states[mesh.stream] = self._generators.state_dict()
+            random_states[mesh.random_stream] = self._generators.state_dict()
         state: dict[str, Any] = {"engine": self.engine.state_dict(), "random": random_states}
         if self.rank != 0:
             return state
@@ -316,13 +316,13 @@ class Trainer:
             return None
         return {"callbacks": self._pending_callbacks, "result": asdict(self._last_result)}
 
-    def room_for(self, outline: dict[str, Any]) -> dict[str, Any]:
+    def load_targets(self, outline: dict[str, Any]) -> dict[str, Any]:
         """Given a checkpoint's state as meta tensors, return this rank's part with tensors to load it into."""
-        stream = self.engine.mesh.stream
+        stream = self.engine.mesh.random_stream
         random_states = {}
         if stream in outline["random"]:
             random_states[stream] = outline["random"][stream]
-        return {**outline, "engine": self.engine.room_for(outline["engine"]), "random": random_states}
+        return {**outline, "engine": self.engine.load_targets(outline["engine"]), "random": random_states}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore the run from a checkpoint's state."""
@@ -337,7 +337,7 @@ class Trainer:
         if pending:
             self._pending_callbacks = pending["callbacks"]
             self._last_result = StepResult(**pending["result"])
-        stream = self.engine.mesh.stream
+        stream = self.engine.mesh.random_stream
         if stream in state["random"]:  # a rank that is new to the run keeps its fresh seed
             self._generators.load_state_dict(state["random"][stream])
 

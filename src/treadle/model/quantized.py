@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from treadle.errors import extra
+from treadle.errors import import_extra
 from treadle.model.cpu.kernels import ops
 from treadle.model.cpu.kernels.probe import kernels_work
 from treadle.model.cpu.matmul import add_matmul, matmul
@@ -21,7 +21,7 @@ _INT8_MAX = 127
 
 def bitsandbytes() -> Any:
     """Import `bitsandbytes.functional`, or say which extra installs it."""
-    return extra("bitsandbytes.functional", "quantize", "Holding weights in 4 or 8 bits")
+    return import_extra("bitsandbytes.functional", "quantize", "Holding weights in 4 or 8 bits")
 
 
 @cache

@@ -2,7 +2,7 @@
 
 Models are `transformers`' own, and their classes are never edited. A change is made to a single module, under a name
 from `Change`. Where a module has several changes, the order of that list decides which is used, and not the order in
-which they were made. `prepare_model` in `model/preparing.py` makes the lasting changes.
+which they were made. `prepare_model` in `model/preparing/prepare.py` makes the lasting changes.
 """
 
 import sys
@@ -22,7 +22,7 @@ _ATTRIBUTE = "treadle_changes"  # The changes live on the module, so that a deep
 class Change(IntEnum):
     """A kind of change to a module's `forward`. Of those that replace it, the last in this list is used."""
 
-    FUSED = auto()  # a faster form of the same computation, from `model/cpu/`
+    FUSED = auto()  # a faster form of the same computation, from `model/fused/`
     COMPILED = auto()  # the class's own `forward` under torch.compile
     DECODING = auto()  # a faster form for the few rows of a decoding step, while the sampler runs
     FOREIGN = auto()  # a `forward` that another library had given the module

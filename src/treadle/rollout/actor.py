@@ -11,7 +11,7 @@ from treadle.data.images.keys import images_in
 from treadle.data.images.reader import ImageReader
 from treadle.data.sample import Example
 from treadle.distributed.ranks import Ranks
-from treadle.inference.sampler import Sampling
+from treadle.inference.requests import Sampling
 from treadle.inference.text import Decoder
 from treadle.loop.state import State
 from treadle.rollout.backends.backend import RolloutBackend, Wait
@@ -112,7 +112,7 @@ class Actor:
     def score(self, pending: PendingRollouts) -> ScoredGroups:
         """Return the finished rollouts with their rewards. The first rank computes them, and sends them to the rest."""
         with self.timers("reward"):
-            return self.ranks.decide(partial(self._score, pending))
+            return self.ranks.run_on_first(partial(self._score, pending))
 
     def generate(
         self, prompts: Sequence[Example], *, group_size: int, episode: int, earlier: Sequence[Group] = ()

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from treadle.data.sample import Example
-from treadle.inference.sampler import Completion, Request, Sampling
+from treadle.inference.requests import Completion, Request, Sampling
 from treadle.rollout.rollout import Call, Rollout
 from treadle.seeds import derive_seed
 

@@ -8,7 +8,7 @@ from treadle.choices import Strings, as_list
 from treadle.errors import require
 from treadle.flags import option
 from treadle.inference.options import ServerOptions, WorkerOptions
-from treadle.inference.sampler import Sampling
+from treadle.inference.requests import Sampling
 
 
 @dataclass

@@ -28,7 +28,7 @@ class Replay:
         self._options = options
         self._seed = seed
         self._ranks = ranks
-        self._pick: Pick = files.named(options.pick or _pick_uniformly, "--replay.pick")
+        self._pick: Pick = files.load(options.pick or _pick_uniformly, "--replay.pick")
         self._episodes: list[list[Group]] = []
 
     def sample(self, *, new_group_count: int, episode: int, step_index: int) -> list[Group]:
@@ -38,7 +38,7 @@ class Replay:
             return []
         count = self._options.groups or new_group_count
         random = Random(derive_seed(self._seed, "replay", episode, step_index))
-        indices = self._ranks.decide(lambda: self._picked_indices(groups, count, random))
+        indices = self._ranks.run_on_first(lambda: self._picked_indices(groups, count, random))
         return [groups[index] for index in indices]
 
     def _picked_indices(self, groups: list[Group], count: int, random: Random) -> list[int]:

@@ -11,7 +11,7 @@ import numpy as np
 from treadle.batching import routes
 from treadle.data.formats.messages import Message
 from treadle.data.sample import Example, Sample
-from treadle.inference.sampler import Completion
+from treadle.inference.requests import Completion
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -166,5 +166,5 @@ def _sample_of(branch: Sequence[Call]) -> Sample:
     for call in branch:
         start = len(call.prompt_tokens)
         scored[start : start + len(call.tokens)] = True
-    routing = routes.joined([call.routing for call in branch])
+    routing = routes.table_of_turns([call.routing for call in branch])
     return Sample(tokens=tokens, scored=scored, routing=routing)

@@ -28,7 +28,7 @@ class UserFiles:
     def __init__(self) -> None:
         self._modules: dict[Path, ModuleType] = {}
 
-    def named(self, given: object, flag: str) -> Callable[..., Any]:
+    def load(self, given: object, flag: str) -> Callable[..., Any]:
         """Return the function or class that a flag's value names as FILE.py:NAME. A callable is returned as it is."""
         if callable(given):
             return given
@@ -81,7 +81,7 @@ def _load_module(path: Path) -> ModuleType:
         exec(code, vars(module))
     except (Exception, SystemExit) as error:
         del sys.modules[name]
-        raise InputError(f"{path} does not load: {describe(error)}{place(error)}. Fix it.") from error
+        raise InputError(f"{path} does not load: {describe_error(error)}{error_location(error)}. Fix it.") from error
     return module
 
 
@@ -97,7 +97,7 @@ def _file_of_module(name: str) -> Path | None:
     return Path(file).resolve()
 
 
-def describe(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
     """Return the error's type and message, without a full stop, for use inside a sentence."""
     return f"{type(error).__name__}: {error}".rstrip(":. ")
 
@@ -110,7 +110,7 @@ def users_traceback(error: BaseException) -> str:
     return "".join(report.format()).rstrip()
 
 
-def place(error: BaseException) -> str:
+def error_location(error: BaseException) -> str:
     """Return " (FILE, line N)" for the innermost frame of the user's own code, or "" if the error has no such frame."""
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
         if not _is_library_frame(frame):

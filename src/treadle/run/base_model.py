@@ -37,12 +37,12 @@ def model_source(options: LanguageOptions, run: Run | None = None, *, towers: bo
         return _source_in_memory(options.model, options)
     revision = options.revision
     origin: Origin | None = run.pinned.get("origin") if run else None
-    if run and run.earlier and origin and _model_flags(options) in origin["asked"]:
+    if run and run.stored_record and origin and _model_flags(options) in origin["asked"]:
         revision = origin["revision"]
         copy = run.folder.path / BASE
         if origin["checkpoint"] and copy.is_dir():
             # The run that the checkpoint belongs to may have gone on since, and deleted it.
-            pinned_identity = run.earlier["identity"]
+            pinned_identity = run.stored_record["identity"]
             return replace(
                 find_model(str(copy), towers=towers),
                 name=origin["checkpoint"],

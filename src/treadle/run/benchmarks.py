@@ -25,7 +25,7 @@ from transformers import PreTrainedModel
 from treadle.choices import as_list
 from treadle.data.sample import Example, Sample
 from treadle.errors import InputError, first_line, require
-from treadle.inference.sampler import Request, Sampling
+from treadle.inference.requests import Request, Sampling
 from treadle.inference.stops import stop_tokens
 from treadle.inference.text import Decoder
 from treadle.loop.options import EvalOptions
@@ -138,11 +138,11 @@ class LiveModel(TemplateLM):
         self, requests: Sequence[_LikelihoodRequest], **unused: object
     ) -> list[tuple[float, bool]]:
         """Return each continuation's log-prob, and whether greedy decoding would have produced it."""
-        self._models.offload.use(POLICY)
+        self._models.offload.for_generation(POLICY)
         results = []
         with self._at_temperature_one():
             for start in range(0, len(requests), _REQUESTS_PER_BATCH):
-                self._context.mesh.ranks.each(self._context.check_stop)
+                self._context.mesh.ranks.run_on_all(self._context.check_stop)
                 batch = requests[start : start + _REQUESTS_PER_BATCH]
                 samples = [self._sample_of(context, continuation) for _, context, continuation in batch]
                 results.extend(self._score(samples))

@@ -12,7 +12,7 @@ _DATA_KEY = "training data"  # A run's identity has the checksum of its tokens u
 
 def keeps_places(run: Run | None) -> bool:
     """Return whether rows that are now left out keep their places in the order, since the run began with them."""
-    if run is None or run.earlier is None:
+    if run is None or run.stored_record is None:
         return False
     return run.pinned["keeps_places"]
 
@@ -24,11 +24,11 @@ def pin(run: Run) -> dict[str, bool]:
 
 def allow_corrections(run: Run, corpus: Corpus) -> None:
     """Let a resumed run go on with other tokens than it began with, but only if a correction can have changed them."""
-    assert run.earlier is not None
+    assert run.stored_record is not None
     has_corrected_rows = any(source.findings.corrected for source in corpus.train)
     if not run.pinned["tokens_uncorrected"] or not has_corrected_rows:
         return
-    stored_checksum = run.earlier["identity"].get(_DATA_KEY)
+    stored_checksum = run.stored_record["identity"].get(_DATA_KEY)
     if stored_checksum is None or stored_checksum == corpus.identity[_DATA_KEY]:
         return
     run.allow_change(_DATA_KEY)

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from urllib.parse import quote
 
 from treadle.data.sample import Example
-from treadle.errors import extra, require
+from treadle.errors import import_extra, require
 from treadle.files import write_atomically
 from treadle.loop.callback import Callback
 from treadle.loop.evaluation import Evaluators
@@ -76,7 +76,7 @@ class Evaluations(Callback):
             replies = self._sample_replies(examples)
         if replies and self._folder:
             path = self._folder / _REPLIES_FOLDER / self._replies_file_name(role, set_name)
-            self._context.mesh.ranks.decide(partial(self._write_replies, path, replies))
+            self._context.mesh.ranks.run_on_first(partial(self._write_replies, path, replies))
         return measured.metrics
 
     def _replies_file_name(self, role: Role, set_name: str) -> str:
@@ -102,7 +102,9 @@ def _benchmark_evaluators(task: Task[LanguageOptions], models: LoadedModels) -> 
     if not options.benchmarks:
         return {}
     require(not task.scalar_head, "--eval.benchmarks needs a model that predicts tokens.")
-    module = extra("treadle.run.benchmarks", "eval", "--eval.benchmarks")  # It imports lm-eval, which is optional.
+    module = import_extra(
+        "treadle.run.benchmarks", "eval", "--eval.benchmarks"
+    )  # It imports lm-eval, which is optional.
     benchmarks = module.Benchmarks(options)
     live_model = module.LiveModel(task.context, models)
     return {"": partial(benchmarks.measure, live_model)}

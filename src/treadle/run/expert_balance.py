@@ -9,7 +9,7 @@ from treadle.distributed.mesh import Mesh
 from treadle.errors import require
 from treadle.loop.callback import Callback, StepResult
 from treadle.loop.state import State
-from treadle.model.forward.experts import BalancingLoss, routers_of
+from treadle.model.experts.balancing import BalancingLoss, routers_of
 from treadle.model.loading.source import ModelSource
 from treadle.model.parallel.experts import split_layers
 from treadle.model.shape import shape_of

@@ -5,13 +5,15 @@ import torch
 from treadle import fallbacks
 from treadle.errors import require
 from treadle.inference.sampling.probe import why_not_paged
-from treadle.model.forward import compiled
+from treadle.model.backbone import POLICY
+from treadle.model.compiled.layers import PATH as COMPILE_PATH
 from treadle.model.forward.logprob_model import LogProbModel
-from treadle.model.images.probe import vision_of
+from treadle.model.preparing.image_probe import vision_of
 from treadle.model.preparing.precision import cast_frozen_matrices
 from treadle.model.preparing.prepare import Preparation, prepare_model
+from treadle.tasks.models import REFERENCE, ModelRole
 from treadle.tasks.options import LanguageOptions, replays_routing
-from treadle.tasks.task import POLICY, REFERENCE, ModelRole, Task
+from treadle.tasks.task import Task
 
 
 def on_fastest_paths(
@@ -58,7 +60,7 @@ def _compile_setting(options: LanguageOptions, device: torch.device) -> bool | N
         return options.compile
     would_compile = device.type == "cuda" if options.compile is None else options.compile
     if would_compile:
-        fallbacks.fell_back(compiled.PATH, "it does not work with --rollout.reuse_routing")
+        fallbacks.fell_back(COMPILE_PATH, "it does not work with --rollout.reuse_routing")
     return False
 
 

@@ -17,7 +17,7 @@ from treadle.model.images.processor import give_images
 from treadle.model.loading.source import ModelSource
 from treadle.model.loading.tokenizer import names_a_tokenizer, take_template
 from treadle.model.loading.tokenizer_choice import fitted_to, with_tokenizer
-from treadle.rollout.user_code import UserFiles, describe, place
+from treadle.rollout.user_code import UserFiles, describe_error, error_location
 from treadle.run import corrected_data
 from treadle.run.base_model import model_source
 from treadle.run.lifecycle import Run
@@ -42,7 +42,7 @@ def open_inputs(options: LanguageOptions, run: Run | None = None, source: ModelS
     been found already.
     """
     # A resumed run builds its model as the checkpoint's blueprint describes it.
-    blueprint = run.earlier["blueprint"] if run and run.earlier else None
+    blueprint = run.stored_record["blueprint"] if run and run.stored_record else None
     if source is None:
         source = model_source(options, run)
     tokenizer_name = str(options.tokenizer) if isinstance(options.tokenizer, PathLike) else options.tokenizer
@@ -91,7 +91,7 @@ def _with_cached_identity(source: ModelSource, run: Run | None) -> ModelSource:
     """Return the source with an `identity` that is computed once, on the first rank, since it may read every weight."""
     identity = source.identity
     if run is not None:
-        identity = partial(run.mesh.ranks.decide, identity)
+        identity = partial(run.mesh.ranks.run_on_first, identity)
     return replace(source, identity=cache(identity))
 
 
@@ -133,11 +133,13 @@ def with_loaded_objective(options: LanguageOptions, files: UserFiles) -> Languag
     """If `--objective` names a class as FILE.py:CLASS, return the options with an instance of that class instead."""
     if not isinstance(options.objective, str):
         return options
-    objective_class = files.named(options.objective, "--objective")
+    objective_class = files.load(options.objective, "--objective")
     try:
         return replace(options, objective=objective_class())
     except Exception as error:
-        raise InputError(f"--objective {options.objective} raised {describe(error)}{place(error)}. Fix it.") from error
+        raise InputError(
+            f"--objective {options.objective} raised {describe_error(error)}{error_location(error)}. Fix it."
+        ) from error
 
 
 def task_class(options: LanguageOptions) -> type[Task[LanguageOptions]]:

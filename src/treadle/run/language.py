@@ -218,7 +218,7 @@ def _evaluate_on_rank(options: LanguageOptions, mesh: Mesh) -> dict[str, float]:
         )
         task = new_task(options, context, source)
         use_expandable_segments(device)
-        folder = mesh.ranks.decide(partial(make_evaluation_folder, options.out))
+        folder = mesh.ranks.run_on_first(partial(make_evaluation_folder, options.out))
 
         logger.info("Evaluating the weights of %s.", source.name)
         optim = replace(options.optim, schedule="constant")  # Any other schedule would need the length of a run.
@@ -229,5 +229,5 @@ def _evaluate_on_rank(options: LanguageOptions, mesh: Mesh) -> dict[str, float]:
         metrics |= measure(models.engine, evaluations.of("test"), "test", options.seed)
         metrics |= measure(models.engine, evaluations.benchmarks, "benchmark", options.seed)
         if folder:
-            mesh.ranks.decide(partial(write_metrics, folder, metrics))
+            mesh.ranks.run_on_first(partial(write_metrics, folder, metrics))
         return metrics

@@ -7,12 +7,12 @@ from typing import TypeVar
 import torch
 
 from treadle import notices
-from treadle.distributed.launch import spread
+from treadle.distributed.launch import run_on_ranks
 from treadle.distributed.layout import Layout, choose_layout, given_ranks
 from treadle.distributed.mesh import Mesh
 from treadle.engine.hardware import choose_device
 from treadle.errors import require
-from treadle.model.parallel.placement import obstacles
+from treadle.model.preparing.placement import layout_check
 from treadle.report.library_bars import library_bars
 from treadle.run import base_model
 from treadle.tasks.options import LanguageOptions, is_reinforcement
@@ -28,11 +28,11 @@ def call_on_ranks(options: LanguageOptions, work: Callable[[Mesh], T]) -> T:
             _require_one_process(options, device)
             return work(Mesh())
         layout = _choose_layout(options, device)
-        return spread(layout, device, options.parallel.timeout, work)
+        return run_on_ranks(layout, device, options.parallel.timeout, work)
 
 
 def _choose_layout(options: LanguageOptions, device: torch.device) -> Layout:
-    objection_of_model = obstacles(partial(base_model.skeleton, options))
+    objection_of_model = layout_check(partial(base_model.skeleton, options))
     offloads_models = getattr(options, "offload", False)  # Only the tasks with several models have this flag.
 
     def objection(layout: Layout) -> str | None:

@@ -64,13 +64,13 @@ class Run:
         self.state = State()
         self.timers = Timers()
         self.stop_request = StopRequest(folder.path)
-        # `earlier` is the description of the run in the checkpoint that it resumes from, and None for a new run.
-        self.earlier = folder.checkpoint.record if folder.checkpoint else None
+        # `stored_record` describes the run in the checkpoint that it resumes from. It is None for a new run.
+        self.stored_record = folder.checkpoint.record if folder.checkpoint else None
         # `pinned` has the choices that earlier starts made for themselves, such as the size of a micro-batch.
-        self.pinned: dict[str, Any] = self.earlier["pinned"] if self.earlier else {}
+        self.pinned: dict[str, Any] = self.stored_record["pinned"] if self.stored_record else {}
         # `identity` describes all that a resume may not change. `require_unchanged` adds to it.
         self.identity: dict[str, str] = {}
-        self._earlier_identity: dict[str, str] = dict(self.earlier["identity"]) if self.earlier else {}
+        self._earlier_identity: dict[str, str] = dict(self.stored_record["identity"]) if self.stored_record else {}
         # The data's flags count only if the task reads data, so the corpus's identity has those.
         flags = {flag: value for flag, value in identity_of(options).items() if not flag.startswith("--data.")}
         self.require_unchanged({"task": options.task, **flags})
@@ -163,7 +163,7 @@ class Run:
         path = self.folder.path
         step = self.state.step
         if self.state.finished:
-            if not self.folder.finished or not self.mesh.ranks.decide(result_is_intact):
+            if not self.folder.finished or not self.mesh.ranks.run_on_first(result_is_intact):
                 return False  # The last evaluation or the export is still to be done.
             logger.info("%s has already finished, at step %d. Nothing to do.", path, step)
             self._warn_of_unused_settings()
@@ -176,9 +176,9 @@ class Run:
 
     def _warn_of_unused_settings(self) -> None:
         """Warn that the flags which differ from those of the finished run have had no effect."""
-        assert self.earlier
+        assert self.stored_record
         settings = redact(stored_settings(self.options))
-        changes = changed_flags(self.earlier["settings"], settings, self.options)
+        changes = changed_flags(self.stored_record["settings"], settings, self.options)
         changes.pop("model", None)  # The weights are known to be the same, whatever they are called now.
         # None stands for a default, and the run has stored the value that this default came to.
         changes = {flag: change for flag, change in changes.items() if change.new is not None}
@@ -210,14 +210,14 @@ def open_run(options: RunOptions, mesh: Mesh) -> Iterator[Run]:
         use_expandable_segments(device)
         notices_given = []
         if folder.checkpoint:
-            notices_given = mesh.ranks.decide(partial(earlier_notices, path))
+            notices_given = mesh.ranks.run_on_first(partial(earlier_notices, path))
         with notices.scope(notices_given), deterministic(options.deterministic, device):
             yield Run(options, folder, mesh)
 
 
 def _run_path(options: RunOptions, mesh: Mesh) -> Path:
     """Return the run's folder. The path is absolute, because a reward function may change the working directory."""
-    out = options.out or mesh.ranks.decide(partial(_unused_folder, options.task))
+    out = options.out or mesh.ranks.run_on_first(partial(_unused_folder, options.task))
     path = Path(out).expanduser()
     require(printable(str(path)) == str(path), f"--out {path} is not valid text, or has control characters.")
     return path.absolute()

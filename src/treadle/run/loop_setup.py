@@ -111,22 +111,22 @@ def run_loop(
     # A single process that runs out of memory tries the step again at once. Several ranks must all start again.
     parts.engine.shrink = marks.mark_and_raise if marks else partial(_shrink_for_retry, trainer, parts)
 
-    seed = derive_seed(options.seed, "training", run.mesh.stream, run.state.step)
+    seed = derive_seed(options.seed, "training", run.mesh.random_stream, run.state.step)
     seed_everything(seed, parts.engine.device)
     if folder.checkpoint:
         with run.timers("setup/resume"):
-            trainer.load_state_dict(folder.checkpoint.read(room_for=trainer.room_for))
+            trainer.load_state_dict(folder.checkpoint.read(load_targets=trainer.load_targets))
     folder.claim()
     folder.mark(task=options.task)
     parts.begin()
 
     # The run's summary lists the fast paths that ran. The checks at set-up have run some too, which must not count.
-    with ExitStack() as log_file, fallbacks.afresh():
+    with ExitStack() as log_file, fallbacks.recording_paths():
         if ranks.first:
             config = yaml.safe_dump(repeatable_settings(options), sort_keys=False, allow_unicode=True)
             write_atomically(folder.path / "config.yaml", config)
             log_file.enter_context(run_log(folder.path, settings, options.log.level))
-        opening_events = ranks.decide(partial(_opening_events, run, settings, parts.engine))
+        opening_events = ranks.run_on_first(partial(_opening_events, run, settings, parts.engine))
         finish = partial(_finish, run, parts, evaluation, saving)
         outcome = trainer.run(opening_events, begin=evaluation.begin, finish=finish)
     if outcome == "stopped":
@@ -189,11 +189,11 @@ def _opening_events(run: Run, settings: dict[str, Any], engine: Engine) -> list[
     hardware = f"{engine.device} in {dtype}"
     if run.mesh.layout != Layout():
         hardware += f", with {run.mesh.layout}"
-    if not run.earlier:
+    if not run.stored_record:
         trained = sum(engine.parameter_count(name, trained_only=True) for name in engine.models)
         return [("start", f"Training {trained:,} parameters on {hardware}. The run's folder is {folder.path}.")]
 
-    changes = changed_flags(run.earlier["settings"], settings, run.options)
+    changes = changed_flags(run.stored_record["settings"], settings, run.options)
     lr_change = changes.pop("optim.lr", None)
     if lr_change:
         events.append(("lr_change", f"The learning rate changes from {lr_change.old:g} to {lr_change.new:g}."))

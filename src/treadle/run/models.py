@@ -17,7 +17,7 @@ from treadle.errors import require
 from treadle.model.backbone import POLICY
 from treadle.model.forward.micro_batcher import MicroBatcher
 from treadle.model.loading.source import ModelSource
-from treadle.model.parallel.placement import place
+from treadle.model.preparing.placement import place
 from treadle.model.weights.weightless import weightless_copy
 from treadle.run.fast_paths import on_fastest_paths
 from treadle.run.sizing.estimate import MemoryEstimate
@@ -54,7 +54,7 @@ def load_models(
         uncompiled_budget = partial(estimated_micro_batch_tokens, estimate, layer_code="stock")
     batcher = MicroBatcher(
         models,
-        budget or mesh.ranks.decide(partial(estimated_micro_batch_tokens, estimate)),
+        budget or mesh.ranks.run_on_first(partial(estimated_micro_batch_tokens, estimate)),
         shift=0 if task.scalar_head else 1,
         mesh=mesh,
         uncompiled_budget=uncompiled_budget,
@@ -66,7 +66,7 @@ def load_models(
 
     will_train = task.trains and task.context.folder is not None  # `treadle eval` has no run folder
     if device.type == "cuda" and budget is None and will_train:
-        offload.train()
+        offload.for_training()
         batcher.budget = measured_micro_batch_tokens(estimate, engine, batcher)
     _warn_of_uncut_samples(estimate, batcher.budget)
     return LoadedModels(engine, offload, weightless, compiles=options.compile is not False), batcher

@@ -57,7 +57,7 @@ class OutOfMemoryMarks(Callback):
 
     def on_start(self, trainer: Trainer) -> None:
         self._trainer = trainer
-        self._too_large = trainer.ranks.decide(lambda: _marks_in(trainer.folder))
+        self._too_large = trainer.ranks.run_on_first(lambda: _marks_in(trainer.folder))
         self._shrink_if_marked()
 
     def after_step(self, state: State, result: StepResult) -> None:

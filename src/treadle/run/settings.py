@@ -53,7 +53,7 @@ _IGNORED_FOR_UPDATES = (
 
 
 @dataclass(frozen=True)
-class Change:
+class FlagChange:
     """The value that a flag had when the run last started, and the value that it has now."""
 
     old: Any
@@ -110,7 +110,7 @@ def update_settings(options: RunOptions) -> dict[str, Any]:
     return affecting
 
 
-def changed_flags(before: dict[str, Any], now: dict[str, Any], options: RunOptions) -> dict[str, Change]:
+def changed_flags(before: dict[str, Any], now: dict[str, Any], options: RunOptions) -> dict[str, FlagChange]:
     """Compare two results of `stored_settings` for options of this class, and return each flag that has changed."""
     changes = {}
     for flag, effects in declared_flags(options):
@@ -121,11 +121,11 @@ def changed_flags(before: dict[str, Any], now: dict[str, Any], options: RunOptio
         old = old_group[key]
         new = _group_of(flag, now)[key]
         if old != new:
-            changes[flag] = Change(old=old, new=new)
+            changes[flag] = FlagChange(old=old, new=new)
     return changes
 
 
-def describe_changes(changes: Mapping[str, Change]) -> list[str]:
+def describe_changes(changes: Mapping[str, FlagChange]) -> list[str]:
     """Return a sentence for each changed flag."""
     return [f"--{flag} was {change.old}, and is now {change.new}." for flag, change in changes.items()]
 

@@ -15,7 +15,7 @@ from treadle.data.readers.sources import find_shards, weighted_sources
 from treadle.data.sample import Example
 from treadle.data.tokenized.preprocessing import Kind
 from treadle.model.backbone import POLICY
-from treadle.model.forward.teacher import TEACHER, TeacherHead
+from treadle.model.head.teacher import TEACHER, TeacherHead
 from treadle.model.objective import Objective, Scores, TokenBatch, Unit
 from treadle.rollout.experience import ExperienceBatch
 from treadle.rollout.metrics import summarise
@@ -104,7 +104,7 @@ class DistillTask(Task[Distill]):
         """Return the batch with the teacher's last hidden states, from which its logits are made a few at a time."""
         hidden_states = self._teacher.read(models, examples, hidden=True)
         batch = super().batch(models, examples)
-        models.offload.train()
+        models.offload.for_training()
         return replace(batch, columns={**batch.columns, TEACHER: hidden_states})
 
 

@@ -16,7 +16,7 @@ from treadle.model.objective import Objective
 from treadle.rollout.experience import ExperienceBatch, per_token
 from treadle.rollout.metrics import equal_group_share
 from treadle.rollout.rollout import Group, Rollout, rewards_differ, rollouts_in
-from treadle.rollout.user_code import describe, place
+from treadle.rollout.user_code import describe_error, error_location
 from treadle.tasks.context import Context
 from treadle.tasks.models import REFERENCE, LoadedModels, ModelBuilder, ModelRole
 from treadle.tasks.registry import GRPO
@@ -41,7 +41,7 @@ class GrpoTask(ReinforcementTask[GRPO]):
             self._teacher = Teacher(self, "--grpo.teacher", grpo.teacher)
         self._advantage_function: _AdvantageFunction | None = None
         if grpo.advantages:
-            self._advantage_function = context.files.named(grpo.advantages, "--grpo.advantages")
+            self._advantage_function = context.files.load(grpo.advantages, "--grpo.advantages")
         if grpo.kl:
             self.use_reference()
 
@@ -100,7 +100,7 @@ class GrpoTask(ReinforcementTask[GRPO]):
         """Return the advantage of every rollout in these groups, in order. All of them have a reward."""
         groups = [list(map(self._with_length_penalty, group)) for group in groups]
         if self._advantage_function is not None:
-            return self.context.mesh.ranks.decide(partial(_users_advantages, self._advantage_function, groups))
+            return self.context.mesh.ranks.run_on_first(partial(_users_advantages, self._advantage_function, groups))
         if self.options.grpo.baseline == "batch":
             return self._advantages_within(rollouts_in(groups))
         return list(chain.from_iterable(self._advantages_within(group) for group in groups))
@@ -164,7 +164,9 @@ def _users_advantages(function: _AdvantageFunction, groups: list[list[Rollout]])
     try:
         advantages_by_group = [list(map(float, advantages)) for advantages in function(groups)]
     except Exception as error:
-        raise TreadleError(f"--grpo.advantages raised {describe(error)}{place(error)}. Fix it.") from error
+        raise TreadleError(
+            f"--grpo.advantages raised {describe_error(error)}{error_location(error)}. Fix it."
+        ) from error
     advantages = list(chain.from_iterable(advantages_by_group))
     has_right_shape = list(map(len, advantages_by_group)) == list(map(len, groups))
     if not has_right_shape or not all(map(math.isfinite, advantages)):

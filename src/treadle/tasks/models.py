@@ -17,12 +17,12 @@ from treadle.engine.patterns import freeze
 from treadle.errors import require
 from treadle.model.backbone import POLICY
 from treadle.model.forward.micro_batcher import read_scores
-from treadle.model.forward.teacher import TeacherHead
+from treadle.model.head.teacher import TeacherHead
 from treadle.model.loading.copies import copy_trained
 from treadle.model.loading.lora import adapters_off
-from treadle.model.loading.prepare import Storage, build_model
 from treadle.model.loading.source import ModelSource
 from treadle.model.options import LoraOptions
+from treadle.model.preparing.build import Storage, build_model
 from treadle.tasks.options import LanguageOptions
 
 if TYPE_CHECKING:
@@ -119,13 +119,13 @@ class LoadedModels:
         With `hidden`, return the last hidden states at those tokens instead.
         """
         timer_name = "proximal" if name == POLICY else name
-        with self.engine.timers(timer_name, whole=True):
+        with self.engine.timers(timer_name, includes_inner=True):
             if name == REFERENCE and REFERENCE not in self.engine.models:
                 return self._read_policy_without_adapters(examples)
-            self.offload.borrow(name)
+            self.offload.for_scoring(name)
             return read_scores(self.engine, name, examples, hidden=hidden)
 
     def _read_policy_without_adapters(self, examples: Sequence[Example]) -> Tensor:
-        self.offload.borrow(POLICY)
+        self.offload.for_scoring(POLICY)
         with adapters_off(self.engine.models[POLICY]):
             return read_scores(self.engine, POLICY, examples)

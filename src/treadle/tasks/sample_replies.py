@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import takewhile
 
 from treadle.data.sample import Example, Sample
-from treadle.inference.sampler import Request, Sampling
+from treadle.inference.requests import Request, Sampling
 from treadle.inference.stops import stop_tokens
 from treadle.inference.text import Decoder
 from treadle.loop.options import EvalOptions

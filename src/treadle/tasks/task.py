@@ -13,7 +13,7 @@ from treadle.checkpoint.restore import find_source
 from treadle.choices import as_list
 from treadle.data.images.reader import images_of
 from treadle.data.loader.feed import Feed
-from treadle.data.loader.prefetch import Prefetching
+from treadle.data.loader.prefetch import PrefetchingFeed
 from treadle.data.sample import Example
 from treadle.data.tokenized.preprocessing import Kind
 from treadle.errors import require
@@ -193,9 +193,9 @@ class Task(Generic[Options]):
         """Return the source of the task's batches, and its evaluator."""
         context = self.context
         feed = context.corpus.feed(self.options.batch_size)
-        reader: Feed | Prefetching = feed
+        reader: Feed | PrefetchingFeed = feed
         if context.device.type != "cpu":  # On a CPU, a thread that prefetches would only take its time from the step.
-            reader = context.resources.enter_context(closing(Prefetching(feed)))
+            reader = context.resources.enter_context(closing(PrefetchingFeed(feed)))
         source = _ExampleSource(reader, make_batch=partial(self._step_batch, models), objective=self.objective)
         return Training(source=source, evaluate=self.evaluator(models))
 
@@ -208,7 +208,7 @@ class Task(Generic[Options]):
         columns = self._data_columns(examples)
         if self.has_reference:
             columns[REFERENCE] = models.read(REFERENCE, examples)
-            models.offload.train()
+            models.offload.for_training()
         return replace(TokenBatch.of(examples), columns=columns)
 
     def _data_columns(self, examples: Sequence[Example]) -> dict[str, Tensor]:
@@ -235,7 +235,7 @@ class Task(Generic[Options]):
         shared = self.shared_columns(models, examples)
         metrics: dict[str, float] = {"examples": len(examples)}
         for start in range(0, len(examples), batch_size):
-            self.context.mesh.ranks.each(self.context.check_stop)
+            self.context.mesh.ranks.run_on_all(self.context.check_stop)
             batch = self.batch(models, examples[start : start + batch_size])
             batch = _with_constant_columns(batch, shared)
             # Every batch is divided by the counts of the whole set, so the batch size cannot change the result.
@@ -263,7 +263,11 @@ class _ExampleSource:
     """Gives the loop its batches, for a task that trains on the data's examples and not on rollouts."""
 
     def __init__(
-        self, feed: Feed | Prefetching, *, make_batch: Callable[[Sequence[Example]], TokenBatch], objective: Objective
+        self,
+        feed: Feed | PrefetchingFeed,
+        *,
+        make_batch: Callable[[Sequence[Example]], TokenBatch],
+        objective: Objective,
     ) -> None:
         self._feed = feed
         self._make_batch = make_batch

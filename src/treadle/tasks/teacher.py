@@ -8,7 +8,7 @@ from torch import Tensor
 
 from treadle.data.sample import Example, Sample
 from treadle.errors import InputError
-from treadle.model.forward.teacher import TEACHER
+from treadle.model.head.teacher import TEACHER
 from treadle.model.shape import shape_of
 from treadle.tasks.models import LoadedModels, ModelBuilder, ModelRole
 from treadle.tasks.options import LanguageOptions

@@ -1,7 +1,7 @@
 from contextlib import closing
 
 from treadle.data.loader.feed import Feed, ShuffledCursor
-from treadle.data.loader.prefetch import Prefetching
+from treadle.data.loader.prefetch import PrefetchingFeed
 from treadle.data.sample import Example
 
 
@@ -16,7 +16,7 @@ def steps(source, count):
 
 def test_reading_ahead_moves_neither_the_batches_nor_the_saved_cursor():
     expected = steps(feed(), 8)
-    with closing(Prefetching(feed())) as prefetching:
+    with closing(PrefetchingFeed(feed())) as prefetching:
         assert steps(prefetching, 5) == expected[:5]
         prefetching.load_state_dict(expected[1][2])
         assert steps(prefetching, 6) == expected[2:]

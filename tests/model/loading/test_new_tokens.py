@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 import treadle
 from treadle import GRPO, SFT, InputError, RewardModel
 from treadle.model.loading.tokenizer import byte_tokenizer
-from treadle.model.loading.vocabulary import untrained
+from treadle.model.loading.vocabulary import untrained_tokens
 
 import runs
 import tiny
@@ -96,7 +96,7 @@ def test_only_rows_that_cannot_be_told_apart_count_as_untrained():
     with torch.no_grad():
         model.get_input_embeddings().weight[7] = 0
         model.lm_head.weight[9] = model.lm_head.weight.mean(0)
-    assert untrained(model, [5, 7, 9, 256, END]) == [7, 9, END]
+    assert untrained_tokens(model, [5, 7, 9, 256, END]) == [7, 9, END]
 
 
 @pytest.mark.parametrize("layout", [{"dp": 2}, {"pp": 2}], ids=["dp", "pp"])

@@ -20,7 +20,7 @@ _LONGEST_BAR = 40  # characters
 
 
 @dataclass
-class Survey:
+class DataCounts:
     """Counts and digests of one data set's examples, or in pretraining of its documents."""
 
     is_partial: bool  # whether only the start of the data was surveyed
@@ -49,9 +49,9 @@ class Survey:
         self.digests.append(_digest(samples))
 
 
-def take_survey(sources: list[Sequence[Example]], *, is_streamed: bool) -> Survey:
+def take_survey(sources: list[Sequence[Example]], *, is_streamed: bool) -> DataCounts:
     """Survey the start of each of a data set's sources. Of a stream, only the first block is at hand."""
-    survey = Survey(is_partial=is_streamed)
+    survey = DataCounts(is_partial=is_streamed)
     for examples in sources:
         count = examples.document_count if isinstance(examples, Windows) else len(examples)
         if count > _MAX_SURVEYED:
@@ -69,7 +69,7 @@ def surveyed_unit(kind: Kind) -> str:
     return "documents" if kind == "text" else "examples"
 
 
-def describe_totals(survey: Survey, kind: Kind, *, train: Survey | None) -> str:
+def describe_totals(survey: DataCounts, kind: Kind, *, train: DataCounts | None) -> str:
     """Return a line with the survey's totals, and with its overlap with `train` if that is given."""
     count = len(survey.digests)
     size = f"{count:,} {surveyed_unit(kind)}"

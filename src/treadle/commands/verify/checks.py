@@ -16,7 +16,7 @@ from treadle.commands.verify.table import Verdict
 from treadle.commands.verify.trial import ObservedRun, Trial
 from treadle.data.sample import Sample
 from treadle.model.backbone import POLICY
-from treadle.model.forward.teacher import TEACHER
+from treadle.model.head.teacher import TEACHER
 from treadle.model.loading.lora import has_lora
 from treadle.model.loading.source import find_model
 from treadle.model.weights.merge import merge_lora

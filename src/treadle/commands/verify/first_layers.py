@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerBase
 from treadle.checkpoint.restore import find_source
 from treadle.commands.verify.stock import other_models, starting_model
 from treadle.commands.verify.trial import Trial
-from treadle.data.images.reader import FILES as PROCESSOR_FILES
+from treadle.data.images.reader import PROCESSOR_FILES
 from treadle.model.backbone import layers_of
 from treadle.model.loading.lora import has_lora
 from treadle.model.loading.source import ModelSource

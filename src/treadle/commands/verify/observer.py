@@ -63,7 +63,7 @@ class Observer(Callback):
 
     def on_start(self, trainer: Trainer) -> None:
         engine = trainer.engine
-        if self._folder and engine.mesh.share == 0 and engine.mesh.tp == 0:
+        if self._folder and engine.mesh.data_rank == 0 and engine.mesh.tp == 0:
             self._file = self._folder / f"stage-{engine.mesh.pp}.pt"
         if engine.dtype == torch.float16 and trainer.state.step == 0:
             # With the usual first loss scale, all of a trial's few updates would overflow and be skipped.

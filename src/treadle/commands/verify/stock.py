@@ -12,13 +12,13 @@ from treadle.checkpoint.restore import find_source
 from treadle.commands.verify.plain_loop import PlainLoop
 from treadle.commands.verify.trial import Trial
 from treadle.data.images.reader import ImageReader
+from treadle.model.experts.routing import watch_routers
 from treadle.model.loading.copies import with_scalar_head
-from treadle.model.loading.prepare import Storage, build_model
 from treadle.model.loading.quantize import quantize
 from treadle.model.loading.source import ModelSource, find_model
 from treadle.model.options import LoraOptions
+from treadle.model.preparing.build import Storage, build_model
 from treadle.model.quantized import dequantize
-from treadle.model.routing import watch_routers
 from treadle.report.run_log import console_log
 from treadle.run.inputs import Inputs, open_inputs
 from treadle.tasks.options import LanguageOptions, is_reinforcement, replays_routing

@@ -74,7 +74,7 @@ def images_in(tokens: Ints) -> list[int]:
     return keys[numbers == 0].tolist()
 
 
-def rest_of_run(tokens: Ints) -> Ints:
+def following_image_tokens(tokens: Ints) -> Ints:
     """Return for each token how many tokens of the same image follow it without a break. That is 0 for text."""
     # Within an image, each id is one less than the id before.
     is_continued = (tokens[:-1] < 0) & (np.diff(tokens) == -1)

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 _IMAGE_SETTINGS = "preprocessor_config.json"
 _PROCESSOR_SETTINGS = "processor_config.json"  # this may hold a copy of the image settings
-FILES = (_PROCESSOR_SETTINGS, _IMAGE_SETTINGS, "video_preprocessor_config.json")
+PROCESSOR_FILES = (_PROCESSOR_SETTINGS, _IMAGE_SETTINGS, "video_preprocessor_config.json")
 
 _PREFETCHED_IMAGES = 8
 _TOKENIZER_ATTRIBUTE = "treadle_images"

@@ -17,7 +17,7 @@ class _PrefetchedBatch:
     feed_state: dict[str, Any]
 
 
-class Prefetching:
+class PrefetchingFeed:
     """Wraps a `Feed` and reads one batch in advance. Its saved state ignores that batch, so a resume reads it again."""
 
     def __init__(self, feed: Feed) -> None:

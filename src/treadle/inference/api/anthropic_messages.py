@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 
 from treadle.inference.api.chat import ApiError, ChatRequest, Choice, chat_request
-from treadle.inference.api.exchange import Event, Exchange, Json, has_text, tool_calls
+from treadle.inference.api.exchange import Exchange, Json, ServerSentEvent, has_text, tool_calls
 
 _STOP_REASONS = {"stop": "end_turn", "stop string": "stop_sequence", "length": "max_tokens", "calls": "tool_use"}
 _ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 413: "request_too_large", 500: "api_error"}
@@ -31,7 +31,7 @@ class AnthropicMessages(Exchange):
             "usage": {"input_tokens": choice.prompt_tokens, "output_tokens": choice.tokens},
         }
 
-    def final_events(self, choices: list[Choice]) -> Iterator[Event]:
+    def final_events(self, choices: list[Choice]) -> Iterator[ServerSentEvent]:
         message = self.answer(choices)
         yield _event("message_start", message=message | {"stop_reason": None, "stop_sequence": None, "content": []})
         for index, block in enumerate(message["content"]):
@@ -68,5 +68,5 @@ def _as_start_and_delta(block: Json) -> tuple[Json, Json]:
     return block | {kind: ""}, {"type": f"{kind}_delta", kind: block[kind]}
 
 
-def _event(name: str, **fields: object) -> Event:
-    return Event(name, {"type": name, **fields})
+def _event(name: str, **fields: object) -> ServerSentEvent:
+    return ServerSentEvent(name, {"type": name, **fields})

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from treadle.data.formats.messages import Message
 from treadle.inference.api.chat import ChatRequest, Choice, chat_request
-from treadle.inference.api.exchange import Event, Exchange, Json, tool_calls
+from treadle.inference.api.exchange import Exchange, Json, ServerSentEvent, tool_calls
 
 _TEXT_FIELDS = ("reasoning_content", "content")
 _FINISH_REASONS = {"stop": "stop", "stop string": "stop", "length": "length", "calls": "tool_calls"}
@@ -28,11 +28,11 @@ class ChatCompletions(Exchange):
             listed.append({"index": index, "message": _message(choice), "logprobs": None, "finish_reason": reason})
         return self._head("chat.completion") | {"choices": listed, "usage": _usage(choices)}
 
-    def partial_events(self, index: int, message: Message) -> Iterator[Event]:
+    def partial_events(self, index: int, message: Message) -> Iterator[ServerSentEvent]:
         if delta := self._unsent_text(index, message):
             yield self._chunk(index, delta)
 
-    def final_events(self, choices: list[Choice]) -> Iterator[Event]:
+    def final_events(self, choices: list[Choice]) -> Iterator[ServerSentEvent]:
         for index, choice in enumerate(choices):
             delta = self._unsent_text(index, choice.message)
             if calls := _message(choice).get("tool_calls"):
@@ -41,8 +41,8 @@ class ChatCompletions(Exchange):
             yield self._chunk(index, {}, finish_reason=_FINISH_REASONS[choice.ending])
         stream_options = self._body.get("stream_options") or {}
         if stream_options.get("include_usage"):
-            yield Event(None, self._head("chat.completion.chunk") | {"choices": [], "usage": _usage(choices)})
-        yield Event(None, "[DONE]")
+            yield ServerSentEvent(None, self._head("chat.completion.chunk") | {"choices": [], "usage": _usage(choices)})
+        yield ServerSentEvent(None, "[DONE]")
 
     def _unsent_text(self, index: int, message: Message) -> Json:
         """Return what each of the message's texts has gained, and count that as sent."""
@@ -55,12 +55,12 @@ class ChatCompletions(Exchange):
                 self._sent_text[index, name] = text
         return delta
 
-    def _chunk(self, index: int, delta: Json, finish_reason: str | None = None) -> Event:
+    def _chunk(self, index: int, delta: Json, finish_reason: str | None = None) -> ServerSentEvent:
         if index not in self._begun_choices:
             self._begun_choices.add(index)
             delta["role"] = "assistant"
         choice = {"index": index, "delta": delta, "logprobs": None, "finish_reason": finish_reason}
-        return Event(None, self._head("chat.completion.chunk") | {"choices": [choice]})
+        return ServerSentEvent(None, self._head("chat.completion.chunk") | {"choices": [choice]})
 
     def _head(self, kind: str) -> Json:
         return {"id": f"chatcmpl-{self._id}", "object": kind, "created": self._created, "model": self._model}

@@ -21,13 +21,13 @@ from treadle.errors import InputError, TreadleError
 from treadle.inference.api.anthropic_messages import AnthropicMessages
 from treadle.inference.api.chat import Answer, ApiError, ChatRequest
 from treadle.inference.api.chat_completions import ChatCompletions
-from treadle.inference.api.exchange import Event, Exchange, Json
+from treadle.inference.api.exchange import Exchange, Json, ServerSentEvent
 from treadle.inference.api.responses import Responses
 from treadle.threads import in_thread
 
 logger = logging.getLogger(__name__)
 
-MOST_BYTES = 32 * 2**20  # of a request's body
+MAX_BODY_BYTES = 32 * 2**20  # of a request's body
 _BACKLOG = 4096
 _CLIENT_HAS_LEFT = 499  # This is nginx's status for it. Nobody is there to read it.
 _APIS: dict[str, type[Exchange]] = {
@@ -133,8 +133,8 @@ async def _read_body(request: Request) -> Json:
     content = bytearray()
     async for part in request.stream():
         content += part
-        if len(content) > MOST_BYTES:
-            raise ApiError(f"The request is larger than {MOST_BYTES // 2**20} MB.", 413)
+        if len(content) > MAX_BODY_BYTES:
+            raise ApiError(f"The request is larger than {MAX_BODY_BYTES // 2**20} MB.", 413)
     try:
         body = json.loads(content)
     except (ValueError, RecursionError):
@@ -176,7 +176,7 @@ async def _wait_for_disconnect(request: Request) -> None:
             return
 
 
-async def _events(exchange: Exchange, chat: ChatRequest, answer: Answer) -> AsyncIterator[Event]:
+async def _events(exchange: Exchange, chat: ChatRequest, answer: Answer) -> AsyncIterator[ServerSentEvent]:
     loop = asyncio.get_running_loop()
     updates = asyncio.Queue[tuple[int, Message] | None]()
 
@@ -195,13 +195,15 @@ async def _events(exchange: Exchange, chat: ChatRequest, answer: Answer) -> Asyn
         answering.cancel()
 
 
-async def _event_stream(first: Event, rest: AsyncIterator[Event], api: type[Exchange]) -> AsyncIterator[str]:
+async def _event_stream(
+    first: ServerSentEvent, rest: AsyncIterator[ServerSentEvent], api: type[Exchange]
+) -> AsyncIterator[str]:
     yield first.as_text()
     try:
         async for event in rest:
             yield event.as_text()
     except Exception as error:
-        yield Event("error", api.error(_as_api_error(error))).as_text()
+        yield ServerSentEvent("error", api.error(_as_api_error(error))).as_text()
 
 
 def _as_api_error(error: Exception) -> ApiError:

@@ -15,7 +15,7 @@ Json = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Event:
+class ServerSentEvent:
     """A server-sent event."""
 
     name: str | None
@@ -69,12 +69,12 @@ class Exchange(ABC):
     def answer(self, choices: list[Choice]) -> Json:
         """Return the body of an answer that is not streamed."""
 
-    def partial_events(self, index: int, message: Message) -> Iterator[Event]:
+    def partial_events(self, index: int, message: Message) -> Iterator[ServerSentEvent]:
         """Yield the events for what a choice has gained, given its message so far. An API may send all at the end."""
         yield from ()
 
     @abstractmethod
-    def final_events(self, choices: list[Choice]) -> Iterator[Event]:
+    def final_events(self, choices: list[Choice]) -> Iterator[ServerSentEvent]:
         """Yield the rest of a stream, once all choices are complete."""
 
     @staticmethod

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from treadle.inference.api.chat import ApiError, ChatRequest, Choice, chat_request
-from treadle.inference.api.exchange import Event, Exchange, Json, has_text, tool_calls
+from treadle.inference.api.exchange import Exchange, Json, ServerSentEvent, has_text, tool_calls
 
 
 class Responses(Exchange):
@@ -42,15 +42,15 @@ class Responses(Exchange):
             "usage": _usage(choice),
         }
 
-    def final_events(self, choices: list[Choice]) -> Iterator[Event]:
+    def final_events(self, choices: list[Choice]) -> Iterator[ServerSentEvent]:
         response = self.answer(choices)
-        events = [Event("response.created", {"response": response | {"status": "in_progress", "output": []}})]
+        events = [ServerSentEvent("response.created", {"response": response | {"status": "in_progress", "output": []}})]
         for index, item in enumerate(response["output"]):
             events += _item_events(index, item)
-        events.append(Event(f"response.{response['status']}", {"response": response}))
+        events.append(ServerSentEvent(f"response.{response['status']}", {"response": response}))
         for number, event in enumerate(events):
             assert isinstance(event.data, dict)
-            yield Event(event.name, {"type": event.name, "sequence_number": number, **event.data})
+            yield ServerSentEvent(event.name, {"type": event.name, "sequence_number": number, **event.data})
 
 
 def _output_items(choice: Choice) -> list[Json]:
@@ -66,16 +66,16 @@ def _output_items(choice: Choice) -> list[Json]:
     return items
 
 
-def _item_events(index: int, item: Json) -> list[Event]:
-    done = Event("response.output_item.done", {"output_index": index, "item": item})
+def _item_events(index: int, item: Json) -> list[ServerSentEvent]:
+    done = ServerSentEvent("response.output_item.done", {"output_index": index, "item": item})
     if item["type"] != "message":
-        return [Event("response.output_item.added", {"output_index": index, "item": item}), done]
+        return [ServerSentEvent("response.output_item.added", {"output_index": index, "item": item}), done]
     (part,) = item["content"]
     place = {"item_id": item["id"], "output_index": index, "content_index": 0}
     return [
-        Event("response.output_item.added", {"output_index": index, "item": item | {"content": []}}),
-        Event("response.content_part.added", place | {"part": part | {"text": ""}}),
-        Event("response.output_text.delta", place | {"delta": part["text"], "logprobs": []}),
+        ServerSentEvent("response.output_item.added", {"output_index": index, "item": item | {"content": []}}),
+        ServerSentEvent("response.content_part.added", place | {"part": part | {"text": ""}}),
+        ServerSentEvent("response.output_text.delta", place | {"delta": part["text"], "logprobs": []}),
         done,
     ]
 

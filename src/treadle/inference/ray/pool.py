@@ -21,7 +21,7 @@ from treadle.errors import TreadleError
 from treadle.inference.options import SyncOptions
 from treadle.inference.ray.transport import Bucket, Channel, buckets, checksums, contents, open_store
 from treadle.inference.ray.worker import Worker, WorkerSetup
-from treadle.inference.sampler import Completion, Request, Sampling
+from treadle.inference.requests import Completion, Request, Sampling
 from treadle.inference.service import WeightUpdate
 from treadle.model.weights.tensor_files import write_tensors
 

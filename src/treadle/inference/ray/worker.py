@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from treadle.engine.allocators import keep_freed_memory, limit_cpu_matmul_cache, use_expandable_segments
 from treadle.errors import TreadleError
 from treadle.inference.ray.transport import Bucket, Channel, Contents, Rendezvous, checksums, contents
-from treadle.inference.sampler import Completion, Request, Sampling
+from treadle.inference.requests import Completion, Request, Sampling
 from treadle.inference.sampling.pump import RequestPump
 from treadle.inference.sampling.sampler import Sampler
 from treadle.internals.torch import copy_each

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from treadle.inference.sampler import Completion, Sampling
+from treadle.inference.requests import Completion, Sampling
 from treadle.inference.stops import ends_in_stop_string, may_hold_stop_string
 from treadle.inference.text import Decoder
 

@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 from itertools import count
 
 from treadle.errors import require
-from treadle.inference.sampler import Completion, Request, Sampling
+from treadle.inference.requests import Completion, Request, Sampling
 from treadle.inference.sampling.active_request import ActiveRequest
 from treadle.inference.sampling.budget import CacheBudget
 from treadle.inference.sampling.prefix_cache import PrefixCache
-from treadle.inference.sampling.rows import Row
+from treadle.inference.sampling.rows import BatchRow
 from treadle.inference.sampling.runners.runner import Picked, Runner
 from treadle.inference.sampling.scheduler import Scheduler
 from treadle.inference.text import Decoder
@@ -123,18 +123,18 @@ class SamplingEngine:
                 row.reply.states = picked.states
         return self._outputs(rows, new_tokens)
 
-    def _extend(self, rows: Sequence[Row], all_picked: Sequence[Picked]) -> list[list[int]]:
+    def _extend(self, rows: Sequence[BatchRow], all_picked: Sequence[Picked]) -> list[list[int]]:
         pairs = zip(rows, all_picked, strict=True)
         return [row.request.extend(picked.tokens, picked.logprobs, self._decoder) for row, picked in pairs]
 
-    def _outputs(self, rows: Sequence[Row], new_tokens: Sequence[list[int]]) -> list[StepOutput]:
+    def _outputs(self, rows: Sequence[BatchRow], new_tokens: Sequence[list[int]]) -> list[StepOutput]:
         outputs = []
         for row, tokens in zip(rows, new_tokens, strict=True):
             completion = self._finish(row) if row.request.is_finished else None
             outputs.append(StepOutput(row.request.id, tokens, completion))
         return outputs
 
-    def _finish(self, row: Row) -> Completion:
+    def _finish(self, row: BatchRow) -> Completion:
         routing = self.runner.routing(row) if row.request.sampling.routing else ""
         self._scheduler.finish(row)
         return row.request.completion(routing)

@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from treadle.errors import TreadleError
-from treadle.inference.sampler import Sampling
+from treadle.inference.requests import Sampling
 from treadle.inference.sampling.active_request import ActiveRequest
 
 _FIRST_CANDIDATES = 128

@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from treadle import fallbacks
 from treadle.engine.hardware import full_precision
-from treadle.inference.sampler import Completion, Request, Sampling
+from treadle.inference.requests import Completion, Request, Sampling
 from treadle.inference.sampling.budget import CacheBudget
 from treadle.inference.sampling.engine import SamplingEngine
 from treadle.inference.sampling.runners.plain import PlainRunner
@@ -53,7 +53,7 @@ def stock_cache_is_right(model: PreTrainedModel) -> bool:
 def _agrees(model: PreTrainedModel, device: torch.device, runner_of: Callable[[PreTrainedModel, None], Runner]) -> bool:
     small = tiny_model(model).to(device)
     no_autocast = torch.autocast(device.type, enabled=False)
-    with torch.no_grad(), full_precision(), no_autocast, quietly(), fallbacks.unnoticed():
+    with torch.no_grad(), full_precision(), no_autocast, quietly(), fallbacks.not_recording_paths():
         completions = _sample(runner_of(small, None))
         pairs = zip(_PROMPTS, completions, strict=True)
         expected = torch.stack([_stock_logprobs(small, prompt, completion.tokens) for prompt, completion in pairs])

@@ -14,13 +14,13 @@ from dataclasses import dataclass, field, replace
 from typing import NoReturn
 
 from treadle.errors import TreadleError
-from treadle.inference.sampler import Completion, Request, Sampling
+from treadle.inference.requests import Completion, Request, Sampling
 from treadle.inference.sampling.engine import SamplingEngine, StepOutput
 from treadle.inference.sampling.sampler import Sampler
 
 
 @dataclass(frozen=True)
-class Update:
+class RequestUpdate:
     """News of one of the requests that were given to `RequestPump.generate`."""
 
     index: int  # of the request
@@ -37,14 +37,14 @@ class _Job:
     sampling: Sampling
     streams: bool
     loop: asyncio.AbstractEventLoop
-    updates: asyncio.Queue[Update]
+    updates: asyncio.Queue[RequestUpdate]
     is_abandoned: bool = False
     oldest_version: int = 0
     versions: list[int] = field(default_factory=list)  # of the weights that picked each token
 
     def send(self, new_tokens: list[int], outcome: Completion | TreadleError | None = None) -> None:
         with suppress(RuntimeError):  # The caller's event loop has closed.
-            self.loop.call_soon_threadsafe(self.updates.put_nowait, Update(self.index, new_tokens, outcome))
+            self.loop.call_soon_threadsafe(self.updates.put_nowait, RequestUpdate(self.index, new_tokens, outcome))
 
 
 class RequestPump:
@@ -67,13 +67,13 @@ class RequestPump:
 
     async def generate(
         self, requests: Sequence[Request], sampling: Sampling, *, stream: bool = False
-    ) -> AsyncGenerator[Update, None]:
+    ) -> AsyncGenerator[RequestUpdate, None]:
         """Yield each request's outcome as it ends, and with `stream` also its tokens as they come.
 
         If the caller is cancelled, or closes this generator, the requests that are unfinished are aborted.
         """
         loop = asyncio.get_running_loop()
-        updates = asyncio.Queue[Update]()
+        updates = asyncio.Queue[RequestUpdate]()
         jobs = [_Job(index, request, sampling, stream, loop, updates) for index, request in enumerate(requests)]
         with self._changed:
             self._inbox += jobs

@@ -13,7 +13,7 @@ from treadle.inference.sampling.prefix_cache import CacheNode
 from treadle.inference.sampling.states import RecurrentStates
 
 
-class Row:
+class BatchRow:
     """A running request, and the nodes in which its tokens are cached."""
 
     def __init__(self, request: ActiveRequest, prompt_nodes: list[CacheNode]) -> None:
@@ -56,7 +56,7 @@ class Row:
 class Span:
     """The positions from `start` to `stop` of one row, which a prefill computes."""
 
-    row: Row
+    row: BatchRow
     start: int
     stop: int
 
@@ -97,7 +97,7 @@ def keep_last_hidden(spans: Sequence[Span], hidden: Tensor) -> None:
                 node.last_hidden = hidden[offset - 1].clone()
 
 
-def rows_by_prompt_node(rows: Sequence[Row]) -> dict[CacheNode, range]:
+def rows_by_prompt_node(rows: Sequence[BatchRow]) -> dict[CacheNode, range]:
     """Return each node of the rows' prompts, after its parent, with the numbers of the rows that share it."""
     sharing: dict[CacheNode, range] = {}
     for number, row in enumerate(rows):

@@ -11,7 +11,7 @@ from treadle.inference.sampling.runners import cuda, plain
 from treadle.inference.sampling.runners.plain import PlainRunner
 from treadle.inference.sampling.runners.runner import Runner
 from treadle.inference.sampling.runners.stock import StockRunner
-from treadle.model.images.probe import vision_of
+from treadle.model.preparing.image_probe import vision_of
 
 
 class RunnerChoice:

@@ -11,7 +11,7 @@ from treadle.data.images.keys import images_in
 from treadle.data.images.reader import images_of
 from treadle.engine.hardware import total_memory
 from treadle.errors import require
-from treadle.inference.sampler import Completion, Request, Sampling
+from treadle.inference.requests import Completion, Request, Sampling
 from treadle.inference.sampling import budget
 from treadle.inference.sampling.budget import CacheBudget
 from treadle.inference.sampling.engine import SamplingEngine
@@ -55,7 +55,7 @@ class Sampler:
         self._retained: SamplingEngine | None = None
 
     @property
-    def fast(self) -> bool:
+    def is_paged(self) -> bool:
         """Return whether the model has passed the check for the paged cache."""
         return self._choice.is_paged
 

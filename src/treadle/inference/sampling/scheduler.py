@@ -9,7 +9,7 @@ import numpy as np
 
 from treadle.inference.sampling.active_request import ActiveRequest
 from treadle.inference.sampling.prefix_cache import CacheNode, PrefixCache
-from treadle.inference.sampling.rows import Row, Span
+from treadle.inference.sampling.rows import BatchRow, Span
 
 # A request joins only if every running one could then grow by this many tokens. With less, it would be preempted soon.
 _HEADROOM = 32
@@ -36,8 +36,8 @@ class Scheduler:
         self._max_running = max_running
         self._lockstep = lockstep
         self._waiting: deque[_Waiting] = deque()
-        self.running: list[Row] = []  # in the order in which they joined
-        self.prefilling: list[Row] = []  # those of them that have got no token since they joined
+        self.running: list[BatchRow] = []  # in the order in which they joined
+        self.prefilling: list[BatchRow] = []  # those of them that have got no token since they joined
 
     @property
     def has_requests(self) -> bool:
@@ -83,7 +83,7 @@ class Scheduler:
                 break
             self._waiting.remove(waiting)
             self._cache.start_running(path)
-            row = Row(waiting.request, path)
+            row = BatchRow(waiting.request, path)
             row.reply.pages = self._cache.take_pages(len(waiting.request.tokens))
             self.running.append(row)
             self.prefilling.append(row)
@@ -108,7 +108,7 @@ class Scheduler:
                 break
         return spans
 
-    def take_prefilled(self) -> list[Row]:
+    def take_prefilled(self) -> list[BatchRow]:
         """Return the rows that have joined, once all of them are prefilled. Until then, return none."""
         if any(row.computed < row.request.length for row in self.prefilling):
             return []
@@ -116,7 +116,7 @@ class Scheduler:
         self.prefilling = []
         return rows
 
-    def next_decoding(self, steps: int) -> list[Row]:
+    def next_decoding(self, steps: int) -> list[BatchRow]:
         """Return the batch, with pages for that many decoding steps, or for as many as each row has left."""
         page_counts = [min(steps, row.request.tokens_left) for row in self.running]
         while sum(page_counts) > self._cache.available_pages():
@@ -129,7 +129,7 @@ class Scheduler:
             offset += page_count
         return sorted(self.running, key=lambda row: row.tree_order)
 
-    def finish(self, row: Row) -> None:
+    def finish(self, row: BatchRow) -> None:
         """Take a row out of the batch for good."""
         self.running.remove(row)
         if self._cache.retains_finished:
@@ -151,7 +151,7 @@ class Scheduler:
                 self._cache.finish(waiting.prompt_end.path())
                 break
 
-    def _preempt(self, row: Row) -> None:
+    def _preempt(self, row: BatchRow) -> None:
         self.running.remove(row)
         if row in self.prefilling:
             self.prefilling.remove(row)

@@ -24,7 +24,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from treadle.errors import TreadleError, require
 from treadle.inference.options import ServerOptions, SyncOptions
-from treadle.inference.sampler import Completion, Request, Sampling
+from treadle.inference.requests import Completion, Request, Sampling
 from treadle.inference.servers.http import HttpClient, ServerError
 from treadle.inference.servers.weight_files import WeightFiles
 from treadle.inference.service import WeightUpdate

@@ -14,7 +14,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from treadle.errors import InputError, TreadleError, require
 from treadle.inference.options import ServerOptions
-from treadle.inference.sampler import Sampling
+from treadle.inference.requests import Sampling
 from treadle.inference.servers.http import HttpClient, ServerError
 from treadle.inference.servers.server import (
     SAME_ARCHITECTURE,

@@ -1,1 +1,1 @@
-"""Faster operations for CPUs."""
+"""The C++ kernels for x86 CPUs, and the choice between our matmul and torch's."""

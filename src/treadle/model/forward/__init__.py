@@ -1,1 +1,1 @@
-"""A language model's forward pass on a forest, from micro-batches to log-probs."""
+"""Cuts a batch into micro-batches, and runs a prepared model on each. Start at logprob_model.py."""

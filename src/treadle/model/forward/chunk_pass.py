@@ -16,14 +16,14 @@ from treadle.engine.hardware import upload
 from treadle.engine.output import Output
 from treadle.model.attention.forest import ForestAttention
 from treadle.model.backbone import Inputs, hidden_states, our_operations, stock_hidden_states
-from treadle.model.forward.head import Head, with_column
 from treadle.model.forward.micro_batch import MicroBatch
-from treadle.model.forward.softmax import plain_logprobs
+from treadle.model.forward.paths import ModelPaths
 from treadle.model.forward.stock_passes import StockForward, stock_passes
-from treadle.model.forward.teacher import TEACHER, TeacherHead
+from treadle.model.head.chunked import Head, with_column
+from treadle.model.head.softmax import plain_logprobs
+from treadle.model.head.teacher import TEACHER, TeacherHead
 from treadle.model.loading.copies import has_scalar_head
 from treadle.model.objective import Objective, Scores
-from treadle.model.paths import ModelPaths
 from treadle.model.running import Pass
 from treadle.model.shape import shape_of
 
@@ -59,7 +59,7 @@ class ChunkPass:
         self._split = paths.placement.tokens
         # The outputs' places in the chunk, and the numbers of those that this rank computes.
         self._places = self._forest.logits_indices[self._chunk.outputs] - self._chunk.start
-        self._own_outputs = self._chunk.outputs.start + self._split.mine(self._places)
+        self._own_outputs = self._chunk.outputs.start + self._split.own_indices(self._places)
 
         lookahead = paths.vision.lookahead(self._forest.tokens) if paths.vision else None
         self.attention = ForestAttention(micro.chunk, micro.carried.keys_values, flex=paths.flex, lookahead=lookahead)
@@ -87,9 +87,9 @@ class ChunkPass:
     def values(self) -> tuple[Tensor, Tensor | None]:
         """Return the log-probs of all the chunk's outputs, from every rank, and in RL their entropies."""
         values, entropy = self._own_values()
-        values = self._split.joined(values, self._places)
+        values = self._split.gather(values, self._places)
         if entropy is not None:
-            entropy = self._split.joined(entropy, self._places)
+            entropy = self._split.gather(entropy, self._places)
         return values, entropy
 
     @property
@@ -136,8 +136,8 @@ class ChunkPass:
     def _inputs(self) -> tuple[Tensor, ...]:
         """This rank's tokens, their positions, and its outputs' places among them. They go up in one copy."""
         row = slice(self._chunk.start, self._chunk.stop)
-        tokens = self._split.own(self._forest.tokens[row])
-        positions = self._split.own(self._forest.positions[row])
+        tokens = self._split.own_entries(self._forest.tokens[row])
+        positions = self._split.own_entries(self._forest.positions[row])
         places = (self._forest.logits_indices[self._own_outputs] - self._chunk.start) // self._split.ranks
         joined = self._upload(np.concatenate([tokens, positions, places]))
         return joined.split([len(tokens), len(positions), len(places)])

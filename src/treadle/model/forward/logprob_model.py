@@ -17,13 +17,13 @@ from treadle.engine.hardware import upload
 from treadle.engine.inject import inject
 from treadle.engine.output import Output
 from treadle.model.backbone import tower_weights
-from treadle.model.capabilities import Capabilities
+from treadle.model.experts.balancing import BalancingLoss
+from treadle.model.forward.capabilities import Capabilities
 from treadle.model.forward.chunk_pass import ChunkPass
-from treadle.model.forward.experts import BalancingLoss
 from treadle.model.forward.micro_batch import MicroBatch
-from treadle.model.forward.teacher import TeacherHead
+from treadle.model.forward.paths import ModelPaths
+from treadle.model.head.teacher import TeacherHead
 from treadle.model.objective import Scores
-from treadle.model.paths import ModelPaths
 from treadle.model.running import Routing, routed
 
 _USUAL_PATHS = ModelPaths()
@@ -72,7 +72,7 @@ class LogProbModel(nn.Module):
     def forward(self, micro: MicroBatch) -> Output:
         if micro.routing is None:
             return self._forward(micro)
-        own_tokens = self.paths.placement.tokens.own(np.arange(len(micro.routing)))
+        own_tokens = self.paths.placement.tokens.own_entries(np.arange(len(micro.routing)))
         with routed(Routing(upload(micro.routing[own_tokens], self.device))):
             return self._forward(micro)
 
@@ -88,7 +88,9 @@ class LogProbModel(nn.Module):
             with self.balance.recording() as router_logits:
                 output = self._with_gradients(run, micro)
             chunk = micro.chunk
-            sample_counts = self.paths.placement.tokens.own(chunk.forest.sample_counts[chunk.start : chunk.stop])
+            sample_counts = self.paths.placement.tokens.own_entries(
+                chunk.forest.sample_counts[chunk.start : chunk.stop]
+            )
             output.aux_loss = self.balance.loss(router_logits, upload(sample_counts, self.device))
         else:
             output = self._with_gradients(run, micro)

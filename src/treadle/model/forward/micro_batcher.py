@@ -150,7 +150,7 @@ class MicroBatcher:
         for failures in ranks.gather(own_failures):
             self.give_up(failures)
         if self.given_up and self._uncompiled_budget:
-            fitting = ranks.decide(self._uncompiled_budget)
+            fitting = ranks.run_on_first(self._uncompiled_budget)
             self._uncompiled_budget = None
             if fitting < self.budget:
                 self.budget = fitting
@@ -184,7 +184,7 @@ class MicroBatcher:
             vision.images.expect(_image_keys(chunks))
         routing_tables = None
         if module.paths.replays_routing:
-            routing_tables = routes.agreed(batch.samples, paths)
+            routing_tables = routes.consistent_tables(batch.samples, paths)
 
         carried = {chunk.forest: CarriedState() for chunk in chunks}
         dropout_states: dict[object, list[RandomState]] = {chunk.forest: [] for chunk in chunks}
@@ -193,7 +193,7 @@ class MicroBatcher:
         for chunk, stock_passes in zip(chunks, self._stock_passes(chunks, name), strict=True):
             routing = None
             if routing_tables and not chunk.filler:
-                routing = routes.of_chunk(routing_tables, chunk)
+                routing = routes.table_of_chunk(routing_tables, chunk)
             inputs = MicroBatch(
                 chunk,
                 carried[chunk.forest],
@@ -219,22 +219,22 @@ class MicroBatcher:
         """Return the chunks of this rank's share of the units, in step with the ranks that share its shards."""
         mesh = self._mesh
         capabilities = self.models[name].capabilities
-        own_units = split_among_ranks(units, mesh.shares, self._costs[name])[mesh.share]
+        own_units = split_among_ranks(units, mesh.data_ranks, self._costs[name])[mesh.data_rank]
         plan_own = partial(
             plan,
             own_units,
             self.budget,
             gradients=torch.is_grad_enabled(),
-            grain=capabilities.grain,
+            prefix_block_size=capabilities.prefix_block_size,
             cut=capabilities.chunks and mesh.layout.pp == 1,
         )
-        chunks = plan_own(spread=self._micro_batches_for_pipeline(own_units))
+        chunks = plan_own(min_micro_batches=self._micro_batches_for_pipeline(own_units))
         if mesh.layout.dp == 1:
             return chunks
 
         # A rank with fewer micro-batches than the others spreads its samples over as many, before it adds fillers.
         own_count = len([chunk for chunk in chunks if not chunk.prefill])
-        chunks = largest_first(plan_own(spread=max(self._from_peers(own_count))))
+        chunks = largest_first(plan_own(min_micro_batches=max(self._from_peers(own_count))))
         return add_fillers(chunks, self._from_peers([chunk.prefill for chunk in chunks]))
 
     def _micro_batches_for_pipeline(self, units: Sequence[Sequence[Path]]) -> int:

@@ -1,1 +1,1 @@
-"""Images on their way into a vision-language model."""
+"""Gives a vision-language model its images."""

@@ -7,10 +7,10 @@ from typing import Any
 
 from transformers import PROCESSOR_MAPPING, PreTrainedConfig, PreTrainedTokenizerBase, ProcessorMixin
 
-from treadle.data.images.reader import FILES, ImageReader, set_images
+from treadle.data.images.reader import PROCESSOR_FILES, ImageReader, set_images
 from treadle.data.images.store import ImageStore
 from treadle.errors import require
-from treadle.model.loading.hub import Repository, read_json, refusing
+from treadle.model.loading.hub import Repository, as_input_error, read_json
 
 
 def give_images(
@@ -40,12 +40,12 @@ def give_images(
 
 
 def _processor_files(repository: Repository) -> list[Path]:
-    files = [repository.file(name) for name in FILES]
+    files = [repository.file(name) for name in PROCESSOR_FILES]
     return [file for file in files if file]
 
 
 def _load(config: PreTrainedConfig, repository: Repository, changes: Mapping[str, Any]) -> ProcessorMixin:
-    with refusing(f"The image processor of {repository.name} cannot be loaded"):
+    with as_input_error(f"The image processor of {repository.name} cannot be loaded"):
         processor_class = _without_video(PROCESSOR_MAPPING[type(config)])
         processor = processor_class.from_pretrained(repository.name, revision=repository.commit)
         image_processor = processor.image_processor

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from treadle.data.images.keys import Ints, images_in, rest_of_run, split_ids
+from treadle.data.images.keys import Ints, following_image_tokens, images_in, split_ids
 from treadle.data.images.reader import ImageReader
 from treadle.engine.hardware import upload
 from treadle.model.backbone import Inputs, body_of
@@ -103,7 +103,7 @@ class Vision:
     def lookahead(self, tokens: Ints) -> Ints | None:
         """Return how many later tokens each token sees, or None where attention is causal."""
         if self.bidirectional and (tokens < 0).any():
-            return rest_of_run(tokens)
+            return following_image_tokens(tokens)
         return None
 
     def stock_inputs(self, tokens: Ints) -> Inputs:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedModel
 
 from treadle.errors import require
-from treadle.model.loading.hub import GENERATION_CONFIG, Repository, refusing
+from treadle.model.loading.hub import GENERATION_CONFIG, Repository, as_input_error
 from treadle.model.loading.lora import ADAPTER_NAME, PEFT_PREFIX, inject, keep_with_adapter, lora_layers
 from treadle.model.loading.vocabulary import record_if_untied, resize, tables_of, vocabulary_size
 from treadle.model.token_rows import TokenRows
@@ -101,7 +101,10 @@ def load_adapter(model: PreTrainedModel, repository: Repository) -> None:
     from peft import PeftConfig, load_peft_weights, set_peft_model_state_dict
 
     name = repository.name
-    with refusing(f"The adapter {name} cannot be loaded on its base model"), warnings.catch_warnings(action="ignore"):
+    with (
+        as_input_error(f"The adapter {name} cannot be loaded on its base model"),
+        warnings.catch_warnings(action="ignore"),
+    ):
         config = PeftConfig.from_pretrained(name, revision=repository.commit)
         config.inference_mode = False
         stored = load_peft_weights(name, device="cpu", revision=repository.commit)
@@ -204,5 +207,5 @@ def _untie_head_adapter(model: PreTrainedModel, config: LoraConfig) -> None:
 def _load_generation_config(model: PreTrainedModel, repository: Repository) -> None:
     file = repository.file(GENERATION_CONFIG)
     if file:
-        with refusing(f"{file} cannot be read"):
+        with as_input_error(f"{file} cannot be read"):
             model.generation_config = GenerationConfig.from_pretrained(file.parent)

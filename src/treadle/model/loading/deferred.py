@@ -64,10 +64,10 @@ def build_with_zeros(load: Callable[[None], PreTrainedModel]) -> PreTrainedModel
     with init_empty_weights(include_buffers=False):
         model = load(None)
     model.tie_weights()
-    return with_weights(model, zeros)
+    return replace_weights(model, zeros)
 
 
-def with_weights(model: PreTrainedModel, make: Callable[[str, str, nn.Parameter], nn.Parameter]) -> PreTrainedModel:
+def replace_weights(model: PreTrainedModel, make: Callable[[str, str, nn.Parameter], nn.Parameter]) -> PreTrainedModel:
     """Replace each weight by `make(the module's path, the weight's name in it, the weight)`, and return the model.
 
     Tied weights stay tied.

@@ -33,7 +33,7 @@ class Repository:
         if self.commit is None:
             file = Path(self.name, name)
             return file if file.is_file() else None
-        with refusing(f"{name} of {self.name} cannot be fetched"):
+        with as_input_error(f"{name} of {self.name} cannot be fetched"):
             try:
                 return Path(hf_hub_download(self.name, name, revision=self.commit))
             except EntryNotFoundError:
@@ -98,12 +98,12 @@ def _is_caused_by(error: BaseException | None, kind: type[Exception]) -> bool:
 
 def read_json(file: Path) -> dict[str, Any]:
     """Return the settings in a config file, or refuse a file that is not a JSON object."""
-    with refusing(f"{file} cannot be read as a model's config"):
+    with as_input_error(f"{file} cannot be read as a model's config"):
         return dict(json.loads(file.read_text(encoding="utf-8-sig")))
 
 
 @contextmanager
-def refusing(problem: str) -> Iterator[None]:
+def as_input_error(problem: str) -> Iterator[None]:
     """Inside the block, turn another library's error into an `InputError` whose message begins with `problem`."""
     try:
         yield

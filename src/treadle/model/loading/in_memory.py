@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from treadle.errors import require
-from treadle.model.loading.source import ModelSource, find_model, listed
+from treadle.model.loading.source import ModelSource, as_token_list, find_model
 
 _CHECKSUM_BLOCK = 1 << 22  # the numbers that one operation of the checksum reads
 
@@ -41,7 +41,7 @@ def source_in_memory(given: PreTrainedModel, *, share: bool = False) -> ModelSou
         load=partial(_load, given, without_weights, share=share),
         identity=partial(_identity, given),
         tokenizer=tokenizer,
-        stop_tokens=partial(listed, eos_token_id),
+        stop_tokens=partial(as_token_list, eos_token_id),
     )
 
 

@@ -37,7 +37,7 @@ def quantize(model: PreTrainedModel, kind: Quantization) -> None:
         )
 
 
-def keep_narrow(model: PreTrainedModel) -> None:
+def keep_in_bfloat16(model: PreTrainedModel) -> None:
     """Keep the decoder's linear layers in bfloat16, if they are stored so, in a run whose matmuls are in float32.
 
     Each use widens the matrix, so the result is the same as with float32 weights, in half the memory.

@@ -20,7 +20,7 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
-from treadle.data.images.reader import FILES as PROCESSOR_FILES
+from treadle.data.images.reader import PROCESSOR_FILES
 from treadle.errors import require
 from treadle.internals.transformers import PATH_KEY
 from treadle.model.loading.adapter import changes_base, check_adapter, load_adapter
@@ -29,9 +29,9 @@ from treadle.model.loading.hub import (
     GENERATION_CONFIG,
     TOKENIZER_CONFIG,
     Repository,
+    as_input_error,
     locate,
     read_json,
-    refusing,
 )
 from treadle.model.loading.quantize import require_trainable_method
 from treadle.model.loading.stacks import deferring_stacks
@@ -82,7 +82,7 @@ class ModelSource:
 
     def skeleton(self) -> PreTrainedModel:
         """Return the model on the meta device, with no weights."""
-        with torch.device("meta"), refusing("The model cannot be built from its config"):
+        with torch.device("meta"), as_input_error("The model cannot be built from its config"):
             return build_random(self.config, dtype=None, towers=self.towers)
 
 
@@ -115,7 +115,7 @@ def find_model(
         require(weights, f"--model {model} is an adapter, so it cannot go with --from_scratch true.")
         return _adapter_source(repository, settings, base_revision=base_revision, towers=towers)
 
-    with refusing(f"The config of --model {model} cannot be read"):
+    with as_input_error(f"The config of --model {model} cannot be read"):
         config = AutoConfig.from_pretrained(repository.name, revision=repository.commit, trust_remote_code=False)
         _require_causal(config)
     without_weights = replace(
@@ -216,7 +216,7 @@ def _adapter_tokenizer(repository: Repository, base: ModelSource) -> PreTrainedT
     return tokenizer
 
 
-def listed(ids: int | Sequence[int] | None) -> list[int]:
+def as_token_list(ids: int | Sequence[int] | None) -> list[int]:
     """Return an `eos_token_id` as a list, whichever form a config gives it in."""
     if ids is None:
         return []
@@ -228,14 +228,14 @@ def listed(ids: int | Sequence[int] | None) -> list[int]:
 def _stop_tokens(repository: Repository, config: PreTrainedConfig) -> list[int]:
     file = repository.file(GENERATION_CONFIG)
     settings = read_json(file) if file else config.get_text_config().to_dict()
-    return listed(settings.get("eos_token_id"))
+    return as_token_list(settings.get("eos_token_id"))
 
 
 def _config_from(settings: dict[str, Any]) -> PreTrainedConfig:
     require(
         settings.get("model_type") in CONFIG_MAPPING, "A config given as --model needs a model_type, such as llama."
     )
-    with refusing("The config given as --model is not valid"):
+    with as_input_error("The config given as --model is not valid"):
         config = CONFIG_MAPPING[settings["model_type"]].from_dict(copy.deepcopy(settings))
         _require_causal(config)
     return config

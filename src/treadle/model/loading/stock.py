@@ -15,7 +15,7 @@ from transformers import (
 from treadle.errors import require
 from treadle.internals.torch import persistent_buffer_slots
 from treadle.internals.transformers import initialize
-from treadle.model.loading.hub import Repository, refusing
+from treadle.model.loading.hub import Repository, as_input_error
 from treadle.model.loading.quantize import ask_to_dequantize, replace_stored_layers, stored_method
 from treadle.model.shape import shape_of
 
@@ -31,7 +31,7 @@ def load_pretrained(
     config.dtype = None  # The stored weights tell their type more reliably than the config does.
     is_quantized = stored_method(config) is not None
     ask_to_dequantize(config)
-    with refusing(f"The weights of --model {repository.name} cannot be loaded"):
+    with as_input_error(f"The weights of --model {repository.name} cannot be loaded"):
         model, report = _auto_class(config, towers=towers).from_pretrained(
             repository.name,
             revision=repository.commit,

@@ -60,7 +60,7 @@ def resize(model: PreTrainedModel, size: int) -> None:
 
 
 @torch.no_grad()
-def untrained(model: PreTrainedModel, ids: Sequence[int]) -> list[int]:
+def untrained_tokens(model: PreTrainedModel, ids: Sequence[int]) -> list[int]:
     """Return those of the tokens `ids` that look as if they never occurred in the model's training.
 
     Such tokens all get the same updates, so their rows end up next to each other, or at zero, or stay at the mean.

@@ -9,12 +9,12 @@ from transformers.activations import NewGELUActivation
 
 from treadle.distributed.layout import Layout
 from treadle.model.backbone import layers_of
+from treadle.model.head.vocabulary_split import tables_to_split
 from treadle.model.loading.copies import has_scalar_head
 from treadle.model.memory.formula import FLOAT32, HeldWeight, ModelSizes
 from treadle.model.parallel.experts import stacks_of
 from treadle.model.parallel.stages import stage_bounds
 from treadle.model.parallel.tensor_parallel import split_weights
-from treadle.model.parallel.vocabulary import tables_to_split
 from treadle.model.quantized import QuantizedLinear
 from treadle.model.shape import ModelShape, shape_of
 

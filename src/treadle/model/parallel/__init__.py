@@ -1,1 +1,1 @@
-"""Applying FSDP, tensor parallelism and pipeline stages to a model."""
+"""The ways to split a model over ranks. `preparing/placement.py` applies them in order."""

@@ -23,7 +23,7 @@ from treadle.model.probing.tiny_model import tiny_model
 from treadle.model.shape import shape_of
 
 
-def obstacle(model: PreTrainedModel, ranks: int, tp: int) -> str | None:
+def why_not_splittable(model: PreTrainedModel, ranks: int, tp: int) -> str | None:
     """Return why the model's tokens cannot be split over this many ranks, beside `tp` tensor-parallel ones, or None."""
     if survey(tiny_model(model)).states:
         return "context parallelism takes no model with recurrent or convolutional layers"
@@ -53,16 +53,16 @@ class TokenSplit:
     def rank(self) -> int:
         return self.group.rank() if self.group else 0
 
-    def own(self, row: Ints) -> Ints:
+    def own_entries(self, row: Ints) -> Ints:
         """Return this rank's entries of a row. The row is padded with zeros, so that all ranks get equally many."""
         padded = np.pad(row, (0, -len(row) % self.ranks))
         return padded[self.rank :: self.ranks]
 
-    def mine(self, places: Ints) -> Ints:
+    def own_indices(self, places: Ints) -> Ints:
         """Return the indices of those of these places in the row whose tokens this rank has."""
         return np.flatnonzero(places % self.ranks == self.rank)
 
-    def joined(self, own: Tensor, places: Ints) -> Tensor:
+    def gather(self, own: Tensor, places: Ints) -> Tensor:
         """Gather the outputs at all these places in the row, in their order. `own` has those at this rank's places."""
         if not self.group:
             return own

@@ -18,7 +18,7 @@ from transformers import PreTrainedModel
 from treadle.distributed.exchange import all_to_all, gather_shards
 from treadle.distributed.layout import Layout
 from treadle.distributed.mesh import Mesh
-from treadle.model.forward.half import is_expert_stack
+from treadle.model.experts.grouped import is_expert_stack
 from treadle.model.replacing import Change, change_forward, changes_of
 
 ExpertStack = Any  # Each model family has a class of its own for this, and they have no common base.
@@ -29,7 +29,7 @@ def stacks_of(module: nn.Module) -> list[ExpertStack]:
     return [child for child in module.modules() if is_expert_stack(child)]
 
 
-def obstacle(model: PreTrainedModel, layout: Layout) -> str | None:
+def why_not_splittable(model: PreTrainedModel, layout: Layout) -> str | None:
     """Return the reason why the model's experts cannot be split under this layout, or None if they can."""
     stacks = stacks_of(model)
     if not stacks or not all(_has_only_stacked_weights(stack) for stack in stacks):

@@ -26,7 +26,7 @@ PATH = "sequence parallelism"
 _Transform = Callable[[Tensor, dict[str, Any]], Tensor]
 
 
-class Exchange(Protocol):
+class TokenExchange(Protocol):
     """Converts hidden states of [..., tokens, width] between all of the tokens and one rank's share of them."""
 
     def scatter(self, whole: Tensor, summed: bool) -> Tensor:
@@ -41,7 +41,7 @@ class Exchange(Protocol):
 
 @dataclass(frozen=True)
 class OverRanks:
-    """The `Exchange` between the ranks of a tensor-parallel mesh."""
+    """The `TokenExchange` between the ranks of a tensor-parallel mesh."""
 
     mesh: DeviceMesh
 
@@ -74,7 +74,7 @@ def _has_matrix(module: nn.Module) -> bool:
     return any(weight.ndim > 1 for weight in module.parameters())
 
 
-def split_sequence(model: PreTrainedModel, exchange: Exchange, summed: Collection[nn.Module]) -> None:
+def split_sequence(model: PreTrainedModel, exchange: TokenExchange, summed: Collection[nn.Module]) -> None:
     """Add the hooks that split the sequence between blocks. A pipeline stage's input and output stay whole.
 
     `summed` has the blocks whose outputs the exchange must add up over the ranks.
@@ -115,11 +115,11 @@ def _output_hook(transform: _Transform, module: nn.Module, args: tuple[Any, ...]
     return transform(output, {})
 
 
-def _scatter(exchange: Exchange, whole: Tensor, kwargs: dict[str, Any], *, summed: bool) -> Tensor:
+def _scatter(exchange: TokenExchange, whole: Tensor, kwargs: dict[str, Any], *, summed: bool) -> Tensor:
     return exchange.scatter(whole, summed)
 
 
-def _gather(exchange: Exchange, own: Tensor, kwargs: dict[str, Any], *, summed: bool) -> Tensor:
+def _gather(exchange: TokenExchange, own: Tensor, kwargs: dict[str, Any], *, summed: bool) -> Tensor:
     padded = exchange.gather(own, summed)
     return padded[..., : _token_count(kwargs), :]
 

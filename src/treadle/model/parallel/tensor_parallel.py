@@ -87,7 +87,7 @@ def _whole_plan(model: PreTrainedModel) -> list[_PlanEntry]:
     return entries
 
 
-def obstacle(model: PreTrainedModel, ranks: int) -> str | None:
+def why_not_splittable(model: PreTrainedModel, ranks: int) -> str | None:
     """Return the reason why the model cannot be split over this many tensor-parallel ranks, or None if it can."""
     model_type = model.config.get_text_config().model_type
     entries = _whole_plan(model)
@@ -150,7 +150,7 @@ def _modules_inside(blocks: set[nn.Module]) -> set[nn.Module]:
 
 
 class _ReversingExchange:
-    """An `Exchange` that imitates two ranks in one process.
+    """An `TokenExchange` that imitates two ranks in one process.
 
     It pads and reverses the tokens, so that anything which depends on their places goes wrong, and it imitates a sum
     over the ranks by doubling.

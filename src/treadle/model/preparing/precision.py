@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from treadle.model.forward.half import is_expert_stack
+from treadle.model.experts.grouped import is_expert_stack
 
 
 def skip_adapter_casts(model: PreTrainedModel) -> None:

@@ -9,24 +9,25 @@ from treadle import fallbacks
 from treadle.distributed.layout import Layout
 from treadle.distributed.mesh import Mesh
 from treadle.errors import InputError
-from treadle.model import routing
 from treadle.model.attention.flex import Flex
 from treadle.model.attention.flex_probe import probe_flex
-from treadle.model.capabilities import NONE, Capabilities
+from treadle.model.compiled.blocks import can_compile, compile_blocks
+from treadle.model.compiled.layers import PATH as COMPILE_PATH
+from treadle.model.compiled.layers import compile_layers
 from treadle.model.compiler import Compiled
-from treadle.model.forward import compiled
+from treadle.model.experts import routing
+from treadle.model.experts.grouped import group_experts, is_expert_stack
+from treadle.model.forward.capabilities import NONE, Capabilities
 from treadle.model.forward.chunk_pass import PACKING
-from treadle.model.forward.compiled_blocks import can_compile, compile_blocks
-from treadle.model.forward.half import group_experts, is_expert_stack
-from treadle.model.forward.head import part_rows
-from treadle.model.forward.softmax import CompiledSoftmax
-from treadle.model.fusing import fuse_layers
+from treadle.model.forward.paths import ModelPaths
+from treadle.model.head.chunked import part_rows
+from treadle.model.head.softmax import CompiledSoftmax
 from treadle.model.images.vision import Vision
-from treadle.model.parallel.placement import choose_placement
-from treadle.model.paths import ModelPaths
+from treadle.model.preparing.capability_probe import capabilities_of
 from treadle.model.preparing.checkpointing import checkpoint_activations
+from treadle.model.preparing.fusing import fuse_layers
+from treadle.model.preparing.placement import choose_placement
 from treadle.model.preparing.precision import skip_adapter_casts
-from treadle.model.probing.probe import capabilities_of
 from treadle.model.shape import shape_of
 
 
@@ -145,7 +146,7 @@ def _should_compile(preparation: Preparation, *, packs_on_gpu: bool) -> bool:
     # On a GPU, compiling the first layer shows whether the compiler works.
     if preparation.device.type == "cuda" or can_compile(preparation.device):
         return True
-    fallbacks.fell_back(compiled.PATH, "it does not work on this machine")
+    fallbacks.fell_back(COMPILE_PATH, "it does not work on this machine")
     return False
 
 
@@ -153,7 +154,7 @@ def _compile(model: PreTrainedModel, capabilities: Capabilities, *, packs_on_gpu
     if not packs_on_gpu:
         return compile_blocks(model)
     if capabilities.compiles:
-        return compiled.compile_layers(model)
+        return compile_layers(model)
     fallbacks.fell_back(
         "Compiling whole layers",
         "they have recurrences, several attentions, image masks, experts not in bfloat16, or cp or ep inside",

@@ -1,1 +1,1 @@
-"""Finding out what a model can do, by running a tiny copy of it."""
+"""Tiny random models of a real model's architecture, on which fast paths are checked."""

@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from treadle.errors import TreadleError, first_line
 from treadle.internals.transformers import choose_attention
 from treadle.model.backbone import body_of, tower_weights
-from treadle.model.loading.deferred import with_weights
+from treadle.model.loading.deferred import replace_weights
 from treadle.model.probing.tiny_config import WINDOW, shrink_vision_tower, shrunk, sizes_to_try
 from treadle.model.recurrent.operations import install
 from treadle.model.shape import shape_of
@@ -78,7 +78,7 @@ def _build(model_class: type[PreTrainedModel], config: PreTrainedConfig, *, towe
             return nn.Parameter(torch.zeros(0), requires_grad=False)
         return _random_weight(name, weight.shape, generator)
 
-    with_weights(tiny, new_weight)
+    replace_weights(tiny, new_weight)
     logits = tiny.float()(input_ids=torch.arange(1, 4 * WINDOW)[None], use_cache=False).logits
     if not logits.isfinite().all():
         raise CannotShrink("its logits are not finite")

@@ -84,7 +84,7 @@ def _why_not(rule: DeltaRule, plain: Scan) -> str | None:
         if torch.are_deterministic_algorithms_enabled():
             _stop_tuning_by_the_clock()
         with (
-            fallbacks.unnoticed(),
+            fallbacks.not_recording_paths(),
             torch.inference_mode(False),
             torch.enable_grad(),
             full_precision(),

@@ -10,7 +10,7 @@ import torch
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from treadle.model.loading.copies import has_scalar_head
-from treadle.model.loading.source import ModelSource, listed
+from treadle.model.loading.source import ModelSource, as_token_list
 from treadle.model.options import Dtype
 from treadle.model.quantized import is_quantized
 from treadle.model.weights.adapter import adapter_contents
@@ -94,7 +94,7 @@ def _stored_type(dtype: Dtype, original: ModelSource | None) -> torch.dtype:
 
 def _name_end_token(config: PreTrainedConfig, token: int) -> None:
     """Make sure that config.json names this EOS token, because converters such as llama.cpp's look for it there."""
-    if token not in listed(getattr(config, "eos_token_id", None)):
+    if token not in as_token_list(getattr(config, "eos_token_id", None)):
         config.eos_token_id = token
 
 
@@ -103,7 +103,7 @@ def _generation_config(model: PreTrainedModel, stop_tokens: Sequence[int]) -> Ge
     if not model.can_generate():
         return None
     config = copy.deepcopy(model.generation_config)
-    if set(stop_tokens) <= set(listed(config.eos_token_id)):
+    if set(stop_tokens) <= set(as_token_list(config.eos_token_id)):
         return config
     if len(stop_tokens) == 1:
         config.eos_token_id = stop_tokens[0]

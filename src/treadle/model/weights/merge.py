@@ -15,8 +15,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from treadle.model.cpu.lora import is_plain_lora
-from treadle.model.loading.deferred import deferred_like, is_mapped, release, value_of, with_weights
+from treadle.model.fused.lora import is_plain_lora
+from treadle.model.loading.deferred import deferred_like, is_mapped, release, replace_weights, value_of
 from treadle.model.loading.lora import ADAPTER_NAME, forget_adapter, has_lora, lora_layers
 from treadle.model.loading.vocabulary import record_if_untied
 from treadle.model.quantized import QuantizedLinear, dequantize
@@ -94,7 +94,7 @@ def merged_view(model: PreTrainedModel, rounding: Rounding | None = None) -> Pre
             outline = outline.to(rounding.dtype)
         return deferred_like(outline, partial(read, path, key), requires_grad=False)
 
-    return with_weights(view, deferred_weight)
+    return replace_weights(view, deferred_weight)
 
 
 def base_view(model: PreTrainedModel) -> PreTrainedModel:

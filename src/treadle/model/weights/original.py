@@ -13,10 +13,10 @@ from safetensors import safe_open
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from treadle.data.images.reader import FILES as PROCESSOR_FILES
+from treadle.data.images.reader import PROCESSOR_FILES
 from treadle.internals.transformers import patterns_never_loaded
 from treadle.model.loading.copies import has_scalar_head
-from treadle.model.loading.hub import CONFIG, Repository, read_json, refusing
+from treadle.model.loading.hub import CONFIG, Repository, as_input_error, read_json
 from treadle.model.loading.source import ModelSource
 from treadle.model.loading.stacks import deferring_stacks
 from treadle.model.weights.folder import FolderContents, contents_of
@@ -58,7 +58,7 @@ def is_text_model_of(config: PreTrainedConfig, original: ModelSource) -> bool:
 
 def _put_back(text_model: PreTrainedModel, original: ModelSource) -> PreTrainedModel:
     """Return the original model in its own class, with the trained text model in place of its own."""
-    with refusing(f"The rest of {original.name}, around its text model, cannot be loaded"), deferring_stacks():
+    with as_input_error(f"The rest of {original.name}, around its text model, cannot be loaded"), deferring_stacks():
         model_class = _class_of(original.config)
         whole = model_class.from_pretrained(original.name, revision=original.revision, dtype="auto", use_kernels=False)
     decoder = whole.get_decoder()

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from treadle.inference.sampler import Sampling
+from treadle.inference.requests import Sampling
 from treadle.rollout.dialogue import Dialogue
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from treadle.distributed.ranks import Ranks
-from treadle.inference.sampler import Completion, Request, Sampling
+from treadle.inference.requests import Completion, Request, Sampling
 from treadle.rollout.backends.backend import Wait
 from treadle.rollout.backends.policy_sampler import PolicySampler
 from treadle.rollout.backends.rounds import Rounds
@@ -36,13 +36,13 @@ class InProcessBackend:
                 meanwhile()
             return future.result()
 
-        requests = self.ranks.decide(partial(next_requests, []))
+        requests = self.ranks.run_on_first(partial(next_requests, []))
         if not requests:
             return
         with self.sampler.ready(keep_cache=self.multi_turn):
             while requests:
                 completions = self.sampler.sample(requests, sampling)
-                requests = self.ranks.decide(partial(next_requests, completions))
+                requests = self.ranks.run_on_first(partial(next_requests, completions))
 
     def cancel(self) -> None:
         self.background.cancel()

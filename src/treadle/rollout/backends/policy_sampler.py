@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from treadle.engine.engine import Engine
 from treadle.engine.hardware import out_of_memory
 from treadle.errors import TreadleError
-from treadle.inference.sampler import Completion, Request, Sampling
+from treadle.inference.requests import Completion, Request, Sampling
 from treadle.inference.sampling.sampler import Sampler
 from treadle.model.backbone import POLICY
 from treadle.model.weights.weightless import empty_weights, fill_weights, sampling_weights
@@ -44,7 +44,7 @@ class PolicySampler:
         """Return one completion for each request, in order. Call this inside `ready`."""
         ranks = self.engine.mesh.ranks
         with self.engine.autocast():
-            completions_by_rank = ranks.each(partial(self.sampler.sample, ranks.share_of(requests), sampling))
+            completions_by_rank = ranks.run_on_all(partial(self.sampler.sample, ranks.share_of(requests), sampling))
         return list(chain.from_iterable(completions_by_rank))
 
     @contextmanager

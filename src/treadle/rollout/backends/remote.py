@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from treadle.distributed.ranks import Ranks
 from treadle.inference.gap import GapCheck
-from treadle.inference.sampler import Completion, Request, Sampling
+from treadle.inference.requests import Completion, Request, Sampling
 from treadle.inference.service import InferenceService
 from treadle.inference.sync import WeightSync
 from treadle.loop.state import State
@@ -95,7 +95,7 @@ class RemoteBackend:
     ) -> None:
         """Wait on all ranks until the first rank's futures are done. Send the weights if the service loses them."""
         while True:
-            status = self._ranks.decide(partial(self._poll, futures, meanwhile))
+            status = self._ranks.run_on_first(partial(self._poll, futures, meanwhile))
             if status == "done":
                 return
             if status == "needs weights":  # A new worker has replaced a dead one, or the server has restarted.
@@ -139,15 +139,15 @@ class RemoteBackend:
             for request in requests:
                 futures.append(self._background.start(self._service.generate(request, sampling, _NO_GROUP)))
         self._wait_for(futures, send_weights=self._send_weights)
-        return self._ranks.decide(lambda: [future.result() for future in futures])
+        return self._ranks.run_on_first(lambda: [future.result() for future in futures])
 
     def sleep(self) -> None:
         if self._server_sleeps:
-            self._ranks.decide(lambda: self._service.sleep())
+            self._ranks.run_on_first(lambda: self._service.sleep())
             self._synced_version = None
 
     def metrics(self) -> dict[str, float]:
-        return self._ranks.decide(self._measure)
+        return self._ranks.run_on_first(self._measure)
 
     def _measure(self) -> dict[str, float]:
         now = time.perf_counter()

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from treadle.inference.sampler import Completion, Request
+from treadle.inference.requests import Completion, Request
 from treadle.rollout.dialogue import Dialogue
 from treadle.rollout.rollout import Rollout
 

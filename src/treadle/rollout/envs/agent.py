@@ -18,15 +18,15 @@ from typing import TYPE_CHECKING
 
 from treadle import notices
 from treadle.data.sample import Example
-from treadle.errors import extra, require
+from treadle.errors import import_extra, require
 from treadle.inference.api.chat import Answer, ApiError, ChatRequest, Choice, OnText
-from treadle.inference.sampler import Completion, Request
+from treadle.inference.requests import Completion, Request
 from treadle.rollout import watchdog
 from treadle.rollout.dialogue import Generate, RolloutSpec
 from treadle.rollout.envs.conversation import Conversation, end_of_last_reply
 from treadle.rollout.options import RolloutOptions
 from treadle.rollout.rollout import Rollout
-from treadle.rollout.user_code import UserFiles, describe, users_traceback
+from treadle.rollout.user_code import UserFiles, describe_error, users_traceback
 from treadle.rollout.watchdog import TimedOut, TimeLimit
 from treadle.seeds import derive_seed
 
@@ -50,9 +50,9 @@ class Agent:
 
     def __init__(self, options: RolloutOptions, files: UserFiles) -> None:
         self.options = options
-        self._function = files.named(options.agent, "--rollout.agent")
+        self._function = files.load(options.agent, "--rollout.agent")
         self._parameters = inspect.signature(self._function).parameters
-        self._endpoint_class = extra("treadle.inference.api.endpoint", "serve", "--rollout.agent").Endpoint
+        self._endpoint_class = import_extra("treadle.inference.api.endpoint", "serve", "--rollout.agent").Endpoint
         self._endpoint: Endpoint | None = None  # It is opened at first use, so that only the first rank listens.
         self._answer_by_key: dict[str, Answer] = {}
 
@@ -101,7 +101,7 @@ class Agent:
                 raise TypeError(f"the agent returned {reward!r:.100}, and not a finite number or None")
             return _Outcome(reward=float(reward))
         except BaseException as error:
-            return _Outcome(error=f"The agent raised {describe(error)}.\n{users_traceback(error)}")
+            return _Outcome(error=f"The agent raised {describe_error(error)}.\n{users_traceback(error)}")
 
     def _arguments(self, example: Example, api_key: str) -> dict[str, object]:
         """Return copies of those keyword arguments that the agent's function takes."""

@@ -12,7 +12,7 @@ from treadle.data.formats.replies import CALL_MARKS
 from treadle.data.images.store import ImageStore
 from treadle.data.readers.rows import BadRow
 from treadle.inference.api.chat import ApiError, ChatRequest, Choice
-from treadle.inference.sampler import Completion
+from treadle.inference.requests import Completion
 from treadle.inference.text import Decoder
 from treadle.report.jsonl import JsonObject
 from treadle.rollout.envs.rendering import PARSER_CONTEXT_TOKENS, TurnRenderer
@@ -54,7 +54,7 @@ class Conversation:
     renderer: TurnRenderer
     decode: Decoder
     stop_tokens: tuple[int, ...]
-    context: int | None  # the model's context length, if it has a limit
+    context_length: int | None  # None if the model has no limit
     columns: dict[str, Any] = field(default_factory=dict)  # A row's columns may hold variables for the chat template.
     images: ImageStore | None = None  # This is None if the model takes no images.
     _answered: list[_AnsweredChat] = field(default_factory=list, init=False)
@@ -73,8 +73,8 @@ class Conversation:
             tokens = earlier.tokens + observation_tokens
         else:
             tokens = self.renderer.conversation(columns, messages, request.tools or [])
-        if self.context and len(tokens) >= self.context:
-            problem = f"The model's context holds {self.context} tokens, and the messages have {len(tokens)}."
+        if self.context_length and len(tokens) >= self.context_length:
+            problem = f"The model's context holds {self.context_length} tokens, and the messages have {len(tokens)}."
             raise ApiError(problem, code="context_length_exceeded")
         return tokens
 
@@ -101,7 +101,7 @@ class Conversation:
             stop_string=stop_string,
         )
 
-    def so_far(self, request: ChatRequest, prompt: list[int], tokens: list[int]) -> Message:
+    def streamable_message(self, request: ChatRequest, prompt: list[int], tokens: list[int]) -> Message:
         """Return the part of an unfinished reply that can be streamed, because no later token can change it."""
         text, _ = self._text_and_stop_string(request, tokens)
         text = text.rstrip("\ufffd")  # The last character may lack some of its bytes.

@@ -10,7 +10,7 @@ from treadle import notices
 from treadle.data.formats.messages import Message
 from treadle.data.sample import Example
 from treadle.report.jsonl import JsonObject
-from treadle.rollout.user_code import describe, users_traceback
+from treadle.rollout.user_code import describe_error, users_traceback
 from treadle.rollout.watchdog import TimedOut
 
 logger = logging.getLogger(__name__)
@@ -104,4 +104,4 @@ def report_failure(subject: str, error: Exception | TimedOut) -> str:
         "such errors. Fix the code, or if the model's input is at fault, return a message instead.\n"
         f"{users_traceback(error)}",
     )
-    return f"Error: {describe(error)}"
+    return f"Error: {describe_error(error)}"

@@ -17,7 +17,7 @@ from treadle.errors import require
 from treadle.report.jsonl import JsonObject
 from treadle.rollout import watchdog
 from treadle.rollout.envs.environment import AssistantTurn, Feedback, Opening, report_failure
-from treadle.rollout.user_code import describe
+from treadle.rollout.user_code import describe_error
 from treadle.rollout.watchdog import TimedOut, TimeLimit
 
 Tool = Callable[..., object]
@@ -75,7 +75,7 @@ class ToolEnvironment:
                 arguments = json.loads(arguments)
             inspect.signature(tool, follow_wrapped=False).bind(**arguments)
         except (TypeError, ValueError, RecursionError) as error:  # The model is at fault, so the user is not warned.
-            return _ToolResult(f"Error: {describe(error)}", failed=True)
+            return _ToolResult(f"Error: {describe_error(error)}", failed=True)
 
         try:
             result = await watchdog.call_async(partial(tool, **arguments), TimeLimit(self._timeout))

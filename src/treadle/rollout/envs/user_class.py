@@ -18,7 +18,7 @@ from treadle.errors import TreadleError, require
 from treadle.rollout import watchdog
 from treadle.rollout.envs.environment import AssistantTurn, Environment, Feedback, Opening, report_failure
 from treadle.rollout.envs.tools import Tool, ToolEnvironment
-from treadle.rollout.user_code import UserFiles, describe, place
+from treadle.rollout.user_code import UserFiles, describe_error, error_location
 from treadle.rollout.watchdog import TimedOut, TimeLimit
 
 _METHODS_THAT_ARE_NOT_TOOLS = ("reset", "get_reward", "close")
@@ -44,7 +44,7 @@ def environment_factory(
 
 
 def _load_constructor(source: object, files: UserFiles) -> _Constructor:
-    constructor = files.named(source, "--rollout.environment")
+    constructor = files.load(source, "--rollout.environment")
     if isinstance(constructor, type):
         require(
             hasattr(constructor, "reset"),
@@ -83,7 +83,7 @@ class UserEnvironment:
             self._has_step = hasattr(self._instance, "step") and not hasattr(self._instance, "get_reward")
             own_tools = self._own_tools()
         except (Exception, TimedOut) as error:  # The model had no part in this, so it does not become an observation.
-            raise self._error(f"could not begin: {describe(error)}{place(error)}") from None
+            raise self._error(f"could not begin: {describe_error(error)}{error_location(error)}") from None
         self._tool_environment = ToolEnvironment([*self._standalone_tools, *own_tools], timeout=self._timeout)
 
         prompt_change = None
@@ -141,7 +141,7 @@ class UserEnvironment:
         try:
             reward = await self._call(self._instance.get_reward)
         except (Exception, TimedOut) as error:
-            raise self._error(f"failed in get_reward: {describe(error)}{place(error)}") from None
+            raise self._error(f"failed in get_reward: {describe_error(error)}{error_location(error)}") from None
         if reward is None:
             return None
         if not isinstance(reward, Real) or not math.isfinite(reward):
@@ -154,7 +154,7 @@ class UserEnvironment:
         try:
             await self._call(self._instance.close)
         except (Exception, TimedOut) as error:
-            raise self._error(f"could not close: {describe(error)}{place(error)}") from None
+            raise self._error(f"could not close: {describe_error(error)}{error_location(error)}") from None
 
     async def _call(self, work: Callable[[], object]) -> Any:
         return await watchdog.call_async(work, TimeLimit(self._timeout))

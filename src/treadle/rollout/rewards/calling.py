@@ -17,7 +17,7 @@ from treadle.data.sample import Example
 from treadle.errors import TreadleError
 from treadle.rollout import watchdog
 from treadle.rollout.rewards.function import Arguments, RewardBatch, RewardFunction, RewardLogs
-from treadle.rollout.user_code import describe, place
+from treadle.rollout.user_code import describe_error, error_location
 from treadle.rollout.watchdog import TimedOut, TimeLimit
 
 T = TypeVar("T")
@@ -65,7 +65,7 @@ class RewardCaller:
                 )
             except TimedOut as error:
                 examples = _examples_in_variables(error.variables, arguments[name], batch.examples)
-                raise TreadleError(self._overdue_message(name, examples, place(error))) from error
+                raise TreadleError(self._overdue_message(name, examples, error_location(error))) from error
             except _FAILURES as error:
                 self._cancel(started.values())
                 self._check_stop()
@@ -250,7 +250,7 @@ def _recognisable_parts(cell: object) -> list[object]:
 
 
 def _failure_message(name: str, error: BaseException, examples: Sequence[Example]) -> str:
-    problem = f"raised {describe(error)}{place(error)}"
+    problem = f"raised {describe_error(error)}{error_location(error)}"
     if isinstance(error, _WrongShape):
         problem = str(error)
     return f"The reward function {name} {problem}, on {_describe_prompts(examples)}. {_RESUME}"

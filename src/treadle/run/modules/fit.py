@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.data import default_collate
 
 from treadle.checkpoint.format import Checkpoint
-from treadle.distributed.launch import spread
+from treadle.distributed.launch import run_on_ranks
 from treadle.distributed.layout import Layout, choose_layout, given_ranks
 from treadle.distributed.mesh import Mesh
 from treadle.engine.engine import DEFAULT_LR, Engine
@@ -22,7 +22,7 @@ from treadle.engine.randomness import seeded
 from treadle.engine.schedule import Schedule, accumulate
 from treadle.errors import require
 from treadle.loop.callback import Callback
-from treadle.model.forward.compiled_blocks import can_compile
+from treadle.model.compiled.blocks import can_compile
 from treadle.model.weights.publish import publish
 from treadle.run.lifecycle import Result, Run, open_run, require_validation
 from treadle.run.loop_setup import LoopParts, run_loop
@@ -99,7 +99,7 @@ def fit(
     )
 
     def start(options: Fit) -> Result:
-        return spread(layout, device, options.parallel.timeout, partial(_fit_on_rank, job, options))
+        return run_on_ranks(layout, device, options.parallel.timeout, partial(_fit_on_rank, job, options))
 
     result = restarting(start, options)
     if not job.in_child_processes:
@@ -129,7 +129,7 @@ def _fit_on_rank(job: _Job, options: Fit, mesh: Mesh) -> Result:
             run.require_unchanged({"the training data": data.identity(), "shuffle": str(options.shuffle)})
         with run.timers("setup/model"):
             module = _build_module(job, options)
-            run.require_unchanged(mesh.ranks.decide(partial(_module_identity, module)))
+            run.require_unchanged(mesh.ranks.run_on_first(partial(_module_identity, module)))
         optim = run.set_schedule(source.steps_in, default_lr=DEFAULT_LR)
         steps = Steps(
             job.functions,

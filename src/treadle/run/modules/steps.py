@@ -41,7 +41,7 @@ class _EvaluationBatch:
     examples: list[Any]
 
 
-class MicroBatch(NamedTuple):
+class StepInput(NamedTuple):
     """The input of one forward pass."""
 
     collated: Any
@@ -58,7 +58,7 @@ class Steps:
         self._device = device
         self._ranks = ranks
 
-    def split(self, batch: list[Any] | _EvaluationBatch) -> list[MicroBatch]:
+    def split(self, batch: list[Any] | _EvaluationBatch) -> list[StepInput]:
         """Cut this rank's examples into micro-batches, each weighted by its share of the terms in the mean loss."""
         total_terms: float
         if isinstance(batch, _EvaluationBatch):
@@ -74,17 +74,17 @@ class Steps:
             part = examples[start : start + self.micro_batch_size]
             terms = self._count_terms(part)
             if uses_eval_step:
-                micro_batches.append(MicroBatch(self._functions.collate(part), weight=0.0, eval_examples=len(part)))
+                micro_batches.append(StepInput(self._functions.collate(part), weight=0.0, eval_examples=len(part)))
             elif terms:
                 weight = terms / total_terms
-                micro_batches.append(MicroBatch(self._functions.collate(part), weight=weight, eval_examples=0))
+                micro_batches.append(StepInput(self._functions.collate(part), weight=weight, eval_examples=0))
         return micro_batches
 
     def _count_terms(self, examples: list[Any]) -> float:
         """Return how many terms these examples add to the mean loss."""
         return sum(self._functions.count(example) for example in examples)
 
-    def forward(self, model: nn.Module, micro_batch: MicroBatch) -> Output:
+    def forward(self, model: nn.Module, micro_batch: StepInput) -> Output:
         """Return the micro-batch's share of the loss and the metrics, or what `eval_step` gives for each example."""
         batch = tree_map(self._to_device, micro_batch.collated)
         eval_step = self._functions.eval_step
@@ -122,7 +122,7 @@ class Steps:
         sums: dict[str, float] = defaultdict(float)
         outputs = []
         for examples in _batches(data, options.batch_size, max_examples=options.eval.max_examples):
-            self._ranks.each(check_stop)
+            self._ranks.run_on_all(check_stop)
             totals = engine.run(_EvaluationBatch(self._ranks.share_of(examples)), forward_only=True)
             example_count += len(examples)
             term_count += self._count_terms(examples)

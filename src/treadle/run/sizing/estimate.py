@@ -6,12 +6,12 @@ import torch
 from torch import nn
 
 from treadle.model.backbone import POLICY
-from treadle.model.capabilities import Capabilities
-from treadle.model.forward.head import ROWS, gpu_part_rows
+from treadle.model.forward.capabilities import Capabilities
+from treadle.model.head.chunked import ROWS, gpu_part_rows
 from treadle.model.memory import formula
 from treadle.model.memory.formula import HeldWeight, LayerCode, PassSettings, StateBytes
 from treadle.model.memory.sizes import held_weights, model_sizes
-from treadle.model.parallel.placement import kept_whole
+from treadle.model.preparing.placement import kept_whole
 from treadle.run.sizing.hardware import Hardware
 from treadle.tasks.models import ModelRole
 from treadle.tasks.options import LanguageOptions, is_reinforcement, replays_routing

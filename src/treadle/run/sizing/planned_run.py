@@ -10,13 +10,13 @@ from treadle.model.backbone import POLICY
 from treadle.model.loading.source import ModelSource
 from treadle.model.memory import formula
 from treadle.model.memory.formula import total_bytes
-from treadle.model.probing.probe import capabilities_of
+from treadle.model.preparing.capability_probe import capabilities_of
 from treadle.run.sizing import speed
 from treadle.run.sizing.estimate import MemoryEstimate
 from treadle.run.sizing.hardware import Hardware
 from treadle.run.sizing.micro_batch import estimated_micro_batch_tokens
 from treadle.run.sizing.weightless import weightless_models
-from treadle.run.sizing.workload import Survey, Workload, survey_batches, workload_of
+from treadle.run.sizing.workload import FirstBatches, RankWorkload, survey_batches, workload_of
 from treadle.tasks.options import LanguageOptions, is_reinforcement
 from treadle.tasks.task import Task
 
@@ -49,11 +49,11 @@ class PlannedRun:
             self.steps = task.steps_in(self.options.epochs or 1)
 
     @cached_property
-    def survey(self) -> Survey:
+    def survey(self) -> FirstBatches:
         return survey_batches(self.task, self.steps)
 
     @cached_property
-    def workload(self) -> Workload:
+    def workload(self) -> RankWorkload:
         return workload_of(self.survey, self.estimate, self.micro_batch_tokens)
 
     @cached_property

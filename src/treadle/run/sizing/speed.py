@@ -6,7 +6,7 @@ from treadle.model.backbone import POLICY
 from treadle.model.memory.formula import FLOAT32, ModelSizes
 from treadle.report.hardware import listed_flops, peak_flops
 from treadle.run.sizing.estimate import MemoryEstimate
-from treadle.run.sizing.workload import StepWork, Survey
+from treadle.run.sizing.workload import FirstBatches, StepWork
 from treadle.tasks.options import is_reinforcement
 
 # These are the shares of a device's peak speeds that a run is assumed to reach.
@@ -16,7 +16,7 @@ _BANDWIDTH_SHARE = 0.85
 _GPU_FLOAT32_SHARE = 1 / 15  # of the 16-bit rate, since float32 matmuls do not use the tensor cores
 
 
-def step_seconds(estimate: MemoryEstimate, survey: Survey, step: StepWork) -> float | None:
+def step_seconds(estimate: MemoryEstimate, survey: FirstBatches, step: StepWork) -> float | None:
     """Return a step's time without its rewards, tools and servers, or None if the device's speed is not known."""
     speeds = estimate.hardware.speeds
     flops_rate = _flops_per_second(estimate)
@@ -69,7 +69,7 @@ def _training_flops(estimate: MemoryEstimate, name: str, step: StepWork) -> floa
     return forward + backward + repeated_share * (matmuls + attention)
 
 
-def _sampling_seconds(estimate: MemoryEstimate, survey: Survey, *, flops_rate: float, bandwidth: float) -> float:
+def _sampling_seconds(estimate: MemoryEstimate, survey: FirstBatches, *, flops_rate: float, bandwidth: float) -> float:
     options = estimate.options
     if not (is_reinforcement(options) and estimate.samples_on_device):
         return 0

@@ -63,7 +63,7 @@ def measured_micro_batch_tokens(estimate: MemoryEstimate, engine: Engine, batche
         return estimated_micro_batch_tokens(estimate)  # ranks recover from running out of memory only in a real step
 
     try:
-        with seeded(0, engine.device), engine.timers("setup/model", whole=True):
+        with seeded(0, engine.device), engine.timers("setup/model", includes_inner=True):
             tokens = _grow_until_full(estimate, engine, batcher, tokens)
     except RuntimeError as error:
         if not out_of_memory(error):

@@ -19,7 +19,7 @@ _SURVEYED_TOKENS = 1_000_000
 
 
 @dataclass(frozen=True)
-class Survey:
+class FirstBatches:
     """The run's first batches, as the first data-parallel rank gets them. In RL every reply has its greatest length."""
 
     batches: list[list[Example]]
@@ -39,7 +39,7 @@ class StepWork:
 
 
 @dataclass(frozen=True)
-class Workload:
+class RankWorkload:
     """One rank's micro-batches."""
 
     largest_micro_batch: int  # in tokens
@@ -52,7 +52,7 @@ def assumed_length(task: Task[LanguageOptions]) -> int:
     return task.options.data.max_length or min(task.context.corpus.max_length, _ASSUMED_LENGTH)
 
 
-def survey_batches(task: Task[LanguageOptions], steps: int | None) -> Survey:
+def survey_batches(task: Task[LanguageOptions], steps: int | None) -> FirstBatches:
     """Read the first batches of a run that has this many steps, or an unknown number."""
     options = task.options
     layout = task.context.mesh.layout
@@ -78,7 +78,7 @@ def survey_batches(task: Task[LanguageOptions], steps: int | None) -> Survey:
             break
     if task.context.corpus.train and len(batches) != steps:  # a later batch may have a longer sample
         longest = max(longest, task.longest_sample())
-    return Survey(batches, prompt_tokens=prompt_tokens, longest_sample=longest)
+    return FirstBatches(batches, prompt_tokens=prompt_tokens, longest_sample=longest)
 
 
 def _first_batches(
@@ -117,14 +117,19 @@ def _made_up_sample(prompt: np.ndarray, reply_tokens: int, generator: np.random.
     return Sample(tokens, scored=np.arange(len(tokens)) >= max(len(prompt), 1))
 
 
-def workload_of(survey: Survey, estimate: MemoryEstimate, micro_batch_tokens: int) -> Workload:
+def workload_of(survey: FirstBatches, estimate: MemoryEstimate, micro_batch_tokens: int) -> RankWorkload:
     """Cut the surveyed batches into micro-batches, with the planner that the run uses."""
     chunks: list[Chunk] = []
     for examples in survey.batches:
         units = [paths_of(example.samples) for example in examples]
         if estimate.task.objective.unit != "example":  # only a loss on pairs keeps an example's samples together
             units = [[path] for path in chain.from_iterable(units)]
-        chunks += plan(units, micro_batch_tokens, grain=estimate.capabilities.grain, cut=estimate.cuts_samples)
+        chunks += plan(
+            units,
+            micro_batch_tokens,
+            prefix_block_size=estimate.capabilities.prefix_block_size,
+            cut=estimate.cuts_samples,
+        )
     trained = [chunk for chunk in chunks if not chunk.prefill]
 
     steps = len(survey.batches)
@@ -139,7 +144,7 @@ def workload_of(survey: Survey, estimate: MemoryEstimate, micro_batch_tokens: in
     longest_chunk = min(longest, micro_batch_tokens) if estimate.cuts_samples else longest
     largest = max(longest_chunk, *(chunk.size for chunk in trained))
     carried = max(longest - largest, *(chunk.start for chunk in trained))
-    return Workload(largest_micro_batch=largest, carried_tokens=carried, step=step)
+    return RankWorkload(largest_micro_batch=largest, carried_tokens=carried, step=step)
 
 
 def _attended_keys(chunk: Chunk) -> int:

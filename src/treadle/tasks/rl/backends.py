@@ -13,7 +13,7 @@ from treadle.inference import sync
 from treadle.inference.gap import GapCheck
 from treadle.inference.ray.cluster import require_ray
 from treadle.inference.ray.start import started_workers
-from treadle.inference.sampler import Sampling
+from treadle.inference.requests import Sampling
 from treadle.inference.sampling.sampler import Sampler
 from treadle.inference.service import InferenceService
 from treadle.model.backbone import POLICY
@@ -73,7 +73,7 @@ def open_backend(
     service = cast(InferenceService, None)  # The other ranks take part in weight syncs, but never call the service.
     if ranks.first:
         service = _open_service(options, context, models, scratch=sync_folder / "outbox")
-    free_memory = partial(models.offload.use, POLICY)
+    free_memory = partial(models.offload.for_generation, POLICY)
     return RemoteBackend(
         service=service,
         background=_open_background_loop(context, environments),
@@ -110,7 +110,10 @@ def policy_sampler(context: Context, models: LoadedModels, *, cache_bytes: int |
         held_bytes=partial(_held_bytes, models),
     )
     return PolicySampler(
-        engine=engine, sampler=sampler, weightless=models.weightless, onload=partial(models.offload.use, POLICY)
+        engine=engine,
+        sampler=sampler,
+        weightless=models.weightless,
+        onload=partial(models.offload.for_generation, POLICY),
     )
 
 

@@ -51,7 +51,7 @@ class Dialogues:
                 renderer=renderer,
                 decode=decode,
                 stop_tokens=spec.sampling.stop_tokens,
-                context=context_length,
+                context_length=context_length,
                 columns=spec.example.columns,
             )
             return AgentDialogue(spec, self._agent, conversation)
@@ -64,7 +64,7 @@ def _load_environments(options: RolloutOptions, files: UserFiles) -> Environment
     sources = options.tools or []
     if not isinstance(sources, list | tuple):
         sources = [sources]
-    tools = [files.named(source, "--rollout.tools") for source in sources]
+    tools = [files.load(source, "--rollout.tools") for source in sources]
     if options.environment:
         make = environment_factory(options.environment, tools=tools, timeout=options.tool_timeout, files=files)
         return EnvironmentPool(make)

@@ -73,10 +73,10 @@ class ReinforcementTask(Task[Options]):
         self._dialogues = Dialogues(rollout, context)
         self._rewards: Rewards | None = None  # Only the first rank computes rewards.
         if not context.planning:
-            ranks.decide(partial(check_backend, options))
+            ranks.run_on_first(partial(check_backend, options))
             if ranks.first and self.uses_rewards:
                 self._rewards = self._load_rewards()
-            self.has_reward_model = ranks.decide(lambda: self._rewards is not None and self._rewards.has_model)
+            self.has_reward_model = ranks.run_on_first(lambda: self._rewards is not None and self._rewards.has_model)
 
     def _load_rewards(self) -> Rewards | None:
         """Load what `--reward` names, and check it against the data's columns. Return None if the run needs none."""
@@ -172,7 +172,7 @@ class ReinforcementTask(Task[Options]):
             options=options.rollout,
             state=context.state,
             callbacks=context.callbacks,
-            before_training=models.offload.train,
+            before_training=models.offload.for_training,
         )
         if context.mesh.ranks.first:
             callbacks["rollouts"] = RolloutFiles(episodes)

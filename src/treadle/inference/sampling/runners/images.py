@@ -14,8 +14,8 @@ from treadle.batching.forest import Ints
 from treadle.engine.hardware import upload
 from treadle.inference.sampling.active_request import ActiveRequest
 from treadle.inference.sampling.rows import Span
-from treadle.model.images.probe import vision_of
 from treadle.model.images.vision import Vision
+from treadle.model.preparing.image_probe import vision_of
 
 _KEPT_IMAGES = 4  # The features of so many images wait for the next pass, whose prompts may have them too.
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from treadle.batching.forest import Ints
-from treadle.inference.sampling.rows import Row, Span, rows_by_prompt_node
+from treadle.inference.sampling.rows import BatchRow, Span, rows_by_prompt_node
 from treadle.model.attention.ranges import KeyRanges, first_queries
 
 
@@ -36,7 +36,7 @@ def prefill_mask(spans: Sequence[Span], lookahead: Ints | None = None) -> KeyRan
     )
 
 
-def decoding_mask(rows: Sequence[Row]) -> KeyRanges:
+def decoding_mask(rows: Sequence[BatchRow]) -> KeyRanges:
     """Describe a step on the last token of each row. A node is listed once, however many rows share it."""
     rows_by_node = rows_by_prompt_node(rows)
     for number, row in enumerate(rows):

@@ -17,7 +17,7 @@ from treadle.batching.forest import Ints
 from treadle.engine.hardware import upload
 from treadle.inference.sampling import budget
 from treadle.inference.sampling.picking import pick_tokens
-from treadle.inference.sampling.rows import Row, Span, keep_last_hidden
+from treadle.inference.sampling.rows import BatchRow, Span, keep_last_hidden
 from treadle.inference.sampling.runners.evaluating import evaluating
 from treadle.inference.sampling.runners.few_rows import few_row_forwards
 from treadle.inference.sampling.runners.images import PromptImages
@@ -28,11 +28,11 @@ from treadle.inference.sampling.runners.runner import Picked, RunnerLimits, defa
 from treadle.model import backbone
 from treadle.model.attention.dispatch import RangeAttention
 from treadle.model.attention.interface import AttentionCall
-from treadle.model.fusing import decoding_forwards
+from treadle.model.experts.routing import watch_routers
+from treadle.model.preparing.fusing import decoding_forwards
 from treadle.model.probing.survey import survey
 from treadle.model.recurrent.interface import RecurrentCall
 from treadle.model.replacing import Change, changed_forwards
-from treadle.model.routing import watch_routers
 from treadle.model.running import Routing, routed
 
 PATH = "paged sampling"
@@ -103,11 +103,11 @@ class PlainRunner:
         keep_last_hidden(spans, hidden)
         fallbacks.ran(PATH)
 
-    def first_tokens(self, rows: Sequence[Row]) -> list[Picked]:
+    def first_tokens(self, rows: Sequence[BatchRow]) -> list[Picked]:
         hidden = torch.stack([row.last_hidden for row in rows])
         return one_token_each(*self._pick(rows, hidden))
 
-    def decode(self, rows: Sequence[Row]) -> list[Picked]:
+    def decode(self, rows: Sequence[BatchRow]) -> list[Picked]:
         mask = decoding_mask(rows)
         states = DecodingStates(rows)
         pages = upload(np.array([row.reply.pages[-1] for row in rows]), self._device)
@@ -118,7 +118,7 @@ class PlainRunner:
         tokens, logprobs = self._pick(rows, hidden)
         return [Picked([tokens[number]], [logprobs[number]], states.of_row(number)) for number in range(len(rows))]
 
-    def routing(self, row: Row) -> str:
+    def routing(self, row: BatchRow) -> str:
         if self._routes is None:
             return ""
         return routes.encode(self._routes[torch.from_numpy(row.pages)].cpu().numpy())
@@ -145,7 +145,7 @@ class PlainRunner:
             self._routes = table.new_empty(self._cache.pages, *table.shape[1:])
         self._routes[pages] = table
 
-    def _pick(self, rows: Sequence[Row], hidden: Tensor) -> tuple[list[int], list[float]]:
+    def _pick(self, rows: Sequence[BatchRow], hidden: Tensor) -> tuple[list[int], list[float]]:
         return pick_tokens(backbone.logits(self._model, hidden), [row.request for row in rows])
 
 

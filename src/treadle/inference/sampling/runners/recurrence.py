@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from treadle.inference.sampling.rows import Row, Span
+from treadle.inference.sampling.rows import BatchRow, Span
 from treadle.inference.sampling.states import RecurrentStates, StackedStates, StateBatch
 from treadle.model.recurrent.interface import RecurrentCall
 from treadle.model.recurrent.packed import Packing
@@ -32,14 +32,14 @@ def scan_step(call: RecurrentCall, states: Tensor) -> tuple[Tensor, Tensor]:
     return output[:, 0], new_states
 
 
-def states_before_step(rows: Sequence[Row]) -> StackedStates:
+def states_before_step(rows: Sequence[BatchRow]) -> StackedStates:
     return StackedStates([row.states_before(row.request.length - 1) for row in rows])
 
 
 class DecodingStates:
     """Runs the recurrent operations of one decoding step, and collects the states that they leave."""
 
-    def __init__(self, rows: Sequence[Row]) -> None:
+    def __init__(self, rows: Sequence[BatchRow]) -> None:
         self._before = states_before_step(rows)
         self._after: StateBatch = {}
 

@@ -7,7 +7,7 @@ from typing import Protocol
 
 import torch
 
-from treadle.inference.sampling.rows import Row, Span
+from treadle.inference.sampling.rows import BatchRow, Span
 from treadle.inference.sampling.states import RecurrentStates
 
 
@@ -54,13 +54,13 @@ class Runner(Protocol):
     def prefill(self, spans: Sequence[Span]) -> None:
         """Compute these tokens in one pass."""
 
-    def first_tokens(self, rows: Sequence[Row]) -> list[Picked]:
+    def first_tokens(self, rows: Sequence[BatchRow]) -> list[Picked]:
         """Pick one token for each of these rows, whose prefill is complete."""
 
-    def decode(self, rows: Sequence[Row]) -> list[Picked]:
+    def decode(self, rows: Sequence[BatchRow]) -> list[Picked]:
         """Run up to `limits.burst_steps` steps. Each computes every row's last token, and picks its next one."""
 
-    def routing(self, row: Row) -> str:
+    def routing(self, row: BatchRow) -> str:
         """Return the experts that the row's computed tokens went to, or "" if the runner does not record them."""
 
     def release(self, *, may_keep_bytes: float = 0) -> None:

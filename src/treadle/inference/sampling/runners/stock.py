@@ -17,11 +17,11 @@ from transformers.generation.utils import ALL_CACHE_NAMES
 from treadle.inference.sampling.active_request import ActiveRequest
 from treadle.inference.sampling.budget import MIN_PAGE_BYTES
 from treadle.inference.sampling.picking import pick_tokens
-from treadle.inference.sampling.rows import Row, Span
+from treadle.inference.sampling.rows import BatchRow, Span
 from treadle.inference.sampling.runners.evaluating import evaluating
 from treadle.inference.sampling.runners.few_rows import few_row_forwards
 from treadle.inference.sampling.runners.runner import Picked, RunnerLimits, default_rows, one_token_each
-from treadle.model.images.probe import vision_of
+from treadle.model.preparing.image_probe import vision_of
 from treadle.model.replacing import Change, Forward, changed_forwards, changes_of, stock_forward
 from treadle.model.shape import shape_of
 
@@ -84,10 +84,10 @@ class StockRunner:
         self._batch = _Batch(requests, tokens)
         self._forward(self._batch)
 
-    def first_tokens(self, rows: Sequence[Row]) -> list[Picked]:
+    def first_tokens(self, rows: Sequence[BatchRow]) -> list[Picked]:
         return self._pick(rows)
 
-    def decode(self, rows: Sequence[Row]) -> list[Picked]:
+    def decode(self, rows: Sequence[BatchRow]) -> list[Picked]:
         batch = self._batch
         assert batch is not None
         last_tokens = batch.tokens.new_tensor([request.tokens[-1:] for request in batch.requests])
@@ -95,7 +95,7 @@ class StockRunner:
         self._forward(batch)
         return self._pick(rows)
 
-    def routing(self, row: Row) -> str:
+    def routing(self, row: BatchRow) -> str:
         return ""
 
     def release(self, *, may_keep_bytes: float = 0) -> None:
@@ -131,7 +131,7 @@ class StockRunner:
             inputs |= vision.stock_inputs(np.array(request.all_tokens))
         return inputs
 
-    def _pick(self, rows: Sequence[Row]) -> list[Picked]:
+    def _pick(self, rows: Sequence[BatchRow]) -> list[Picked]:
         batch = self._batch
         assert batch is not None and batch.logits is not None
         requests = [row.request for row in rows]

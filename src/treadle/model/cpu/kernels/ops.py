@@ -100,24 +100,24 @@ def gate(gates: Tensor, up: Tensor) -> Tensor:
     return out
 
 
-def gate_backward(upstream: Tensor, gates: Tensor, up: Tensor, *, again: bool) -> tuple[Tensor, ...]:
-    """Return the gradients of `silu(gates) * up` for both inputs. With `again`, its output is recomputed as a third."""
+def gate_backward(upstream: Tensor, gates: Tensor, up: Tensor, *, recompute_output: bool) -> tuple[Tensor, ...]:
+    """Return the gradients of `silu(gates) * up` for both inputs, and with `recompute_output` its value too."""
     upstream = materialized(upstream)
     gates = gates.contiguous()
     up = up.contiguous()
     gates_grad = torch.empty_like(gates)
     up_grad = torch.empty_like(gates)
-    out = torch.empty_like(gates) if again else None
+    out = torch.empty_like(gates) if recompute_output else None
     library().gate_backward(address(out), *addresses(gates_grad, up_grad, upstream, gates, up), up.numel())
     if out is None:
         return gates_grad, up_grad
     return gates_grad, up_grad, out
 
 
-def rotate(x: Tensor, cos: Tensor, sin: Tensor, *, back: bool = False) -> Tensor:
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, *, transposed: bool = False) -> Tensor:
     """Apply the rotary embedding to `x` of [1, heads, tokens, width], by tables of [1, tokens, width].
 
-    With `back`, apply its transpose, which turns the gradient of its output into that of its input.
+    With `transposed`, apply its transpose, which turns the gradient of its output into that of its input.
     """
     rows, heads, tokens, width = x.shape
     assert rows == 1 and width % 2 == 0
@@ -127,7 +127,9 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, *, back: bool = False) -> Tensor
     sin = sin.contiguous()
     out = torch.empty_like(x)
     ran("C++ rotary")
-    library().rotate(out.data_ptr(), x.data_ptr(), cos.data_ptr(), sin.data_ptr(), tokens, heads, width // 2, back)
+    library().rotate(
+        out.data_ptr(), x.data_ptr(), cos.data_ptr(), sin.data_ptr(), tokens, heads, width // 2, transposed
+    )
     return out.transpose(1, 2)
 
 

@@ -114,7 +114,7 @@ def _gate(noise: _Noise) -> bool:
     upstream = noise(_ROWS, _WIDTH)
     gated = F.silu(gates) * up
     expected = [gated, *torch.autograd.grad(gated, (gates, up), upstream), gated]
-    return _same(expected, [ops.gate(gates, up), *ops.gate_backward(upstream, gates, up, again=True)])
+    return _same(expected, [ops.gate(gates, up), *ops.gate_backward(upstream, gates, up, recompute_output=True)])
 
 
 def _softmax(noise: _Noise) -> bool:
@@ -146,7 +146,7 @@ def _rotation(noise: _Noise) -> bool:
     low, high = x.chunk(2, dim=-1)
     rotated = x * cos + torch.cat((-high, low), dim=-1) * sin
     expected = [rotated, *torch.autograd.grad(rotated, x, upstream)]
-    return _same(expected, [ops.rotate(x, cos, sin), ops.rotate(upstream, cos, sin, back=True)])
+    return _same(expected, [ops.rotate(x, cos, sin), ops.rotate(upstream, cos, sin, transposed=True)])
 
 
 def _convolution(noise: _Noise) -> bool:

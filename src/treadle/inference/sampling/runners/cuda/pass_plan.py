@@ -20,7 +20,7 @@ from treadle.batching.forest import Ints
 from treadle.engine.hardware import upload
 from treadle.inference.sampling.pages import Pages
 from treadle.inference.sampling.prefix_cache import CacheNode
-from treadle.inference.sampling.rows import Row, Span, rows_by_prompt_node
+from treadle.inference.sampling.rows import BatchRow, Span, rows_by_prompt_node
 
 MIN_SHARED = 64  # A shorter prefix is read along with what follows it.
 _MIN_PIECE = 256
@@ -33,7 +33,7 @@ POSITIONS = 1
 POSITION_IDS = 2
 
 
-class Tile(NamedTuple):
+class KernelTile(NamedTuple):
     first_token: int  # in the pass
     tokens: int
     offset: int
@@ -57,7 +57,7 @@ class PassPlan:
 
     inputs: Tensor  # [3, tokens]
     table: Tensor
-    tiles: Tensor  # [tiles, 6], as `Tile`
+    tiles: Tensor  # [tiles, 6], as `KernelTile`
     tile_count: Tensor  # [1]
     new_pages: Tensor | None = None  # of a prefill: [tokens], where they are cached
     last_seen: Tensor | None = None  # of a prefill: [tokens], the position of the last key that each sees
@@ -77,7 +77,7 @@ class PassPlan:
         return PassPlan(
             inputs=torch.zeros_like(self.inputs),
             table=self.table.new_full((table_size,), scratch_page),
-            tiles=self.tiles.new_zeros(tile_room, len(Tile._fields)),
+            tiles=self.tiles.new_zeros(tile_room, len(KernelTile._fields)),
             tile_count=torch.zeros_like(self.tile_count),
             tails=torch.zeros_like(self.tails),
         )
@@ -120,7 +120,7 @@ def plan_prefill(spans: Sequence[Span], tiling: Tiling, lookahead: Ints | None =
         for first_token in range(span_start, span_stop, tiling.tokens):
             count = min(tiling.tokens, span_stop - first_token)
             key_stop = int(last_seen[first_token + count - 1]) + 1
-            builder.tiles.append(Tile(first_token, count, offset, start=0, stop=key_stop, part=0))
+            builder.tiles.append(KernelTile(first_token, count, offset, start=0, stop=key_stop, part=0))
         span_start = span_stop
 
     plan = builder.plan(np.stack([tokens, positions, positions]))
@@ -128,7 +128,9 @@ def plan_prefill(spans: Sequence[Span], tiling: Tiling, lookahead: Ints | None =
     return replace(plan, new_pages=torch.from_numpy(new_pages), last_seen=torch.from_numpy(last_seen))
 
 
-def plan_step(rows: Sequence[Row], tiling: Tiling, scratch_page: int, shifts: Sequence[int] | None = None) -> PassPlan:
+def plan_step(
+    rows: Sequence[BatchRow], tiling: Tiling, scratch_page: int, shifts: Sequence[int] | None = None
+) -> PassPlan:
     """Plan a decoding step. The plan holds for as many steps as the rows have pages.
 
     Fillers round the number of rows up, and write to `scratch_page`. `shifts` has how far each row's position id is
@@ -159,7 +161,7 @@ def plan_step(rows: Sequence[Row], tiling: Tiling, scratch_page: int, shifts: Se
     return replace(plan, tails=torch.from_numpy(np.array(tails + fillers)))
 
 
-def _piece_length(rows: Sequence[Row], sharing: dict[CacheNode, range], tiling: Tiling) -> int:
+def _piece_length(rows: Sequence[BatchRow], sharing: dict[CacheNode, range], tiling: Tiling) -> int:
     """Return the number of keys in a tile that spreads the step's work over all of the device."""
     keys_read = sum(len(row.reply.pages) for row in rows)
     for node, numbers in sharing.items():
@@ -220,7 +222,7 @@ class _StepPlanner:
             piece_stop = min(piece_start + piece_length, stop)
             for first_row in rows[:: self._tiling.tokens]:
                 count = min(self._tiling.tokens, rows.stop - first_row)
-                self.builder.tiles.append(Tile(first_row, count, offset, piece_start, piece_stop, part))
+                self.builder.tiles.append(KernelTile(first_row, count, offset, piece_start, piece_stop, part))
             part += 1
         return part
 
@@ -229,7 +231,7 @@ class _PlanBuilder:
     """Collects a plan's table and tiles."""
 
     def __init__(self) -> None:
-        self.tiles: list[Tile] = []
+        self.tiles: list[KernelTile] = []
         self._pages: list[Pages] = []
         self._table_size = 0
 
@@ -241,7 +243,7 @@ class _PlanBuilder:
         return offset
 
     def plan(self, inputs: Ints) -> PassPlan:
-        tiles = np.array(self.tiles, dtype=np.int64).reshape(-1, len(Tile._fields))
+        tiles = np.array(self.tiles, dtype=np.int64).reshape(-1, len(KernelTile._fields))
         return PassPlan(
             inputs=torch.from_numpy(inputs),
             table=torch.from_numpy(np.concatenate(self._pages)),

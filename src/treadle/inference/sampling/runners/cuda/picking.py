@@ -17,7 +17,7 @@ import triton.language as tl
 from torch import Tensor
 
 from treadle.engine.hardware import upload
-from treadle.inference.sampler import Sampling
+from treadle.inference.requests import Sampling
 
 _LANES = 8192
 _MIN_SCALE = 1e-30  # The inverse of a huge temperature must not be rounded to 0, which stands for greedy.

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from treadle.inference.sampler import Sampling
+from treadle.inference.requests import Sampling
 from treadle.inference.sampling.active_request import ActiveRequest
 from treadle.inference.sampling.prefix_cache import PrefixCache
 from treadle.inference.sampling.runners.cuda import pass_plan

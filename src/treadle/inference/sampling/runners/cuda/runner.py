@@ -18,7 +18,7 @@ from treadle.engine.hardware import upload
 from treadle.errors import TreadleError
 from treadle.inference.sampling import budget
 from treadle.inference.sampling.picking import require_finite
-from treadle.inference.sampling.rows import Row, Span, keep_last_hidden
+from treadle.inference.sampling.rows import BatchRow, Span, keep_last_hidden
 from treadle.inference.sampling.runners.cuda import PATH, pass_plan, probe
 from treadle.inference.sampling.runners.cuda.attention import TritonOperations, tiling_for
 from treadle.inference.sampling.runners.cuda.graphs import Graphs, Step
@@ -33,8 +33,8 @@ from treadle.inference.sampling.runners.recurrence import scan_prefill
 from treadle.inference.sampling.runners.runner import Picked, RunnerLimits
 from treadle.inference.sampling.states import RecurrentStates
 from treadle.model import backbone
+from treadle.model.compiled.layers import compile_layers
 from treadle.model.compiler import first_that_fits
-from treadle.model.forward.compiled import compile_layers
 from treadle.model.probing.survey import survey
 from treadle.model.shape import shape_of
 
@@ -133,7 +133,7 @@ class CudaRunner:
         keep_last_hidden(spans, self._prefill_pass(spans))
         fallbacks.ran(PATH)
 
-    def first_tokens(self, rows: Sequence[Row]) -> list[Picked]:
+    def first_tokens(self, rows: Sequence[BatchRow]) -> list[Picked]:
         logits = self._logits(torch.stack([row.last_hidden for row in rows]))
         positions = upload(np.array([row.request.length - 1 for row in rows]), self._device)
         tokens = torch.empty_like(positions)
@@ -141,7 +141,7 @@ class CudaRunner:
         pick_tokens(logits, self._settings_of(rows), positions, tokens=tokens, logprobs=logprobs)
         return _read_back(rows, tokens[None], logprobs[None], [RecurrentStates()] * len(rows))
 
-    def decode(self, rows: Sequence[Row]) -> list[Picked]:
+    def decode(self, rows: Sequence[BatchRow]) -> list[Picked]:
         """Run as many steps as any row has pages for. A row with fewer repeats its last position."""
         shifts = [self._images.position_shift(row.request) for row in rows]
         plan = pass_plan.plan_step(rows, self._tiling, self._scratch_page, shifts)
@@ -159,7 +159,7 @@ class CudaRunner:
             pick_tokens(logits, settings, inputs[number, POSITIONS], tokens=tokens[number], logprobs=logprobs[number])
         return _read_back(rows, tokens, logprobs, self._states.copy_out(len(rows)))
 
-    def routing(self, row: Row) -> str:
+    def routing(self, row: BatchRow) -> str:
         return ""
 
     def release(self, *, may_keep_bytes: float = 0) -> None:
@@ -236,11 +236,11 @@ class CudaRunner:
             return backbone.logits(self._model, hidden)
         return self._model.get_output_embeddings()(hidden)
 
-    def _settings_of(self, rows: Sequence[Row]) -> RowSettings:
+    def _settings_of(self, rows: Sequence[BatchRow]) -> RowSettings:
         seeds = [row.request.seed for row in rows]
         return RowSettings.of(seeds, [row.request.sampling for row in rows], self._device)
 
-    def _step_for(self, plan: PassPlan, rows: Sequence[Row]) -> _CapturedStep:
+    def _step_for(self, plan: PassPlan, rows: Sequence[BatchRow]) -> _CapturedStep:
         """Return a step that has room for this plan. If there is none yet, capture one."""
         if not self._states.has_room_for(plan.length):
             self._drop_graphs()
@@ -258,7 +258,7 @@ class CudaRunner:
             self._steps[kind] = _CapturedStep(on_device, run)
         return self._steps[kind]
 
-    def _load_step(self, on_device: PassPlan, plan: PassPlan, rows: Sequence[Row]) -> None:
+    def _load_step(self, on_device: PassPlan, plan: PassPlan, rows: Sequence[BatchRow]) -> None:
         on_device.fill(plan)
         self._states.load(rows, plan.length)
 
@@ -277,7 +277,7 @@ def _burst_inputs(plan: PassPlan, steps_by_row: Ints) -> Ints:
 
 
 def _read_back(
-    rows: Sequence[Row], tokens: Tensor, logprobs: Tensor, states: Sequence[RecurrentStates]
+    rows: Sequence[BatchRow], tokens: Tensor, logprobs: Tensor, states: Sequence[RecurrentStates]
 ) -> list[Picked]:
     """Bring tokens and log-probs of [steps, rows] to the host. This is the one place where it waits for the device."""
     logprobs = logprobs.to("cpu", non_blocking=True)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from treadle.inference.sampling.rows import Row
+from treadle.inference.sampling.rows import BatchRow
 from treadle.inference.sampling.runners.recurrence import scan_step, states_before_step
 from treadle.inference.sampling.states import RecurrentStates, StateBatch
 from treadle.model.recurrent.interface import RecurrentCall
@@ -31,7 +31,7 @@ class StepStates:
         for layer, buffer in self._buffers.items():
             self._buffers[layer] = buffer.new_zeros(rows, *buffer.shape[1:])
 
-    def load(self, rows: Sequence[Row], padded_rows: int) -> None:
+    def load(self, rows: Sequence[BatchRow], padded_rows: int) -> None:
         """Take the states from which these rows go on. The fillers that follow them start from zero."""
         if not self._buffers:
             return

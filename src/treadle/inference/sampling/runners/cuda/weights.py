@@ -17,8 +17,8 @@ from transformers.pytorch_utils import Conv1D
 
 from treadle import fallbacks
 from treadle.internals.torch import child_slots, has_forward_hooks, parameter_slots, shallow_copy
-from treadle.model.cpu.lora import is_plain_lora
-from treadle.model.forward.half import group_experts
+from treadle.model.experts.grouped import group_experts
+from treadle.model.fused.lora import is_plain_lora
 from treadle.model.loading.lora import has_lora
 from treadle.model.replacing import computes_as_its_class, undo_changes
 from treadle.model.weights.merge import merged_matrix

@@ -1,4 +1,4 @@
-"""Gives a model's matmuls, adapters, norms, MLPs and rotary embeddings their fused forms from `model/cpu/`."""
+"""Gives a model's matmuls, adapters, norms, MLPs and rotary embeddings their fused forms from `model/fused/`."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,8 +9,9 @@ from transformers import PreTrainedModel
 
 from treadle.fallbacks import fell_back
 from treadle.model.checking import FLOAT32_OPERATION, Results, agrees, passes
-from treadle.model.cpu import blocks, lora, matmul, rotary
+from treadle.model.cpu import matmul
 from treadle.model.cpu.kernels import probe
+from treadle.model.fused import blocks, lora, rotary
 from treadle.model.replacing import Change, Forward, change_forward, changes_of, computes_as_its_class, stock_forward
 
 

@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 
 from treadle.model.backbone import layers_of, stock_hidden_states
 from treadle.model.checking import FLOAT32_OPERATION, Results, agrees
-from treadle.model.forward.half import is_expert_stack
+from treadle.model.experts.grouped import is_expert_stack
 from treadle.model.probing.tiny_model import tiny_model
 from treadle.model.replacing import Change, Forward, change_forward
 from treadle.model.running import Routing, current_routing, routed

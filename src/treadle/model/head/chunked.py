@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from treadle.errors import require
 from treadle.internals.torch import assert_on_device
 from treadle.model.cpu.matmul import add_matmul, matmul
-from treadle.model.forward.softmax import CompiledSoftmax, SoftmaxResults, SoftmaxSettings, plain_logprobs, softmax_of
-from treadle.model.parallel.vocabulary import OwnRows, VocabularySplit
+from treadle.model.head.softmax import CompiledSoftmax, SoftmaxResults, SoftmaxSettings, plain_logprobs, softmax_of
+from treadle.model.head.vocabulary_split import OwnRows, VocabularySplit
 from treadle.model.token_rows import TokenRows, frozen_part
 
 ROWS = 256  # whose logits exist at once on a CPU

@@ -19,7 +19,7 @@ class Capabilities:
     why_not: str = ""  # why the model lacks packing, sharing or chunks, whichever is the first that it lacks
 
     @property
-    def grain(self) -> int:
+    def prefix_block_size(self) -> int:
         """A shared prefix is a multiple of this many tokens. With 0, no prefix is shared."""
         if not self.sharing:
             return 0

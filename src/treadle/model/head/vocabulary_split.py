@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from transformers import PreTrainedModel
 
 from treadle.internals.torch import shallow_copy
-from treadle.model.forward.softmax import CompiledSoftmax, SoftmaxResults, SoftmaxSettings, softmax_of
+from treadle.model.head.softmax import CompiledSoftmax, SoftmaxResults, SoftmaxSettings, softmax_of
 from treadle.model.replacing import Change, change_forward, stock_forward
 
 PATH = "vocabulary parallelism"

@@ -14,14 +14,14 @@ from treadle.data.sample import Example, Sample
 from treadle.engine.hardware import full_precision, out_of_memory
 from treadle.internals.transformers import attention_of
 from treadle.model.backbone import layers_of
-from treadle.model.capabilities import ALL, NONE, STOCK_PREFIX_BLOCK, Capabilities
 from treadle.model.checking import FLOAT32_MODEL, Results, agrees, objection
+from treadle.model.forward.capabilities import ALL, NONE, STOCK_PREFIX_BLOCK, Capabilities
 from treadle.model.forward.logprob_model import LogProbModel
 from treadle.model.forward.micro_batch import CarriedState, MicroBatch
-from treadle.model.fusing import fuse_layers
+from treadle.model.forward.paths import ModelPaths
 from treadle.model.loading.copies import has_scalar_head
 from treadle.model.objective import Scores, TokenBatch, Unit
-from treadle.model.paths import ModelPaths
+from treadle.model.preparing.fusing import fuse_layers
 from treadle.model.probing.survey import survey
 from treadle.model.probing.tiny_config import VOCABULARY, WINDOW
 from treadle.model.probing.tiny_model import CannotShrink, quietly, tiny_model
@@ -43,7 +43,7 @@ def capabilities_of(model: PreTrainedModel, device: torch.device) -> Capabilitie
     key = (type(model), model.config.to_json_string(), device)
     if key not in _VERDICTS:
         no_warnings = warnings.catch_warnings(action="ignore")
-        with no_warnings, quietly(), fallbacks.unnoticed(), torch.enable_grad(), full_precision():
+        with no_warnings, quietly(), fallbacks.not_recording_paths(), torch.enable_grad(), full_precision():
             _VERDICTS[key] = _probe(model, device)
     capabilities = _VERDICTS[key]
     # The tiny model has no adapter on its head, as this one may.
@@ -66,7 +66,7 @@ def _probe(model: PreTrainedModel, device: torch.device) -> Capabilities:
 
     def objection_to(candidate: Capabilities) -> str | None:
         def trial() -> bool:
-            if candidate.grain <= 1:
+            if candidate.prefix_block_size <= 1:
                 return agrees(stock, _run(tiny, candidate, _SHORT_PREFIX), FLOAT32_MODEL)
             return agrees(_run(tiny, NONE, _LONG_PREFIX), _run(tiny, candidate, _LONG_PREFIX), FLOAT32_MODEL)
 
@@ -122,7 +122,9 @@ def _run(tiny: PreTrainedModel, capabilities: Capabilities, prefix: int) -> Resu
     carried = CarriedState()
     module = LogProbModel(tiny, ModelPaths(capabilities=capabilities))
     module.zero_grad()
-    for chunk in plan([paths_of(samples)], _TOKEN_BUDGET, grain=capabilities.grain, cut=capabilities.chunks):
+    for chunk in plan(
+        [paths_of(samples)], _TOKEN_BUDGET, prefix_block_size=capabilities.prefix_block_size, cut=capabilities.chunks
+    ):
         loss = module(MicroBatch(chunk, carried, batch, objective)).loss
         if loss is not None:
             loss.backward()

@@ -15,8 +15,8 @@ from treadle.internals.torch import tree_map_only
 from treadle.model.attention.flex import TILES
 from treadle.model.attention.interface import Attend, AttentionCall
 from treadle.model.backbone import layers_of
+from treadle.model.compiled.check import check_module
 from treadle.model.compiler import Compiled, first_that_fits, resized
-from treadle.model.forward.compiled_check import check_module
 from treadle.model.replacing import Change, Forward, change_forward, stock_forward
 from treadle.model.running import current_pass, running
 

@@ -17,13 +17,13 @@ from treadle.data.images.reader import ImageReader, images_of
 from treadle.data.images.store import ImageStore
 from treadle.data.sample import Example, Sample
 from treadle.engine.hardware import full_precision
-from treadle.model.capabilities import ALL, NONE
 from treadle.model.checking import FLOAT32_MODEL, Results, agrees, objection
+from treadle.model.forward.capabilities import ALL, NONE
 from treadle.model.forward.logprob_model import LogProbModel
 from treadle.model.forward.micro_batch import CarriedState, MicroBatch
+from treadle.model.forward.paths import ModelPaths
 from treadle.model.images.vision import Vision
 from treadle.model.objective import TokenBatch
-from treadle.model.paths import ModelPaths
 from treadle.model.probing.tiny_model import quietly, tiny_model
 
 PATH = "Packing images"
@@ -46,7 +46,7 @@ def vision_of(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> Vis
         return None
     key = (type(model), model.config.to_json_string(), images.settings)
     if key not in _VERDICTS:
-        with warnings.catch_warnings(action="ignore"), quietly(), full_precision(), fallbacks.unnoticed():
+        with warnings.catch_warnings(action="ignore"), quietly(), full_precision(), fallbacks.not_recording_paths():
             _VERDICTS[key] = _probe(model, images)
     verdict = _VERDICTS[key]
     if verdict.why_not_packed:
@@ -100,6 +100,8 @@ def _logprobs(vision: Vision, samples: tuple[Sample, ...]) -> Results:
     capabilities = ALL if vision.packs else NONE
     module = LogProbModel(vision.model, ModelPaths(capabilities=capabilities, vision=vision))
     batch = TokenBatch.of([Example(0, samples)])
-    (chunk,) = plan([paths_of(samples)], _NO_BUDGET, gradients=False, grain=capabilities.grain, cut=False)
+    (chunk,) = plan(
+        [paths_of(samples)], _NO_BUDGET, gradients=False, prefix_block_size=capabilities.prefix_block_size, cut=False
+    )
     scores = module(MicroBatch(chunk, CarriedState(), batch, objective=None)).outputs
     return Results.of_logprobs(scores.values[scores.index.argsort()])

@@ -18,16 +18,17 @@ from treadle.engine.hardware import total_memory
 from treadle.engine.mesh_engine import PartialGrads
 from treadle.model.backbone import layers_of
 from treadle.model.forward.logprob_model import LogProbModel
-from treadle.model.loading.prepare import settle
-from treadle.model.parallel import context, experts, sequence, sharding, tensor_parallel, vocabulary
+from treadle.model.forward.paths import Placement
+from treadle.model.head import vocabulary_split
+from treadle.model.parallel import context, experts, sequence, sharding, tensor_parallel
 from treadle.model.parallel.stages import Stages, runs_in_stages, stage_bounds
-from treadle.model.paths import Placement
-from treadle.model.probing.probe import capabilities_of
+from treadle.model.preparing.build import materialize
+from treadle.model.preparing.capability_probe import capabilities_of
 
 _MOST_KEPT_SHARE = 0.1  # of a device's memory, for whole gradients, and again for whole weights
 
 
-def obstacles(skeleton: Callable[[], PreTrainedModel]) -> Callable[[Layout], str | None]:
+def layout_check(skeleton: Callable[[], PreTrainedModel]) -> Callable[[Layout], str | None]:
     """Return a function that says why a layout does not suit the model, or None if it does.
 
     `skeleton` builds the model without weights. It is called only if some layout needs a look at the model.
@@ -36,7 +37,7 @@ def obstacles(skeleton: Callable[[], PreTrainedModel]) -> Callable[[Layout], str
     can_be_staged = cache(lambda: runs_in_stages(model()))
 
     def why_not(layout: Layout) -> str | None:
-        if layout.ep > 1 and (reason := experts.obstacle(model(), layout)):
+        if layout.ep > 1 and (reason := experts.why_not_splittable(model(), layout)):
             return reason
         if layout.tp == layout.pp == layout.cp == 1:
             return None
@@ -51,10 +52,10 @@ def obstacles(skeleton: Callable[[], PreTrainedModel]) -> Callable[[Layout], str
             return f"it has {layout.stages} pipeline stages, and the model only {depth} layers"
         if layout.pp > 1 and not can_be_staged():
             return "more than hidden states passes between the model's layers, so it cannot be cut into stages"
-        if layout.tp > 1 and (reason := tensor_parallel.obstacle(model(), layout.tp)):
+        if layout.tp > 1 and (reason := tensor_parallel.why_not_splittable(model(), layout.tp)):
             return reason
         if layout.cp > 1:
-            return context.obstacle(model(), layout.cp, layout.tp)
+            return context.why_not_splittable(model(), layout.cp, layout.tp)
         return None
 
     return why_not
@@ -119,11 +120,11 @@ def place(wrapper: LogProbModel, mesh: Mesh, dtype: torch.dtype) -> PartialGrads
         tied = _names_of(placement.stages.drop_other_stages(), wrapper)
 
     layers = layers_of(model)
-    settle(set(model.parameters()) - set(layers.parameters()), model.storage, device)
+    materialize(set(model.parameters()) - set(layers.parameters()), model.storage, device)
     for buffer in model.buffers():
         buffer.data = buffer.data.to(device)
     if placement.vocabulary:
-        vocabulary.split_vocabulary(model, mesh.submesh("tp"))
+        vocabulary_split.split_vocabulary(model, mesh.submesh("tp"))
     summed_blocks = None
     if layout.tp > 1:
         summed_blocks = _split_sequence(model, mesh.submesh("tp"))
@@ -133,7 +134,7 @@ def place(wrapper: LogProbModel, mesh: Mesh, dtype: torch.dtype) -> PartialGrads
     for layer in layers:
         if not list(layer.parameters()):  # It stands in for a layer of another stage.
             continue
-        settle(layer.parameters(), model.storage, device)
+        materialize(layer.parameters(), model.storage, device)
         if layout.tp > 1:
             partial_weights = tensor_parallel.split_layer(model, layer, mesh.submesh("tp"), summed_blocks)
             summed_across_tp |= _names_of(partial_weights, wrapper)
@@ -152,16 +153,16 @@ def place(wrapper: LogProbModel, mesh: Mesh, dtype: torch.dtype) -> PartialGrads
     return PartialGrads(across_tp=frozenset(summed_across_tp), across_ends=frozenset(tied), early=backward_order)
 
 
-def _choose_vocabulary_split(model: PreTrainedModel, mesh: Mesh) -> vocabulary.VocabularySplit | None:
+def _choose_vocabulary_split(model: PreTrainedModel, mesh: Mesh) -> vocabulary_split.VocabularySplit | None:
     if mesh.layout.tp == 1:
         return None
-    tables = vocabulary.tables_to_split(model)
+    tables = vocabulary_split.tables_to_split(model)
     if not tables:
-        fallbacks.fell_back(vocabulary.PATH, "an adapter or new tokens' rows train in the embedding or the head")
+        fallbacks.fell_back(vocabulary_split.PATH, "an adapter or new tokens' rows train in the embedding or the head")
         return None
-    fallbacks.ran(vocabulary.PATH)
+    fallbacks.ran(vocabulary_split.PATH)
     head = tables[-1]
-    return vocabulary.VocabularySplit(mesh.submesh("tp"), size=len(head.weight))
+    return vocabulary_split.VocabularySplit(mesh.submesh("tp"), size=len(head.weight))
 
 
 def _split_sequence(model: PreTrainedModel, ranks: DeviceMesh) -> set[nn.Module] | None:

@@ -3,13 +3,13 @@
 from dataclasses import dataclass, field
 
 from treadle.model.attention.flex import Flex
-from treadle.model.capabilities import ALL, Capabilities
 from treadle.model.compiler import Compiled
-from treadle.model.forward.softmax import CompiledSoftmax
+from treadle.model.forward.capabilities import ALL, Capabilities
+from treadle.model.head.softmax import CompiledSoftmax
+from treadle.model.head.vocabulary_split import VocabularySplit
 from treadle.model.images.vision import Vision
 from treadle.model.parallel.context import TokenSplit
 from treadle.model.parallel.stages import Stages
-from treadle.model.parallel.vocabulary import VocabularySplit
 
 
 @dataclass(frozen=True, kw_only=True)

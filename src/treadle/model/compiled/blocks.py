@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from treadle.model.backbone import layers_of
+from treadle.model.compiled.check import check_module
+from treadle.model.compiled.layers import PATH
 from treadle.model.compiler import EXAMPLE_TOKENS, Compiled, resized
-from treadle.model.forward.compiled import PATH
-from treadle.model.forward.compiled_check import check_module
-from treadle.model.forward.half import is_expert_stack
+from treadle.model.experts.grouped import is_expert_stack
 from treadle.model.replacing import Change, change_forward, stock_forward
 
 

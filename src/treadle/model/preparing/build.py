@@ -12,9 +12,9 @@ from treadle.model.backbone import tower_weights
 from treadle.model.loading.copies import with_scalar_head
 from treadle.model.loading.deferred import release, take_value
 from treadle.model.loading.lora import add_lora, has_lora, keep_with_adapter
-from treadle.model.loading.quantize import keep_narrow, quantize
+from treadle.model.loading.quantize import keep_in_bfloat16, quantize
 from treadle.model.loading.source import ModelSource
-from treadle.model.loading.vocabulary import resize, tables_of, train_rows, untrained, vocabulary_size
+from treadle.model.loading.vocabulary import resize, tables_of, train_rows, untrained_tokens, vocabulary_size
 from treadle.model.options import LoraOptions, Quantization
 from treadle.model.quantized import dequantize, is_quantized
 from treadle.model.token_rows import TokenRows
@@ -69,7 +69,7 @@ def build_model(
     """Return the starting model on the CPU. Equal arguments give equal bits, so no checkpoint holds frozen weights.
 
     An adapter that the source has is trained further if `lora` has a rank, and is merged if not. `scalar` asks for the
-    head of a reward model. With `lazy`, the matrices stay in their files until `settle` reads them.
+    head of a reward model. With `lazy`, the matrices stay in their files until `materialize` reads them.
     """
     cpu = torch.device("cpu")
     with seeded(derive_seed(seed, "weights"), cpu):
@@ -85,7 +85,7 @@ def build_model(
         added_tokens = _grow_vocabulary(model, source, lora)
         trained_tokens: set[int] = set()
         if lora.rank and lora.tokens:
-            trained_tokens = {*added_tokens, *source.tokens.new, *untrained(model, source.tokens.used)}
+            trained_tokens = {*added_tokens, *source.tokens.new, *untrained_tokens(model, source.tokens.used)}
         if scalar and not source.scalar:
             model = with_scalar_head(model)
         if lora.rank:
@@ -104,7 +104,7 @@ def build_model(
     return model
 
 
-def settle(weights: Iterable[nn.Parameter], storage: Storage, device: torch.device | None = None) -> None:
+def materialize(weights: Iterable[nn.Parameter], storage: Storage, device: torch.device | None = None) -> None:
     """Read those of these weights that are still in their files, and give all the type in which they are held."""
     for weight in weights:
         stored = take_value(weight)
@@ -147,8 +147,8 @@ def _apply_storage(model: PreTrainedModel, storage: Storage, *, lazy: bool) -> N
     if storage.quantize:
         quantize(model, storage.quantize)
     elif storage.narrow:
-        keep_narrow(model)
-    settle((weight for weight in model.parameters() if not lazy or weight.ndim < 2), storage)
+        keep_in_bfloat16(model)
+    materialize((weight for weight in model.parameters() if not lazy or weight.ndim < 2), storage)
     if storage.frozen_dtype == torch.float16:
         model.get_input_embeddings().register_forward_hook(_to_float32)
     model.storage = storage

@@ -97,4 +97,4 @@ class _Rotate(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         cos, sin = ctx.saved_tensors
-        return ops.rotate(ops.materialized(upstream), cos, sin, back=True), None, None
+        return ops.rotate(ops.materialized(upstream), cos, sin, transposed=True), None, None

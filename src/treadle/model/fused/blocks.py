@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from treadle.internals.torch import has_forward_hooks
-from treadle.model.cpu import lora
 from treadle.model.cpu.kernels import ops
 from treadle.model.cpu.kernels.probe import kernels_accept
 from treadle.model.cpu.matmul import add_matmul, linear, matmul
+from treadle.model.fused import lora
 from treadle.model.replacing import computes_as_its_class, stock_forward
 
 
@@ -93,14 +93,16 @@ def _gated(gate: Tensor, up: Tensor) -> Tensor:
     return F.silu(gate).mul_(up)
 
 
-def _gated_backward(upstream: Tensor, gate: Tensor, up: Tensor, *, again: bool = False) -> tuple[Tensor, ...]:
-    """Return the gradients of silu(gate) * up for both inputs. With `again`, its value comes as a third tensor."""
+def _gated_backward(
+    upstream: Tensor, gate: Tensor, up: Tensor, *, recompute_output: bool = False
+) -> tuple[Tensor, ...]:
+    """Return the gradients of silu(gate) * up for both inputs, and with `recompute_output` its value too."""
     if kernels_accept(gate, up):
-        return ops.gate_backward(upstream, gate, up, again=again)
+        return ops.gate_backward(upstream, gate, up, recompute_output=recompute_output)
     gate_grad = upstream * up
     torch.ops.aten.silu_backward.grad_input(gate_grad, gate, grad_input=gate_grad)
     activated = F.silu(gate)
-    if not again:
+    if not recompute_output:
         return gate_grad, activated.mul_(upstream)
     up_grad = upstream * activated
     return gate_grad, up_grad, activated.mul_(up)
@@ -122,7 +124,7 @@ class _FeedForward(torch.autograd.Function):
         x, gate, up = (tensor.flatten(0, -2) for tensor in ctx.saved_tensors)
         output_grad = upstream.flatten(0, -2)
         gate_weight, up_weight, down_weight = ctx.weights
-        gate_grad, up_grad, inner = _gated_backward(matmul(output_grad, down_weight), gate, up, again=True)
+        gate_grad, up_grad, inner = _gated_backward(matmul(output_grad, down_weight), gate, up, recompute_output=True)
         _add_gradient(down_weight, output_grad, inner)
         _add_gradient(gate_weight, gate_grad, x)
         _add_gradient(up_weight, up_grad, x)

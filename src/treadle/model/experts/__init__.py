@@ -1,0 +1,1 @@
+"""Mixtures of experts: grouped matmuls, the load-balancing loss, and routing replay."""
