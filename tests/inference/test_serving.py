@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 from contextlib import closing
+from http.client import HTTPConnection
 from urllib.parse import urlsplit
 
 import cloudpickle
@@ -75,6 +76,20 @@ def test_a_request_that_is_refused_disturbs_no_other_and_the_pump_outlives_a_fai
         (failed,) = asyncio.run(outcomes(pump, [Request([1], 0)], Sampling(3)))
     assert isinstance(failed, TreadleError) and "ZeroDivisionError" in str(failed)
     assert asyncio.run(outcomes(pump, [Request([1], 0)], Sampling(3))) == [answered]
+
+
+def test_a_client_learns_why_the_sampler_failed_and_only_the_log_gets_the_traceback(llama, monkeypatch, caplog):
+    service = _Service(LoadedModel(llama, "cpu", "float32"), None, 400)
+    threading.Thread(target=service.run, daemon=True).start()
+    monkeypatch.setattr(PlainRunner, "prefill", lambda *_: 1 / 0)
+    with closing(Endpoint("127.0.0.1", 0, lambda key: service.answer, "tiny")) as endpoint:
+        connection = HTTPConnection("127.0.0.1", urlsplit(endpoint.url).port)
+        connection.request("POST", "/v1/chat/completions", json.dumps({"messages": HI}))
+        response = connection.getresponse()
+        message = json.load(response)["error"]["message"]
+    assert response.status == 500
+    assert message == "The sampler has failed: division by zero"
+    assert "ZeroDivisionError" in caplog.text
 
 
 def test_a_request_for_the_routing_gets_it_after_others_that_did_not_ask():

@@ -211,9 +211,11 @@ def _as_api_error(error: Exception) -> ApiError:
         return error
     if isinstance(error, InputError):
         return ApiError(str(error), 400)
-    if not isinstance(error, TreadleError):
+    # A traceback shows the server's files, so only the log gets more than the first line.
+    summary, _, details = str(error).partition("\n")
+    if details or not isinstance(error, TreadleError):
         logger.error("A request has failed.", exc_info=error)
-    return ApiError(str(error), 500)
+    return ApiError(summary, 500)
 
 
 def _json(content: Json, status: int = 200) -> Response:

@@ -13,7 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import NoReturn
 
-from treadle.errors import TreadleError
+from treadle.errors import TreadleError, first_line
 from treadle.inference.requests import Completion, Request, Sampling
 from treadle.inference.sampling.engine import SamplingEngine, StepOutput
 from treadle.inference.sampling.sampler import Sampler
@@ -204,4 +204,5 @@ class RequestPump:
 def _as_treadle_error(error: Exception) -> TreadleError:
     if isinstance(error, TreadleError):
         return error
-    return TreadleError(f"The sampler has failed:\n{''.join(traceback.format_exception(error))}")
+    details = "".join(traceback.format_exception(error))
+    return TreadleError(f"The sampler has failed: {first_line(error)}\n{details}")
