@@ -1,21 +1,27 @@
 """The layout never changes the result: every way to run a batch gives the plain loop's gradient."""
 
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
 
+from treadle import notices
 from treadle.data.sample import Example
 from treadle.engine.engine import Engine
 from treadle.model.attention import reference as plain_attention
+from treadle.model.forward.capabilities import ALL
 from treadle.model.forward.micro_batcher import MicroBatcher, ObjectiveBatch, read_scores
+from treadle.model.fused import blocks
 from treadle.model.head import chunked as head
 from treadle.model.loading.lora import add_lora
 from treadle.model.objective import TokenBatch
 from treadle.model.options import LoraOptions
 from treadle.model.preparing.capability_probe import capabilities_of
 from treadle.model.preparing.checkpointing import checkpoint_activations
-from treadle.model.preparing.fusing import fuse_layers
+from treadle.model.preparing.fusing import fuse_layers, fused_forwards
+from treadle.model.preparing.prepare import Preparation, prepare_model
+from treadle.model.replacing import changes_of
 from treadle.tasks.sft import CrossEntropy
 
 import reference
@@ -206,3 +212,32 @@ def test_short_samples_beside_a_long_one_that_is_cut_leave_the_gradient_as_it_is
     assert any(micro.inputs.chunk.prefill for micro in engine._split(job))
     assert engine.run(job).loss == pytest.approx(expected[0], rel=1e-5)
     assert reference.relative_error(reference.gradient(model), expected[1]) < 1e-4
+
+
+def norm_that_trains_no_weight(norm, x):
+    return norm.weight.detach() * torch.nn.functional.rms_norm(x, x.shape[-1:], eps=norm.variance_epsilon)
+
+
+def test_a_fused_form_with_the_right_output_and_a_wrong_gradient_is_not_used(monkeypatch):
+    monkeypatch.setattr(blocks, "rms_norm", norm_that_trains_no_weight)
+    fused = {type(module).__name__ for module in fused_forwards(tiny.model(), CPU)}
+    assert "LlamaMLP" in fused and "LlamaRMSNorm" not in fused
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad, lambda: torch.autocast("cpu")])
+def test_the_same_modules_are_fused_in_every_mode(mode):
+    model = tiny.model()
+    expected = fused_forwards(model, CPU).keys()
+    with mode():
+        assert fused_forwards(model, CPU).keys() == expected
+
+
+def test_a_fault_that_only_a_whole_model_shows_costs_it_only_the_fused_layers(monkeypatch):
+    monkeypatch.setattr(blocks, "_add_gradient", lambda weight, output_grad, inputs: None)
+    model = tiny.model(rms_norm_eps=7e-6)  # No other test has probed this config.
+    with notices.scope():
+        paths = prepare_model(model, Preparation(device=CPU))
+        [notice] = notices.given()
+    assert notice.name == "Fusing layers"
+    assert paths.capabilities == replace(ALL, fuses=False)
+    assert not any(changes_of(module) for module in model.modules())

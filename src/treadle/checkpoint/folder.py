@@ -98,7 +98,7 @@ class RunFolder(ExitStack):
         self.store.clear_scratch()
 
     def _wait_until_visible(self) -> None:
-        """Wait until this rank sees the marker. Refuse the folder if it never does, since all ranks must share it."""
+        """Wait until this rank sees the file that marks the folder as a run, since all ranks must share the folder."""
         deadline = time.monotonic() + _VISIBLE_SECONDS
         while not is_run(self.path):
             require(

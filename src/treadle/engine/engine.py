@@ -96,6 +96,7 @@ class Engine:
         # A trainer sets this. It is called when memory runs out, and returns whether it made the micro-batches smaller.
         self.shrink: Callable[[], bool] | None = None
         self._models_as_given = models
+        # For language tasks, these two are `MicroBatcher.forward` and `MicroBatcher.split`; see run/models.py.
         self._forward_step = forward_step
         self._split = split
         self._schedule = schedule

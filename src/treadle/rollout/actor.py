@@ -37,7 +37,7 @@ class PendingRollouts:
     dialogues: list[Dialogue]  # one for each rollout, in the order of their groups
     reward_batches: list[list[Dialogue]]  # One call of a reward function gets one of these.
     journal: EpisodeJournal  # On the first rank, it receives each rollout and each batch's rewards.
-    wait: Wait
+    wait: Wait  # It comes from `RolloutBackend.start`. With the in-process backend, calling it does the sampling.
 
 
 @dataclass(frozen=True)

@@ -111,8 +111,8 @@ class Episodes:
     def _make_experience(self, groups: list[Group], *, is_first_step: bool) -> ExperienceBatch:
         if self._options.only:
             return ExperienceBatch()
-        trains_next = is_first_step and self._options.passes == 1
-        return self._algorithm.make_experience(groups, trains_next=trains_next)
+        strictly_on_policy = is_first_step and self._options.passes == 1
+        return self._algorithm.make_experience(groups, strictly_on_policy=strictly_on_policy)
 
     def _token_batch(self, experience: ExperienceBatch) -> TokenBatch:
         """Return the experience as the objective gets it: token sequences with loss masks, and per-token columns."""

@@ -21,10 +21,10 @@ class ExperienceBatch:
 
 
 class MakeExperience(Protocol):
-    def __call__(self, groups: Sequence[Group], *, trains_next: bool) -> ExperienceBatch:
+    def __call__(self, groups: Sequence[Group], *, strictly_on_policy: bool) -> ExperienceBatch:
         """Compute the advantages of one step's groups. This is called for all of an episode's steps as it begins.
 
-        `trains_next` says that these groups are trained on only once, and before any other update.
+        `strictly_on_policy` says that these groups are trained on only once, and before any other update.
         """
 
 

@@ -116,7 +116,9 @@ class OnPolicyDistillTask(DistillTask, ReinforcementTask[Distill]):
     eval_metrics = ("loss", "cross_entropy", "length", "truncated")
     uses_rewards = False
 
-    def make_experience(self, models: LoadedModels, groups: Sequence[Group], *, trains_next: bool) -> ExperienceBatch:
+    def make_experience(
+        self, models: LoadedModels, groups: Sequence[Group], *, strictly_on_policy: bool
+    ) -> ExperienceBatch:
         rollouts = [rollout for rollout in rollouts_in(groups) if self.is_trainable(rollout)]
         batch = self.batch(models, examples_of(rollouts))
         return ExperienceBatch(rollouts=rollouts, columns=dict(batch.columns))

@@ -70,7 +70,9 @@ class GrpoTask(ReinforcementTask[GRPO]):
             roles |= self._teacher.role(builder, self.options.rollout.temperature)
         return roles
 
-    def make_experience(self, models: LoadedModels, groups: Sequence[Group], *, trains_next: bool) -> ExperienceBatch:
+    def make_experience(
+        self, models: LoadedModels, groups: Sequence[Group], *, strictly_on_policy: bool
+    ) -> ExperienceBatch:
         grpo = self.options.grpo
         rewarded_groups = _with_rewards_only(groups)
         all_advantages = self._advantages(rewarded_groups)
@@ -84,7 +86,7 @@ class GrpoTask(ReinforcementTask[GRPO]):
                 rollouts.append(rollout)
                 advantages.append(advantage)
 
-        columns = self.old_logprob_columns(models, rollouts, trains_next=trains_next)
+        columns = self.old_logprob_columns(models, rollouts, strictly_on_policy=strictly_on_policy)
         columns["advantage"] = per_token(advantages, rollouts)
         columns["weight"] = per_token(self._token_weights(rollouts, groups), rollouts)
         metrics = {"equal_groups": equal_group_share(groups)}

@@ -82,7 +82,9 @@ class PpoTask(ReinforcementTask[PPO]):
             roles[CRITIC] = ModelRole(critic, lr_factor=self.options.ppo.critic_lr_scale)
         return roles | other_roles
 
-    def make_experience(self, models: LoadedModels, groups: Sequence[Group], *, trains_next: bool) -> ExperienceBatch:
+    def make_experience(
+        self, models: LoadedModels, groups: Sequence[Group], *, strictly_on_policy: bool
+    ) -> ExperienceBatch:
         ppo = self.options.ppo
         rewarded = [rollout for rollout in rollouts_in(groups) if rollout.reward is not None]
         rollouts = [rollout for rollout in rewarded if self.is_trainable(rollout)]
@@ -91,7 +93,7 @@ class PpoTask(ReinforcementTask[PPO]):
         examples = examples_of(rollouts)
         lengths = [len(rollout.tokens) for rollout in rollouts]
         # The KL term below needs the policy's log-probs now, so they cannot be left to the loss's forward pass.
-        columns = self.old_logprob_columns(models, rollouts, trains_next=False)
+        columns = self.old_logprob_columns(models, rollouts, strictly_on_policy=False)
         metrics = {}
 
         # Every token is penalised for its KL from the reference, and a rollout's last token also gets its reward.

@@ -39,7 +39,10 @@ def _cause(error: ValueError | RecursionError) -> str:
 
 
 def is_json_lines(head: str, *, named_as_json_lines: bool) -> bool:
-    """Return whether a file that starts with `head` is JSON Lines. Names are often wrong, so they only break ties."""
+    """Return whether a file that starts with `head` is JSON Lines. A file of one line counts as plain JSON.
+
+    A file's name is often wrong, so it matters only if the first line is not valid JSON.
+    """
     first, second = _first_two_lines(head)
     if _is_json(first):
         return bool(second)  # a file of one line may be an array or a wrapper of rows

@@ -11,7 +11,10 @@ StateBatch = dict[int, Tensor]  # for each recurrent operation of the model, the
 
 @dataclass(slots=True)
 class RecurrentStates:
-    """One sequence's states, as a row of a batch. While a batch keeps its rows, no state needs to be copied."""
+    """One sequence's recurrent states, held as the index of a row in a batch's tensors.
+
+    So nothing is copied from step to step while the batch holds the same sequences.
+    """
 
     batch: StateBatch = field(default_factory=dict)
     row: int = 0

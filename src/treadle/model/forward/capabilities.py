@@ -16,6 +16,7 @@ class Capabilities:
     chunks: bool = True  # A long sample can be cut over several micro-batches.
     head: bool = True  # The logits need to exist for only a few rows at a time.
     compiles: bool = True  # Each layer has one attention and no recurrence, so it can be compiled whole.
+    fuses: bool = True  # The fused forms of its norms, MLPs and adapters can be used.
     why_not: str = ""  # why the model lacks packing, sharing or chunks, whichever is the first that it lacks
 
     @property

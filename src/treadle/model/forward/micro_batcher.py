@@ -114,10 +114,10 @@ class MicroBatcher:
         """Return this rank's micro-batches, for one model after another. All ranks must call this together."""
         self.share_fallbacks()
         self._require_known_tokens(request)
-        paths = paths_of(request.batch.samples, shift=self.shift)
+        token_paths = paths_of(request.batch.samples, shift=self.shift)
         micro_batches = []
         for name in request.objectives:
-            micro_batches += self._split_for_model(request, name, paths)
+            micro_batches += self._split_for_model(request, name, token_paths)
         return micro_batches
 
     def forward(self, modules: Mapping[str, nn.Module], micro: ScheduledMicroBatch) -> Output:
@@ -170,21 +170,23 @@ class MicroBatcher:
             largest < size, f"The data has token id {largest}, and the model only {size} tokens. Use its own tokenizer."
         )
 
-    def _split_for_model(self, request: ObjectiveBatch, name: str, paths: list[Path]) -> list[ScheduledMicroBatch]:
+    def _split_for_model(
+        self, request: ObjectiveBatch, name: str, token_paths: list[Path]
+    ) -> list[ScheduledMicroBatch]:
         module = self.models[name]
         objective = request.objectives[name]
         columns = {key: upload(column, module.device) for key, column in request.batch.columns.items()}
         batch = replace(request.batch, columns=columns)
         if module.balance and torch.is_grad_enabled():
-            module.balance.begin(sum(len(path.tokens) for path in paths))
+            module.balance.begin(sum(len(path.tokens) for path in token_paths))
 
-        chunks = self._plan(_units(paths, batch, objective), name)
+        chunks = self._plan(_units(token_paths, batch, objective), name)
         vision = module.paths.vision
         if vision and vision.packs:
             vision.images.expect(_image_keys(chunks))
         routing_tables = None
         if module.paths.replays_routing:
-            routing_tables = routes.consistent_tables(batch.samples, paths)
+            routing_tables = routes.consistent_tables(batch.samples, token_paths)
 
         carried = {chunk.forest: CarriedState() for chunk in chunks}
         dropout_states: dict[object, list[RandomState]] = {chunk.forest: [] for chunk in chunks}
@@ -298,11 +300,11 @@ def read_scores(engine: Engine, model: str, examples: Sequence[Example], *, hidd
     return values
 
 
-def _units(paths: list[Path], batch: TokenBatch, objective: Objective | None) -> list[list[Path]]:
+def _units(token_paths: list[Path], batch: TokenBatch, objective: Objective | None) -> list[list[Path]]:
     """Group the paths that must stay in one forest, because the loss couples them."""
     if objective is None or objective.unit != "example":
-        return [[path] for path in paths]
-    remaining = iter(paths)
+        return [[path] for path in token_paths]
+    remaining = iter(token_paths)
     return [list(islice(remaining, len(example.samples))) for example in batch.examples]
 
 

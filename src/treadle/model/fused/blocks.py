@@ -109,7 +109,10 @@ def _gated_backward(
 
 
 class _FeedForward(torch.autograd.Function):
-    """A whole SwiGLU MLP. It keeps only the two projections, and its matmuls add straight into the gradients."""
+    """A whole SwiGLU MLP, which saves only its input and the outputs of its gate and up projections.
+
+    The backward pass adds to each weight's `grad` directly, so `torch.autograd.grad` does not see these weights.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, gate_weight: Tensor, up_weight: Tensor, down_weight: Tensor) -> Tensor:
@@ -130,7 +133,7 @@ class _FeedForward(torch.autograd.Function):
         _add_gradient(up_weight, up_grad, x)
         x_grad = matmul(gate_grad, gate_weight)
         add_matmul(x_grad, up_grad, up_weight)
-        return x_grad.view_as(upstream), None, None, None
+        return x_grad.view(*upstream.shape[:-1], -1), None, None, None
 
 
 def _add_gradient(weight: Tensor, output_grad: Tensor, inputs: Tensor) -> None:

@@ -1,4 +1,7 @@
-"""The chunked output head: it computes log-probs for a few rows at a time, so that the full logits never exist."""
+"""The chunked output head: it computes log-probs for a few rows at a time, so that the full logits never exist.
+
+Those rows are called a *part*. A part's *error* is the gradient of its logits, up to one factor for each row.
+"""
 
 import math
 from collections.abc import Callable

@@ -25,6 +25,7 @@ from treadle.model.preparing.fusing import fuse_layers
 from treadle.model.probing.survey import survey
 from treadle.model.probing.tiny_config import VOCABULARY, WINDOW
 from treadle.model.probing.tiny_model import CannotShrink, quietly, tiny_model
+from treadle.model.replacing import undo_changes
 from treadle.model.shape import shape_of
 from treadle.model.token_rows import frozen_part
 
@@ -78,12 +79,18 @@ def _probe(model: PreTrainedModel, device: torch.device) -> Capabilities:
         )
 
     head = objection_to(replace(NONE, head=True)) is None
+    # Every trial runs the fused layers. If they are at fault, even the stock path now fails, and they are taken out.
+    fuses = head or objection_to(NONE) is None
+    if not fuses:
+        for module in tiny.modules():
+            undo_changes(module)
+        head = objection_to(replace(NONE, head=True)) is None
     if shape_of(model.config).longrope:
         return replace(NONE, head=head, why_not="its position encoding depends on the longest sample in a batch")
 
     why_not = ""
     for way_to_pack in _WAYS_TO_PACK:
-        candidate = replace(way_to_pack, head=head)
+        candidate = replace(way_to_pack, head=head, fuses=fuses)
         reason = objection_to(candidate)
         if reason is None:
             return replace(candidate, compiles=_has_one_attention_per_layer(tiny), why_not=why_not)

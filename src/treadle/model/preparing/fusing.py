@@ -44,7 +44,9 @@ def fused_forwards(model: PreTrainedModel, device: torch.device) -> dict[nn.Modu
     for module in model.modules():
         if not computes_as_its_class(module):
             continue
-        fused = _fused_form(module, device, has_kernels=has_kernels)
+        # The checks take gradients in float32, whichever mode the caller is in.
+        with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
+            fused = _fused_form(module, device, has_kernels=has_kernels)
         if fused:
             forwards[module] = partial(fused, module)
         elif has_kernels:
@@ -102,7 +104,10 @@ class _NotForKernels(Tensor):
 def _class_agrees(
     module: nn.Module, fused: Callable[[nn.Module, Tensor], Tensor], parts: dict[str, nn.Module | nn.Parameter]
 ) -> bool:
-    """Return whether the module's class gives the fused result, on a stand-in with its settings and these parts."""
+    """Return whether the fused form gives the output and the gradients of the module's class.
+
+    Both run on a stand-in that has the module's settings, and these small `parts` in place of its own.
+    """
     stand_in = nn.Module.__new__(type(module))
     nn.Module.__init__(stand_in)
     for name, value in vars(module).items():
@@ -111,15 +116,14 @@ def _class_agrees(
     for name, part in parts.items():
         setattr(stand_in, name, part)
 
-    magnitudes = torch.tensor([1e-3, 1.0, 10.0, 100.0])
-    hidden = torch.linspace(-1, 1, 16).view(1, 4, 4) * magnitudes[:, None]
-    hidden = torch.cat([hidden, -hidden], dim=1).as_subclass(_NotForKernels)
+    def results_of(forward: Callable[[nn.Module, Tensor], Tensor]) -> Results:
+        magnitudes = torch.tensor([1e-3, 1.0, 10.0, 100.0])
+        hidden = torch.linspace(-1, 1, 16).view(1, 4, 4) * magnitudes[:, None]
+        hidden = torch.cat([hidden, -hidden], dim=1).as_subclass(_NotForKernels).requires_grad_()
+        output = forward(stand_in, hidden)
+        upstream = torch.arange(output.numel()).view_as(output).sin()
+        weights = [part for part in parts.values() if isinstance(part, nn.Parameter)]
+        gradients = torch.autograd.grad(output, [hidden, *weights], upstream)
+        return Results([output.detach()[..., None]], gradients)  # Each number is a row, and is compared on its own.
 
-    def trial() -> bool:
-        with torch.enable_grad():
-            expected = stock_forward(stand_in, hidden)
-            found = fused(stand_in, hidden)
-        # Each number becomes a row, so that it is compared on its own.
-        return agrees(Results([expected[..., None]]), Results([found[..., None]]), FLOAT32_OPERATION)
-
-    return passes(trial)
+    return passes(lambda: agrees(results_of(stock_forward), results_of(fused), FLOAT32_OPERATION))

@@ -66,7 +66,7 @@ def prepare_model(model: PreTrainedModel, preparation: Preparation, vision: Visi
         compiled_layers = _compile(model, capabilities, packs_on_gpu=packs_on_gpu)
         if packs_on_gpu:
             compiled_softmax = CompiledSoftmax(part_rows(device, shape.vocabulary))
-    elif capabilities.packing:  # The probe ran the fused layers only on packed batches.
+    elif capabilities.packing and capabilities.fuses:
         fuse_layers(model, device)
 
     if device.type == "cuda" or preparation.dtype == torch.bfloat16:
@@ -125,6 +125,8 @@ def _announce_missing(capabilities: Capabilities, name: str) -> None:
     elif not capabilities.chunks:
         missing = "Cutting long samples" if capabilities.sharing else "Prefix sharing"
         fallbacks.fell_back(missing, f"with it, {name} fails its check: {capabilities.why_not}")
+    if not capabilities.fuses:
+        fallbacks.fell_back("Fusing layers", f"with it, {name} gives other results than its stock forward pass")
     if not capabilities.head:
         fallbacks.fell_back("The chunked output head", f"it was not found to give {name}'s own logits")
 

@@ -139,10 +139,12 @@ class ReinforcementTask(Task[Options]):
         """Return the loss of each model that trains."""
         return {POLICY: self.objective}
 
-    def make_experience(self, models: LoadedModels, groups: Sequence[Group], *, trains_next: bool) -> ExperienceBatch:
+    def make_experience(
+        self, models: LoadedModels, groups: Sequence[Group], *, strictly_on_policy: bool
+    ) -> ExperienceBatch:
         """Return one step's rollouts with their advantages, and with every other column that the loss reads.
 
-        `trains_next` says that these groups are trained on only once, and before any other update.
+        `strictly_on_policy` says that these groups are trained on only once, and before any other update.
         """
         raise NotImplementedError
 
@@ -256,16 +258,16 @@ class ReinforcementTask(Task[Options]):
         return bool(rollout.tokens)
 
     def old_logprob_columns(
-        self, models: LoadedModels, rollouts: Sequence[Rollout], *, trains_next: bool
+        self, models: LoadedModels, rollouts: Sequence[Rollout], *, strictly_on_policy: bool
     ) -> dict[str, Tensor]:
         """Return the log-probs against which `ClippedPolicyLoss` takes its importance ratios.
 
         The column `sampled` has the sampler's. With a correction cap, `proximal` has those of the policy as it is now,
-        unless it `trains_next`: then the loss's own forward pass gives the same ones.
+        unless it is `strictly_on_policy`: then the loss's own forward pass gives the same ones.
         """
         sampled = list(chain.from_iterable(rollout.logprobs for rollout in rollouts))
         columns = {"sampled": torch.tensor(sampled)}
-        if self.correction_cap is not None and not trains_next:
+        if self.correction_cap is not None and not strictly_on_policy:
             columns["proximal"] = models.read(POLICY, examples_of(rollouts))
         return columns
 
