@@ -23,8 +23,6 @@ CALIBRATION = {
     "sft": f"sft {SMALL} --data.train {{data}} --batch_size 6",
     "lora": f"sft {SMALL} --data.train {{data}} --batch_size 6 --lora.rank 16",
     "gpt2": f"pretrain --model {{gpt2}} {RANDOM} --data.train {{text}} --data.max_length 512 --batch_size 4",
-}
-HELD_OUT = {
     "dpo": f"dpo {SMALL} --data.train {{pairs}} --batch_size 1",
     "grpo": f"grpo {SMALL} --data.train {{data}} {REWARD} --batch_size 2 --rollout.max_new_tokens 32",
     "distill": f"distill {SMALL} --distill.teacher {LARGER} --data.train {{data}} --batch_size 2",
@@ -33,6 +31,17 @@ HELD_OUT = {
     "qwen3": f"pretrain --model {{qwen3}} {RANDOM} --data.train {{text}} --data.max_length 1024 --batch_size 2",
     "phi": f"pretrain --model {{phi}} {RANDOM} --data.train {{text}} --data.max_length 256 --batch_size 8",
     "mixtral": f"pretrain --model {{mixtral}} {RANDOM} --data.train {{text}} --data.max_length 768 --batch_size 3",
+}
+HELD_OUT = {
+    "reward": f"reward {SMALL} --data.train {{pairs}} --batch_size 1",
+    "ppo": f"ppo {SMALL} --data.train {{data}} {REWARD} --batch_size 1 --lora.rank 8 --rollout.max_new_tokens 24",
+    "lora-360m": f"sft --model {LARGER} --data.train {{data}} --batch_size 1 --lora.rank 8",
+    "long": f"pretrain --model {{qwen3}} {RANDOM} --data.train {{text}} --data.max_length 2048 --batch_size 1 "
+    "--micro_batch_tokens 512",
+    "gemma": f"pretrain --model {{gemma}} {RANDOM} --data.train {{text}} --data.max_length 384 --batch_size 4 "
+    "--micro_batch_tokens 768",
+    "olmo": f"pretrain --model {{olmo}} {RANDOM} --data.train {{text}} --data.max_length 512 --batch_size 4 "
+    "--micro_batch_tokens 1024 --activation_checkpointing true",
 }
 CONFIGS = {
     "qwen3": {
@@ -46,6 +55,25 @@ CONFIGS = {
         "head_dim": 64,
     },
     "gpt2": {"model_type": "gpt2", "vocab_size": 49152, "n_embd": 384, "n_layer": 12, "n_head": 6},
+    "gemma": {
+        "model_type": "gemma3_text",
+        "vocab_size": 49152,
+        "hidden_size": 320,
+        "intermediate_size": 2048,
+        "num_hidden_layers": 12,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 1,
+        "head_dim": 128,
+    },
+    "olmo": {
+        "model_type": "olmo2",
+        "vocab_size": 49152,
+        "hidden_size": 384,
+        "intermediate_size": 1536,
+        "num_hidden_layers": 10,
+        "num_attention_heads": 6,
+        "eos_token_id": 2,
+    },
     "phi": {
         "model_type": "phi",
         "vocab_size": 49152,

@@ -32,12 +32,13 @@ def saved_by_autograd(model):
 
 def model_with(family, layers):
     model = tiny.model(family, num_hidden_layers=layers, layer_types=["full_attention"] * layers)
+    model.eval()  # without dropout
     model.set_attn_implementation("sdpa")  # like treadle's attention, it saves no matrix of scores
     model.storage = Storage()
     return model
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3_text", "mixtral", "phi"])
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3_text", "mixtral", "gpt2"])
 def test_a_stock_layer_saves_what_the_formula_says(family):
     two_more_layers = saved_by_autograd(model_with(family, 4)) - saved_by_autograd(model_with(family, 2))
     settings = formula.PassSettings(itemsize=4, layer_code="stock", checkpointing=False, layout=Layout())

@@ -80,8 +80,13 @@ def assert_peak_is_as_planned(run_options):
     watch = watched(run_options)
     peak = torch.cuda.max_memory_allocated()
     tokens = micro_batch_tokens_of(run_options)
-    print(f"Planned {plan.peak_bytes / 1e9:.2f} GB at {plan.micro_batch_tokens} tokens; ", end="")
-    print(f"allocated {peak / 1e9:.2f} GB at {tokens}. The error is {plan.peak_bytes / peak - 1:+.1%}.", flush=True)
+    print(f"The plan has micro-batches of {plan.micro_batch_tokens} tokens, and the run of {tokens}.")
+    assert plan.micro_batch_tokens == pytest.approx(tokens, rel=TOLERANCE)
+    if tokens != plan.micro_batch_tokens:
+        # Even a slightly different size can cut a batch into one more micro-batch, and so into smaller ones.
+        plan = treadle.plan(replace(run_options, micro_batch_tokens=tokens))
+    print(f"Planned {plan.peak_bytes / 1e9:.2f} GB; ", end="")
+    print(f"allocated {peak / 1e9:.2f} GB. The error is {plan.peak_bytes / peak - 1:+.1%}.", flush=True)
     assert not runs.events(run_options.out, "retry")
     assert plan.peak_bytes == pytest.approx(peak, rel=TOLERANCE)
     return plan, watch
@@ -145,6 +150,13 @@ def test_the_plan_has_the_peak_of_a_calibration_run(tmp_path, kind, sizes, setti
             {"data_rows": chats(4, 6000), "batch_size": 2, "lora": LORA, "compile": False, "micro_batch_tokens": 2048},
             marks=T4,
             id="1B lora, uncompiled float16, in chunks",
+        ),
+        pytest.param(
+            SFT,
+            WHOLE_LLAMA_1B,
+            {"data_rows": chats(4, 3000), "batch_size": 2, "micro_batch_tokens": 6144},
+            marks=pytest.mark.card("rtx-3090", mib=40000),
+            id="1B full, in one micro-batch",
         ),
         pytest.param(DPO, LLAMA_8B, {"data_rows": pairs(16, 900), "batch_size": 16, "lora": LORA}, id="8B lora dpo"),
         pytest.param(

@@ -102,7 +102,9 @@ class ModelSizes:
     # In a mixture of experts, it counts the experts that one token goes to.
     inner_width: float
     activation_width: float  # what the MLP's activation function saves beyond those vectors, unless it is fused
+    heads: int
     query_width: int
+    has_attention_dropout: bool
     extra_norm_width: float  # the inputs of a layer's norms beyond the usual two, such as those of queries and keys
     experts_per_token: int
     has_swiglu: bool
@@ -195,7 +197,7 @@ def head_bytes(model: ModelSizes, settings: PassSettings, scored_tokens: float) 
 def _softmax_bytes_per_logit(settings: PassSettings) -> int:
     logits_and_gradient = 2 * settings.itemsize
     if settings.layer_code == "compiled":
-        return logits_and_gradient
+        return logits_and_gradient + settings.itemsize  # the compiled softmax is first checked on a copy of the logits
     if settings.itemsize == FLOAT32:
         return FLOAT32  # the gradient overwrites the logits
     return logits_and_gradient + FLOAT32  # the uncompiled softmax works on a float32 copy
@@ -215,12 +217,19 @@ def micro_batch_bytes(
     return max(in_the_head, in_the_last_layer, in_the_embedding, key=total_bytes)
 
 
-def heap_gap_bytes(activation_bytes: float) -> float:
-    """Return the memory that a CPU run loses between its activations, where glibc's heap cannot reuse freed blocks.
+def attention_dropout_bytes(model: ModelSizes, settings: PassSettings, query_key_pairs: float) -> float:
+    """Return what attention with dropout saves on a CPU, where no fused kernel has dropout."""
+    layers = 1 if settings.checkpointing else model.layers
+    bytes_per_score = 3 * FLOAT32  # the attention weights, the dropout mask and their product
+    return layers * model.heads * query_key_pairs * bytes_per_score / (settings.layout.tp * settings.layout.cp)
+
+
+def heap_gap_bytes(short_lived_bytes: float) -> float:
+    """Return the memory that a CPU run loses between its activations and gradients, where glibc cannot reuse it.
 
     This is the only term that is fitted to measurements, and not derived from the shapes of tensors.
     """
-    return 0.75 * activation_bytes
+    return min(short_lived_bytes, 0.4e9)
 
 
 def total_bytes(parts: dict[str, float]) -> float:

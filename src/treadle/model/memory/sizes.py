@@ -44,13 +44,17 @@ def model_sizes(model: PreTrainedModel) -> ModelSizes:
     matrices = [weight for weight in layers.parameters() if weight.ndim > 1]
     in_float32 = [weight for weight in matrices if _held_dtype(model, weight) == torch.float32]
     trained = [weight for weight in matrices if weight.requires_grad]
-    activation = getattr(model.config.get_text_config(), "hidden_act", None)
+    config = model.config.get_text_config()
+    activation = getattr(config, "hidden_act", None)
+    attention_dropout = getattr(config, "attention_dropout", None) or getattr(config, "attn_pdrop", None)
     return ModelSizes(
         layers=depth,
         width=width,
         inner_width=inner_width,
         activation_width=activation_width,
+        heads=shape.heads,
         query_width=query_width,
+        has_attention_dropout=bool(attention_dropout),
         extra_norm_width=_extra_norm_width(layers, width=width, query_width=query_width, key_width=key_width),
         experts_per_token=shape.experts_per_token,
         has_swiglu=activation == "silu" and not shape.experts_per_token,

@@ -44,6 +44,7 @@ class MemoryEstimate:
         self.state_on_device = on_device(self.state, task, hardware)
 
         policy = roles[POLICY]
+        self.uses_attention_dropout = policy.dropout and self.sizes[POLICY].has_attention_dropout
         weights = held_weights(policy.model, self.layout, self.dtype)
         self.gathered = formula.gathered_bytes(list(weights.values()), self.dtype.itemsize, self.layout)
         rank_memory = hardware.memory / self.layout.size if hardware.is_cpu else hardware.memory

@@ -98,12 +98,29 @@ class PlannedRun:
 
     def _training_parts(self) -> dict[str, float]:
         estimate = self.estimate
-        tokens = self.workload.largest_micro_batch
-        scored_share = min(self.workload.step.scored_tokens / self.workload.step.tokens, 1)
-        parts = {"gradients": estimate.state_on_device.gradients}
-        parts |= estimate.micro_batch_bytes(tokens=tokens, scored_tokens=tokens * scored_share)
+        gradients = estimate.state_on_device.gradients
+        micro_batch = self._largest_micro_batch_parts()
+        if self.workload.accumulates or len(estimate.trained) > 1 or self.layout.splits:
+            parts = {"gradients": gradients} | micro_batch
+        else:
+            # A step's only micro-batch frees its activations as it makes the gradients. The head's come first.
+            head_gradient = formula.FLOAT32 * estimate.sizes[POLICY].trained_embedding_parameters
+            parts = max({"gradients": head_gradient} | micro_batch, {"gradients": gradients}, key=total_bytes)
         parts["keys and values between chunks"] = estimate.carried_bytes(self.workload.carried_tokens)
         parts["gathered layers"] = estimate.fsdp_bytes
+        return parts
+
+    def _largest_micro_batch_parts(self) -> dict[str, float]:
+        estimate = self.estimate
+        step = self.workload.step
+        tokens = self.workload.largest_micro_batch
+        scored_share = min(step.scored_tokens / step.tokens, 1)
+        parts = estimate.micro_batch_bytes(tokens=tokens, scored_tokens=tokens * scored_share)
+        if self.hardware.is_cpu and estimate.uses_attention_dropout:
+            pairs = 2 * tokens * step.attended_keys / step.tokens  # a matrix of scores has its masked half too
+            parts["attention scores"] = formula.attention_dropout_bytes(
+                estimate.sizes[POLICY], estimate.settings(POLICY), query_key_pairs=pairs
+            )
         return parts
 
     def _sampling_parts(self) -> dict[str, float]:
@@ -116,7 +133,7 @@ class PlannedRun:
         held = int(self.estimate.state_on_device.total + copy)
         budget = rollout.cache_bytes or formula.default_cache_bytes(device_bytes=self.hardware.memory, held_bytes=held)
         tokens_in_a_step = self.survey.prompt_tokens + len(self.survey.batches[0]) * rollout.max_new_tokens
-        cache = tokens_in_a_step * rollout.steps_per_episode * self.estimate.cache_bytes_per_token
+        cache: float = tokens_in_a_step * rollout.steps_per_episode * self.estimate.cache_bytes_per_token
         if self.hardware.device_type == "cuda":
             cache *= 1.25  # it allocates a quarter more than it needs, since a cache that grows needs new CUDA graphs
         return {"sampler's weights": copy, "KV cache": min(cache, budget)}
@@ -138,7 +155,7 @@ class PlannedRun:
     def _heap_gap_bytes(self, training: dict[str, float]) -> float:
         if self.options.quantize:
             return 0  # such a run keeps its large tensors out of the heap
-        return formula.heap_gap_bytes(training.get("activations", 0))
+        return formula.heap_gap_bytes(training.get("activations", 0) + training["gradients"])
 
     def _checkpoint_copy_bytes(self) -> float:
         """Return the size of the copy that a background save writes from while training goes on."""

@@ -44,6 +44,7 @@ class RankWorkload:
 
     largest_micro_batch: int  # in tokens
     carried_tokens: int  # the most tokens whose keys and values wait for a later chunk
+    accumulates: bool  # whether any step has several micro-batches
     step: StepWork
 
 
@@ -144,7 +145,9 @@ def workload_of(survey: FirstBatches, estimate: MemoryEstimate, micro_batch_toke
     longest_chunk = min(longest, micro_batch_tokens) if estimate.cuts_samples else longest
     largest = max(longest_chunk, *(chunk.size for chunk in trained))
     carried = max(longest - largest, *(chunk.start for chunk in trained))
-    return RankWorkload(largest_micro_batch=largest, carried_tokens=carried, step=step)
+    return RankWorkload(
+        largest_micro_batch=largest, carried_tokens=carried, accumulates=len(trained) > steps, step=step
+    )
 
 
 def _attended_keys(chunk: Chunk) -> int:
