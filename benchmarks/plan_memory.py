@@ -31,17 +31,22 @@ CALIBRATION = {
     "qwen3": f"pretrain --model {{qwen3}} {RANDOM} --data.train {{text}} --data.max_length 1024 --batch_size 2",
     "phi": f"pretrain --model {{phi}} {RANDOM} --data.train {{text}} --data.max_length 256 --batch_size 8",
     "mixtral": f"pretrain --model {{mixtral}} {RANDOM} --data.train {{text}} --data.max_length 768 --batch_size 3",
-}
-HELD_OUT = {
-    "reward": f"reward {SMALL} --data.train {{pairs}} --batch_size 1",
-    "ppo": f"ppo {SMALL} --data.train {{data}} {REWARD} --batch_size 1 --lora.rank 8 --rollout.max_new_tokens 24",
-    "lora-360m": f"sft --model {LARGER} --data.train {{data}} --batch_size 1 --lora.rank 8",
     "long": f"pretrain --model {{qwen3}} {RANDOM} --data.train {{text}} --data.max_length 2048 --batch_size 1 "
     "--micro_batch_tokens 512",
     "gemma": f"pretrain --model {{gemma}} {RANDOM} --data.train {{text}} --data.max_length 384 --batch_size 4 "
     "--micro_batch_tokens 768",
     "olmo": f"pretrain --model {{olmo}} {RANDOM} --data.train {{text}} --data.max_length 512 --batch_size 4 "
     "--micro_batch_tokens 1024 --activation_checkpointing true",
+}
+HELD_OUT = {
+    "reward": f"reward {SMALL} --data.train {{pairs}} --batch_size 1",
+    "ppo": f"ppo {SMALL} --data.train {{data}} {REWARD} --batch_size 1 --lora.rank 8 --rollout.max_new_tokens 24",
+    "lora-360m": f"sft --model {LARGER} --data.train {{data}} --batch_size 1 --lora.rank 8",
+    "long-smollm2": f"pretrain {SMALL} --data.train {{text}} --data.max_length 1536 --batch_size 1 "
+    "--micro_batch_tokens 640",
+    "long-mistral": f"pretrain --model {{mistral}} {RANDOM} --data.train {{text}} --data.max_length 3072 "
+    "--batch_size 1",
+    "sft-granite": f"sft --model {{granite}} {RANDOM} --data.train {{data}} --batch_size 8 --micro_batch_tokens 512",
 }
 CONFIGS = {
     "qwen3": {
@@ -73,6 +78,24 @@ CONFIGS = {
         "num_hidden_layers": 10,
         "num_attention_heads": 6,
         "eos_token_id": 2,
+    },
+    "mistral": {
+        "model_type": "mistral",
+        "vocab_size": 49152,
+        "hidden_size": 448,
+        "intermediate_size": 1280,
+        "num_hidden_layers": 18,
+        "num_attention_heads": 7,
+        "num_key_value_heads": 7,
+    },
+    "granite": {
+        "model_type": "granite",
+        "vocab_size": 49152,
+        "hidden_size": 512,
+        "intermediate_size": 1408,
+        "num_hidden_layers": 10,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
     },
     "phi": {
         "model_type": "phi",

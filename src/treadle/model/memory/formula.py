@@ -224,12 +224,15 @@ def attention_dropout_bytes(model: ModelSizes, settings: PassSettings, query_key
     return layers * model.heads * query_key_pairs * bytes_per_score / (settings.layout.tp * settings.layout.cp)
 
 
-def heap_gap_bytes(short_lived_bytes: float) -> float:
-    """Return the memory that a CPU run loses between its activations and gradients, where glibc cannot reuse it.
+def heap_gap_bytes(activation_bytes: float, gradient_bytes: float, *, checkpointing: bool) -> float:
+    """Return the memory that a CPU run loses between its short-lived tensors, where glibc cannot reuse it.
 
     This is the only term that is fitted to measurements, and not derived from the shapes of tensors.
     """
-    return min(short_lived_bytes, 0.4e9)
+    scattered_bytes = activation_bytes
+    if checkpointing:  # Each layer's gradients are then allocated among its recomputed activations.
+        scattered_bytes += gradient_bytes
+    return min(scattered_bytes, 0.4e9)
 
 
 def total_bytes(parts: dict[str, float]) -> float:

@@ -155,7 +155,9 @@ class PlannedRun:
     def _heap_gap_bytes(self, training: dict[str, float]) -> float:
         if self.options.quantize:
             return 0  # such a run keeps its large tensors out of the heap
-        return formula.heap_gap_bytes(training.get("activations", 0) + training["gradients"])
+        return formula.heap_gap_bytes(
+            training.get("activations", 0), training["gradients"], checkpointing=self.options.activation_checkpointing
+        )
 
     def _checkpoint_copy_bytes(self) -> float:
         """Return the size of the copy that a background save writes from while training goes on."""
