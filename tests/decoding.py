@@ -124,7 +124,7 @@ def assert_settings_share_a_batch(sampler, max_new_tokens):
 
 def turns(sampler, model, requests, sampling, count):
     """Sample so many turns on a retained cache, each of which continues the last. Yield the log-prob gaps of each."""
-    with sampler.retaining():
+    with sampler.keeping_cache():
         for _ in range(count):
             replies = sampler.sample(requests, sampling)
             yield gaps(model, requests, replies)

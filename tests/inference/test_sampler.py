@@ -409,7 +409,7 @@ def test_any_order_of_arrivals_later_turns_and_aborts_is_right_and_loses_no_page
         patch.setattr("treadle.inference.sampling.scheduler._HEADROOM", 0)
         patch.setattr(plain, "CPU_PREFILL_TOKENS", chunk)
         if retains:
-            stack.enter_context(sampler.retaining())
+            stack.enter_context(sampler.keeping_cache())
         engine = stack.enter_context(sampler.open_engine())
         for action in actions:
             unfinished = requests.keys() - completions.keys() - aborted
@@ -439,7 +439,7 @@ def test_a_later_turn_runs_only_its_new_tokens(kind, monkeypatch):
     sampler = Sampler(model.eval(), tokenizer())
     prefilled = decoding.count_prefills(monkeypatch, plain.PlainRunner)
     requests = decoding.tree_of_requests(14, 6, limits=[5, 1, 3])
-    with sampler.retaining():
+    with sampler.keeping_cache():
         for turn in range(3):
             prefilled.clear()
             replies = sampler.sample(requests, Sampling(5))
@@ -469,7 +469,7 @@ def test_the_sampler_records_the_stock_routing_with_shared_evicted_and_retained_
     requests = [Request([5, 6, 7, 8, *[9] * (seed % 3)], seed) for seed in range(5)]
     roomy = Sampler(model, tokenizer())
     cramped = Sampler(model, tokenizer(), cache_bytes=24 * roomy.page_bytes)
-    with roomy.retaining():
+    with roomy.keeping_cache():
         first = roomy.sample(requests, sampling)
         later = [Request([*old.prompt, *reply.tokens, 3, 4], 0) for old, reply in zip(requests, first, strict=True)]
         found = [*first, *roomy.sample(later, sampling), *cramped.sample(requests, sampling)]

@@ -42,7 +42,7 @@ def test_later_turns_prefill_only_their_new_tokens_and_replay_the_same_graphs(mo
     prefilled = decoding.count_prefills(monkeypatch, CudaRunner)
 
     def two_turns():
-        with sampler.retaining():
+        with sampler.keeping_cache():
             pairs = zip(REQUESTS, sampler.sample(REQUESTS, Sampling(20)), strict=True)
             prefilled.clear()
             sampler.sample([Request([*old.prompt, *reply.tokens, 7], 0) for old, reply in pairs], Sampling(20))

@@ -1,4 +1,4 @@
-"""Load balancing: dividing a batch among data-parallel ranks, and keeping FSDP ranks in lockstep."""
+"""Load balancing: dividing a batch among data-parallel ranks, and keeping FSDP ranks in step."""
 
 from bisect import bisect_left
 from collections import deque

@@ -40,7 +40,7 @@ def table_of_turns(turns: Sequence[str]) -> np.ndarray | None:
 
 
 def consistent_tables(samples: Sequence[Sample], paths: Sequence[Path]) -> list[np.ndarray] | None:
-    """Return each sample's routing table, changed so that samples agree on the prefixes that they share.
+    """Return each sample's table of the experts that its tokens went to, made equal on the prefixes that they share.
 
     Samples may have been routed differently in a shared prefix, because of rounding or the age of the weights. The
     first of them in the whole batch then decides for all, so it does not matter which of them meet in a micro-batch.

@@ -17,6 +17,8 @@ HALF_RESULT = 1e-2  # for a result that is computed in float32, and then rounded
 HALF_ATTENTION = 2e-2
 HALF_RECURRENCE = 3e-2
 HALF_LAYER = 5e-2
+ROUNDING_STEPS = 4  # for a single number, in steps of its own type
+SOFTMAX_ABSOLUTE = 1e-4  # A softmax's results may have this absolute error, however small they are.
 
 # Some gradients are zero in exact arithmetic, such as that of a key's bias. In float32 they are noise of this size,
 # relative to the largest gradient.

@@ -86,6 +86,7 @@ class Actor:
             journal = self.journal.open_episode(episode)
         for batch in reward_batches:
             journal.restore(batch)
+        # Each finished rollout is handed to the journal, with a file or without, and scoring reads it from there.
         to_run = journal.wrap(
             dialogues, lockstep=self.backend.lockstep, has_reward_functions=self.scorer.rewards is not None
         )

@@ -9,7 +9,6 @@ from treadle.model.backbone import POLICY
 from treadle.model.compiled.layers import PATH as COMPILE_PATH
 from treadle.model.forward.logprob_model import LogProbModel
 from treadle.model.preparing.image_probe import vision_of
-from treadle.model.preparing.precision import cast_frozen_matrices
 from treadle.model.preparing.prepare import Preparation, prepare_model
 from treadle.tasks.models import REFERENCE, ModelRole
 from treadle.tasks.options import LanguageOptions, replays_routing
@@ -37,6 +36,8 @@ def on_fastest_paths(
             compile=compile,
             activation_checkpointing=options.activation_checkpointing,
             replay_routing=replay_routing,
+            is_policy=name == POLICY,
+            other_models=[other.model for other in roles.values() if other.model is not role.model],
         )
         paths = prepare_model(role.model, preparation, vision_of(role.model, context.tokenizer))
         models[name] = LogProbModel(
@@ -48,9 +49,6 @@ def on_fastest_paths(
             aux_loss_weight=aux_loss_weight if name == POLICY else 0.0,
             teacher=role.teacher,
         )
-    has_fast_16_bits = dtype == torch.bfloat16 or (dtype == torch.float16 and context.device.type == "cuda")
-    if has_fast_16_bits and not context.mesh.layout.splits:
-        _cast_frozen_models(roles, dtype)
     return models
 
 
@@ -62,11 +60,3 @@ def _compile_setting(options: LanguageOptions, device: torch.device) -> bool | N
     if would_compile:
         fallbacks.fell_back(COMPILE_PATH, "it does not work with --rollout.reuse_routing")
     return False
-
-
-def _cast_frozen_models(roles: dict[str, ModelRole], dtype: torch.dtype) -> None:
-    for name, role in roles.items():
-        trains = any(weight.requires_grad for weight in role.model.parameters())
-        if name != POLICY and not trains:
-            others = [other.model for other in roles.values() if other.model is not role.model]
-            cast_frozen_matrices(role.model, others, dtype)

@@ -137,7 +137,7 @@ class StreamCursor:
         return False
 
     def _warn_of(self, findings: Findings) -> None:
-        """Repeat a warning about the rows each time that its count has doubled."""
+        """Warn of each kind of problem in the rows when it is first seen, and whenever its count has doubled."""
         for what, warning in findings.warnings().items():
             if findings.counts[what] >= 2 * self._reported_counts.get(what, 0):
                 self._reported_counts[what] = findings.counts[what]

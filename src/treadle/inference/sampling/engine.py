@@ -49,8 +49,8 @@ class SamplingEngine:
         self._budget = budget
         self._context = context
         self._decoder = decoder
-        self._cache = PrefixCache(retains_finished=retains_finished and not self._limits.lockstep)
-        self._scheduler = Scheduler(self._cache, max_running, lockstep=self._limits.lockstep)
+        self._cache = PrefixCache(retains_finished=retains_finished and not self._limits.fixed_batches)
+        self._scheduler = Scheduler(self._cache, max_running, fixed_batches=self._limits.fixed_batches)
         self._request_ids = count()
         # Requests wait here until the next step, so that those which arrive together share all common prefixes.
         self._arrived: list[ActiveRequest] = []

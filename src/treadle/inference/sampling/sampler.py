@@ -51,7 +51,7 @@ class Sampler:
         self._context = shape_of(model.config).context
         self._decoder = Decoder(tokenizer)
         self._choice = RunnerChoice(model, tokenizer, compile=compile)
-        self._is_retaining = False
+        self._keeps_cache = False
         self._retained: SamplingEngine | None = None
 
     @property
@@ -80,16 +80,16 @@ class Sampler:
         return [completions[request_id] for request_id in request_ids]
 
     @contextmanager
-    def retaining(self) -> Iterator[None]:
+    def keeping_cache(self) -> Iterator[None]:
         """Keep the cache from call to call, so that a later turn computes only its new tokens.
 
         The weights must stay as they are inside the block.
         """
-        self._is_retaining = True
+        self._keeps_cache = True
         try:
             yield
         finally:
-            self._is_retaining = False
+            self._keeps_cache = False
             self._close_retained()
 
     @contextmanager
@@ -115,7 +115,7 @@ class Sampler:
         except BaseException:
             runner.release()  # The traceback would keep its memory alive while the trainer saves.
             raise
-        if self._is_retaining:
+        if self._keeps_cache:
             self._retained = engine
         elif serving:
             runner.release(may_keep_bytes=math.inf)
@@ -138,7 +138,7 @@ class Sampler:
             max_running=max_running,
             context=self._context,
             decoder=self._decoder,
-            retains_finished=self._is_retaining,
+            retains_finished=self._keeps_cache,
         )
 
     def _budget_bytes(self, runner: Runner, *, serving: bool) -> int:

@@ -28,13 +28,13 @@ class Scheduler:
     tokens, and is prefilled again later. The oldest row is never preempted, so every request ends if the cache holds
     any one of them.
 
-    With `lockstep`, a batch has only rows of one length, which share nothing, and no row joins a batch that has begun.
+    With `fixed_batches`, a batch has only rows of one length, which share nothing, and no row joins a batch that has begun.
     """
 
-    def __init__(self, cache: PrefixCache, max_running: int, *, lockstep: bool = False) -> None:
+    def __init__(self, cache: PrefixCache, max_running: int, *, fixed_batches: bool = False) -> None:
         self._cache = cache
         self._max_running = max_running
-        self._lockstep = lockstep
+        self._lockstep = fixed_batches
         self._waiting: deque[_Waiting] = deque()
         self.running: list[BatchRow] = []  # in the order in which they joined
         self.prefilling: list[BatchRow] = []  # those of them that have got no token since they joined

@@ -9,14 +9,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from treadle.model.checking import FLOAT32_MODEL, HALF_RESULT, Results, agrees
+from treadle.model.checking import FLOAT32_MODEL, HALF_RESULT, SOFTMAX_ABSOLUTE, Results, agrees
 from treadle.model.compiler import Compiled, WrongResult, resized
 from treadle.model.cpu.kernels import ops
 from treadle.model.cpu.kernels.probe import kernels_accept
 
 PATH = "compiled softmax"
 _CHECKED_ROWS = 16
-_ABSOLUTE_TOLERANCE = 1e-4  # This error is allowed however small a number is.
 
 
 class SoftmaxSettings(NamedTuple):
@@ -174,4 +173,4 @@ def _numbers_agree(expected: Tensor, found: Tensor) -> bool:
     tolerance = FLOAT32_MODEL if found.dtype == torch.float32 else HALF_RESULT
     reference = Results([expected[..., None]])
     candidate = Results([found[: len(expected), ..., None]])
-    return agrees(reference, candidate, tolerance, floor=_ABSOLUTE_TOLERANCE / tolerance, may_overflow=True)
+    return agrees(reference, candidate, tolerance, floor=SOFTMAX_ABSOLUTE / tolerance, may_overflow=True)

@@ -1,5 +1,6 @@
 """The one function that changes a stock model for a run, and records which fast paths it will take."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -27,13 +28,13 @@ from treadle.model.preparing.capability_probe import capabilities_of
 from treadle.model.preparing.checkpointing import checkpoint_activations
 from treadle.model.preparing.fusing import fuse_layers
 from treadle.model.preparing.placement import choose_placement
-from treadle.model.preparing.precision import skip_adapter_casts
+from treadle.model.preparing.precision import cast_frozen_matrices, skip_adapter_casts
 from treadle.model.shape import shape_of
 
 
 @dataclass(frozen=True, kw_only=True)
 class Preparation:
-    """The settings of a run that decide how its models are prepared."""
+    """The settings that decide how one of a run's models is prepared."""
 
     device: torch.device
     dtype: torch.dtype = torch.float32  # of the matmuls
@@ -41,6 +42,8 @@ class Preparation:
     compile: bool | None = None  # With None, only a packed model on a GPU is compiled.
     activation_checkpointing: bool = False
     replay_routing: bool = False
+    is_policy: bool = True
+    other_models: Sequence[PreTrainedModel] = ()  # They may share frozen weights with this one.
 
 
 def prepare_model(model: PreTrainedModel, preparation: Preparation, vision: Vision | None = None) -> ModelPaths:
@@ -50,7 +53,7 @@ def prepare_model(model: PreTrainedModel, preparation: Preparation, vision: Visi
 
     1. A tiny model of the same architecture shows which fast paths give the stock results. The rest depends on that.
     2. The layers are compiled, or else fused. A compiler does better on the stock code than on fused steps.
-    3. The experts are grouped, and the adapters stay in the run's precision.
+    3. The experts are grouped. Adapters, and a frozen model's matrices, are kept in the run's precision.
     4. Routing replay and activation checkpointing wrap whichever `forward` the steps above have left.
     5. The model's place among the ranks is chosen. The engine moves it there later, by `place`, since it must first
        list every weight.
@@ -72,7 +75,7 @@ def prepare_model(model: PreTrainedModel, preparation: Preparation, vision: Visi
     if device.type == "cuda" or preparation.dtype == torch.bfloat16:
         group_experts(model, preparation.dtype, device)
         if preparation.dtype != torch.float32:
-            skip_adapter_casts(model)
+            _keep_in_16_bits(model, preparation)
 
     if preparation.replay_routing:
         _replay_routing(model, capabilities)
@@ -162,6 +165,13 @@ def _compile(model: PreTrainedModel, capabilities: Capabilities, *, packs_on_gpu
         "they have recurrences, several attentions, image masks, experts not in bfloat16, or cp or ep inside",
     )
     return compile_blocks(model)
+
+
+def _keep_in_16_bits(model: PreTrainedModel, preparation: Preparation) -> None:
+    skip_adapter_casts(model)
+    trains = any(weight.requires_grad for weight in model.parameters())
+    if not (preparation.is_policy or trains or preparation.mesh.layout.splits):
+        cast_frozen_matrices(model, preparation.other_models, preparation.dtype)
 
 
 def _replay_routing(model: PreTrainedModel, capabilities: Capabilities) -> None:

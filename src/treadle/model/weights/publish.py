@@ -14,7 +14,8 @@ from treadle.model.weights.tensor_files import INDEX, WEIGHTS, shard_names
 def publish(folder: Path, write: Callable[[Path], object]) -> None:
     """Call `write` with an empty scratch folder, and then rename that to `folder`.
 
-    If `folder` exists already, its files are replaced one by one, and files of other names stay.
+    If `folder` exists already, files of the same name are replaced one by one, and an earlier export's weight files are
+    removed. All other files stay.
     """
     folder = folder.absolute()
     scratch = folder.with_name(f".{folder.name}.writing")
@@ -53,7 +54,7 @@ def _remove_old_weights(folder: Path, scratch: Path) -> None:
 def _move_files(files: list[Path], scratch: Path, folder: Path) -> None:
     for file in files:
         target = folder / file.relative_to(scratch)
-        target.parent.mkdir(exist_ok=True)
+        target.parent.mkdir(parents=True, exist_ok=True)
         shutil.move(file, target)
 
 

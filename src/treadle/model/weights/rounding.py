@@ -21,7 +21,7 @@ class Rounding(Protocol):
     dtype: torch.dtype
 
     def copy(self, merged: Tensor, *, into: Tensor) -> None:
-        """Round the float32 tensor `merged` into a tensor of type `dtype`. `merged` may be overwritten."""
+        """Round the float32 tensor `merged` to `self.dtype`, and write it to `into`. `merged` may be overwritten."""
 
 
 class NearestRounding:

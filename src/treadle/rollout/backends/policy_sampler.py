@@ -37,7 +37,7 @@ class PolicySampler:
             if self.weightless is not None:
                 stack.enter_context(self._gathered_into(self.weightless))
             if keep_cache:
-                stack.enter_context(self.sampler.retaining())
+                stack.enter_context(self.sampler.keeping_cache())
             yield
 
     def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:

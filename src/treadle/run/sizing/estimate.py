@@ -121,7 +121,8 @@ class MemoryEstimate:
         compiles = self.options.compile is not False and not replays_routing(self.options)
         if self.hardware.device_type == "cuda" and compiles:
             return "compiled"
-        if self.hardware.is_cpu and self.dtype == torch.float32 and self.sizes[name].has_swiglu:
+        is_fused = self.capabilities.fuses and not self.options.compile and self.sizes[name].has_swiglu
+        if self.hardware.is_cpu and self.dtype == torch.float32 and is_fused:
             return "cpu kernels"
         return "stock"
 

@@ -1,4 +1,4 @@
-"""Searches for the cheapest flags with which a run that does not fit its devices would."""
+"""When a run does not fit into memory, finds the cheapest flags that make it fit."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace

@@ -20,7 +20,7 @@ class RunnerLimits:
     prefill_tokens: int  # in one pass
     burst_steps: int = 1  # the decoding steps that one call of `decode` runs
     weight_bytes: int = 0  # what the runner's own copies of the weights take
-    lockstep: bool = False  # whether it needs batches of one length; see `Scheduler`
+    fixed_batches: bool = False  # whether it needs batches of one length; see `Scheduler`
 
 
 @dataclass(slots=True)

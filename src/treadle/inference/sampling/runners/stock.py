@@ -28,7 +28,7 @@ from treadle.model.shape import shape_of
 
 @dataclass
 class _Batch:
-    """Requests of one length that run in lockstep. One that has left keeps its row until all have."""
+    """Requests of one length that run together. One that has left keeps its row until all have."""
 
     requests: list[ActiveRequest]
     tokens: Tensor  # [requests, length]
@@ -62,7 +62,7 @@ class StockRunner:
             page_bytes=max(page_bytes, MIN_PAGE_BYTES),
             max_running=default_rows(self._model.device),
             prefill_tokens=sys.maxsize,
-            lockstep=True,
+            fixed_batches=True,
         )
 
     @contextmanager

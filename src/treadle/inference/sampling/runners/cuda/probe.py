@@ -22,7 +22,7 @@ from treadle.model import backbone
 from treadle.model.attention.dispatch import RangeAttention
 from treadle.model.attention.interface import AttentionCall
 from treadle.model.attention.ranges import KeyRanges
-from treadle.model.checking import FLOAT32_MODEL, HALF_ATTENTION, Results, agrees
+from treadle.model.checking import FLOAT32_MODEL, HALF_ATTENTION, ROUNDING_STEPS, Results, agrees
 
 _WINDOW = 11
 _PAGES = 256
@@ -150,9 +150,9 @@ def _cache_of_nan(call: AttentionCall) -> KeyValueCache:
 
 
 def _outputs_agree(expected: Tensor, found: Tensor, dtype: torch.dtype) -> bool:
-    """Compare each head's output as a whole, and then each number to within four rounding steps of its type."""
+    """Compare each head's output as a whole, and then each number to within a few rounding steps of its type."""
     row_tolerance = FLOAT32_MODEL if dtype == torch.float32 else HALF_ATTENTION
     if not agrees(Results([expected]), Results([found]), row_tolerance):
         return False
-    number_tolerance = max(FLOAT32_MODEL, 4 * torch.finfo(dtype).eps)
+    number_tolerance = max(FLOAT32_MODEL, ROUNDING_STEPS * torch.finfo(dtype).eps)
     return agrees(Results([expected[..., None]]), Results([found[..., None]]), number_tolerance, floor=1.0)
