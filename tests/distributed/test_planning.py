@@ -74,7 +74,7 @@ def test_with_fillers_all_ranks_run_the_same_kinds_of_pass(parts, budget):
     assert prefill_flags(filled_plans[0]).count(False) == max(flags.count(False) for flags in all_flags)
 
 
-@pytest.mark.parametrize(("spread", "sizes"), [(1, [60]), (3, [20, 20, 20])])
+@pytest.mark.parametrize(("min_micro_batches", "sizes"), [(1, [60]), (3, [20, 20, 20])])
 def test_a_plan_spreads_over_the_passes_that_other_ranks_need_anyway(min_micro_batches, sizes):
     units = units_of([sample([number], [9] * 10) for number in range(6)])
     assert [chunk.size for chunk in plan(units, 100, min_micro_batches=min_micro_batches)] == sizes

@@ -194,11 +194,11 @@ def test_offloading_moves_out_what_a_phase_does_not_use_but_not_what_it_shares(m
     moment = engine.optimizers["policy"].state_dict()["1.weight"]["exp_avg"]
     watched = (shared.weight, models["policy"][1].weight, models["frozen"][1].weight, moment)
     phases = offload.Offload(engine, enabled=True)
-    phases.use("frozen")
+    phases.for_generation("frozen")
     assert [places[id(tensor)] for tensor in watched] == ["meta", "cpu", "meta", "cpu"]
-    phases.train()
+    phases.for_training()
     assert [places[id(tensor)] for tensor in watched] == ["meta", "meta", "cpu", "meta"]
     engine.device = torch.device("cpu", 0)  # where the trained tensors really are
     monkeypatch.setattr(offload, "_move", lambda tensor, device: places.update({id(tensor): device == engine.device}))
-    phases.borrow("frozen")
+    phases.for_scoring("frozen")
     assert all(places[id(tensor)] for tensor in watched)

@@ -219,7 +219,7 @@ def test_a_steps_plan_shows_each_row_each_of_its_pages_once(prompts, sizes):
         planned = step.of_fillers(200, scratch_page=1000)
         planned.fill(step)
     table = planned.table.numpy()
-    tiles = [pass_plan.Tile(*numbers) for numbers in planned.tiles[: planned.tile_count].tolist()]
+    tiles = [pass_plan.KernelTile(*numbers) for numbers in planned.tiles[: planned.tile_count].tolist()]
     for number, (offset, start, used) in enumerate(planned.tails.tolist()):
         own = [tile for tile in tiles if tile.first_token <= number < tile.first_token + tile.tokens]
         assert [tile.part for tile in own] == list(range(used)) and used <= parts

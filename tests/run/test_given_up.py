@@ -6,7 +6,7 @@ import pytest
 
 import treadle
 from treadle.model import compiler
-from treadle.run import fast_paths
+from treadle.model.preparing import prepare
 
 import runs
 
@@ -27,7 +27,7 @@ def compiled_calls(monkeypatch):
 
     blocks = []
     monkeypatch.setattr(compiler, "_compile", compile_badly)
-    monkeypatch.setattr(fast_paths, "can_compile", lambda device: True)
+    monkeypatch.setattr(prepare, "can_compile", lambda device: True)
     return blocks
 
 

@@ -13,6 +13,7 @@ import treadle
 from treadle import SFT, RewardModel, TreadleError, notices
 from treadle.model.loading.tokenizer import byte_tokenizer
 from treadle.model.weights.export import export_model
+from treadle.model.weights.publish import publish
 
 import runs
 import tiny
@@ -116,3 +117,14 @@ def test_a_disk_that_fills_under_the_tokenizer_is_one_clear_error(tmp_path, monk
     with pytest.raises(TreadleError, match=r"Cannot write .*to: No space left"):
         export_model(tiny.model(), tiny.tokenizer(), tmp_path / "to", "float32")
     assert not list(tmp_path.iterdir())
+
+
+def test_nested_files_are_published_into_a_folder_that_exists(tmp_path):
+    def write(scratch):
+        (scratch / "a" / "b").mkdir(parents=True)
+        (scratch / "a" / "b" / "c").write_text("new")
+
+    (tmp_path / "mine").write_text("kept")
+    publish(tmp_path, write)
+    assert (tmp_path / "a" / "b" / "c").read_text() == "new"
+    assert (tmp_path / "mine").read_text() == "kept"

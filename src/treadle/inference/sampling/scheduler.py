@@ -28,13 +28,13 @@ class Scheduler:
     tokens, and is prefilled again later. The oldest row is never preempted, so every request ends if the cache holds
     any one of them.
 
-    With `fixed_batches`, a batch has only rows of one length, which share nothing, and no row joins a batch that has begun.
+    With `fixed_batches`, a batch has only rows of one length, which share nothing, and no row joins it later.
     """
 
     def __init__(self, cache: PrefixCache, max_running: int, *, fixed_batches: bool = False) -> None:
         self._cache = cache
         self._max_running = max_running
-        self._lockstep = fixed_batches
+        self._fixed_batches = fixed_batches
         self._waiting: deque[_Waiting] = deque()
         self.running: list[BatchRow] = []  # in the order in which they joined
         self.prefilling: list[BatchRow] = []  # those of them that have got no token since they joined
@@ -46,7 +46,7 @@ class Scheduler:
     def add(self, requests: Sequence[ActiveRequest]) -> None:
         """Queue these requests in the order of their prompts, so that those which share a prefix run together."""
         for request in sorted(requests, key=lambda request: request.prompt):
-            if self._lockstep:
+            if self._fixed_batches:
                 self._cache.stop_sharing()
             self._waiting.append(_Waiting(request, self._cache.insert(request.prompt)))
 
@@ -72,7 +72,7 @@ class Scheduler:
         """Let as many waiting requests join the batch as fit."""
         if not self._waiting or len(self.running) == self._max_running:
             return
-        if self._lockstep and self.running:
+        if self._fixed_batches and self.running:
             return
         headroom = sum(self._headroom(row.request) for row in self.running)
         for waiting in self._candidates():
@@ -162,7 +162,7 @@ class Scheduler:
     def _candidates(self) -> list[_Waiting]:
         """Return the waiting requests that may join next, if there are pages for them."""
         places = self._max_running - len(self.running)
-        if not self._lockstep:
+        if not self._fixed_batches:
             return list(islice(self._waiting, places))
         first = self._waiting[0].request
         if first.has_images:
@@ -172,7 +172,7 @@ class Scheduler:
 
     def _headroom(self, request: ActiveRequest) -> int:
         to_come = request.max_pages - request.length
-        if self._lockstep:  # A preempted row would leave its memory in the batch's tensors.
+        if self._fixed_batches:  # A preempted row would leave its memory in the batch's tensors.
             return to_come
         return min(_HEADROOM, to_come)
 
