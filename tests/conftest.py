@@ -1,4 +1,5 @@
 import os
+import pickle
 import tempfile
 from importlib.util import find_spec
 
@@ -8,6 +9,7 @@ os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HOME": _home.name, "XDG_CACHE_HOME": _
 
 import pytest  # noqa: E402
 import torch  # noqa: E402
+from filelock import FileLock  # noqa: E402
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
@@ -28,6 +30,30 @@ def no_kernels(monkeypatch):
     """As on a machine with no compiler, or another processor."""
     for module in ("model.cpu.kernels.probe", "run.pins"):
         monkeypatch.setattr(f"treadle.{module}.kernels_work", lambda: False)
+
+
+@pytest.fixture(scope="session")
+def once(tmp_path_factory):
+    """Return `once(name, work)`, which calls `work(folder)` one time for all the tests and workers that use that name.
+
+    So many cases can share one launch of some ranks, and still pass or fail on their own.
+    """
+    root = tmp_path_factory.getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        root = root.parent
+
+    def result_of(name, work):
+        folder = root / "once" / name
+        stored = folder / "result.pickle"
+        folder.parent.mkdir(exist_ok=True)
+        with FileLock(f"{folder}.lock"):
+            if not folder.exists():
+                folder.mkdir()
+                stored.write_bytes(pickle.dumps(work(folder)))
+        assert stored.exists(), f"The shared work {name!r} has failed. An earlier test shows why."
+        return pickle.loads(stored.read_bytes())
+
+    return result_of
 
 
 @pytest.fixture(scope="session")

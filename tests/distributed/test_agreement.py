@@ -78,16 +78,6 @@ def alone(deep, tmp_path_factory):
     return options_of
 
 
-def parameter(size, layout, cases):
-    """Return a layout's test case, which may be left to `make test-wide`.
-
-    Replicas only add a sum to tp or pp, and the pair of tp and pp is covered by a triple.
-    """
-    replicates_a_split = "replicas" in layout and ("tp" in layout or "pp" in layout)
-    is_wide = replicates_a_split or layout.keys() == {"tp", "pp"}
-    return pytest.param(size, layout, cases, id=str(layout), marks=[pytest.mark.wide] if is_wide else [])
-
-
 def cases_under(layout, cases):
     """Return the layout under which each case runs, by the case's name."""
     left_out = {"adamw"}
@@ -117,29 +107,60 @@ def assert_same_training(case, folder, reference):
     assert [row["tokens"] for row in runs.rollouts(folder)] == expected_tokens, case
 
 
-@pytest.mark.parametrize(("size", "layout", "cases"), [parameter(*entry) for entry in LAYOUTS])
-def test_a_step_moves_the_weights_as_it_does_in_one_process(alone, tmp_path, size, layout, cases):
-    """All cases of a layout are one test, so that they share one launch of the ranks."""
-    layouts = cases_under(layout, cases)
-    ranks.train_all(size, [ranks.with_layout(alone(case), tmp_path / case, **layouts[case]) for case in layouts])
-    for case in layouts:
-        assert_same_training(case, tmp_path / case, reference=alone(case))
-    if "pp" in layout:
-        assert "Under a pipeline, a sample is never cut" in (tmp_path / "tied" / "run.log").read_text()
-    if layout == {"dp": 3}:
-        assert runs.column(tmp_path / "fewer samples than ranks", "filler_tokens")[0] >= 2
+def name_of(layout):
+    return " ".join(f"{key}={value}" for key, value in layout.items())
 
 
+def parameters():
+    """Yield each case of each layout. Some layouts are left to `make test-wide`.
+
+    Replicas only add a sum to tp or pp, and the pair of tp and pp is covered by a triple.
+    """
+    for size, layout, cases in LAYOUTS:
+        replicates_a_split = "replicas" in layout and ("tp" in layout or "pp" in layout)
+        is_wide = replicates_a_split or layout.keys() == {"tp", "pp"}
+        marks = [pytest.mark.wide] if is_wide else []
+        for case in cases_under(layout, cases):
+            yield pytest.param(size, layout, cases, case, id=f"{name_of(layout)}, {case}", marks=marks)
+
+
+@pytest.mark.parametrize(("size", "layout", "cases", "case"), list(parameters()))
+def test_a_step_moves_the_weights_as_it_does_in_one_process(alone, once, size, layout, cases, case):
+    def train_all_cases(folder):
+        layouts = cases_under(layout, cases)
+        ranks.train_all(size, [ranks.with_layout(alone(name), folder / name, **layouts[name]) for name in layouts])
+        return {name: (folder / name, alone(name)) for name in layouts}
+
+    out, reference = once(name_of(layout), train_all_cases)[case]
+    assert_same_training(case, out, reference)
+    if "pp" in layout and case == "tied":
+        assert "Under a pipeline, a sample is never cut" in (out / "run.log").read_text()
+    if layout == {"dp": 3} and case == "fewer samples than ranks":
+        assert runs.column(out, "filler_tokens")[0] >= 2
+
+
+# For each model: its settings, and its layout on four ranks.
+HALF_PRECISION = {
+    "mixtral": ({}, {"dp": 2, "pp": 2}),
+    "gpt2": ({}, {"dp": 4}),
+    "gemma": ({"lora": {"rank": 2}}, {"dp": 2, "tp": 2}),
+}
+
+
+@pytest.mark.parametrize("model", HALF_PRECISION)
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
-def test_half_precision_on_shards_stays_near_the_single_process(deep, tmp_path, precision):
-    settings = {"steps": 6 if precision == "float16" else 1, "precision": precision, "optim": PLAIN | {"lr": 1e-3}}
-    cases = {"mixtral": {}, "gpt2": {}, "gemma": {"lora": {"rank": 2}}}
-    options = [runs.options(SFT, deep[kind], tmp_path / kind, **settings, **more) for kind, more in cases.items()]
-    layouts = [{"dp": 2, "pp": 2}, {"dp": 4}, {"dp": 2, "tp": 2}]
-    spread = [ranks.with_layout(o, f"{o.out} spread", **layout) for o, layout in zip(options, layouts, strict=True)]
-    ranks.train_all(4, spread)
-    for one, many in zip(options, spread, strict=True):
-        expected = treadle.train(one).metrics
-        found = runs.rows(many.out)[-1]
-        assert found["grad_norm"] == pytest.approx(expected["grad_norm"], rel=0.05)
-        assert found["loss"] == pytest.approx(expected["loss"], rel=0.01)
+def test_half_precision_on_shards_stays_near_the_single_process(deep, once, precision, model):
+    def train_all_models(folder):
+        common = {"steps": 6 if precision == "float16" else 1, "precision": precision, "optim": PLAIN | {"lr": 1e-3}}
+        pairs = {}
+        for name, (settings, layout) in HALF_PRECISION.items():
+            options = runs.options(SFT, deep[name], folder / name, **common, **settings)
+            pairs[name] = (options, ranks.with_layout(options, folder / f"{name} spread", **layout))
+        ranks.train_all(4, [spread for _, spread in pairs.values()])
+        return pairs
+
+    options, spread = once(f"shards in {precision}", train_all_models)[model]
+    expected = treadle.train(options).metrics
+    found = runs.rows(spread.out)[-1]
+    assert found["grad_norm"] == pytest.approx(expected["grad_norm"], rel=0.05)
+    assert found["loss"] == pytest.approx(expected["loss"], rel=0.01)

@@ -1,6 +1,7 @@
 """Context and expert parallelism give the update of one process, alone and with every other kind."""
 
 from dataclasses import replace
+from functools import partial
 from itertools import cycle
 from unittest import mock
 
@@ -61,11 +62,28 @@ PAIRS = [
     *in_turn([{"cp": 4}, *({"cp": 2, other: 2} for other in ("dp", *OTHERS))], DENSE),
     *in_turn([{"dp": 4, "ep": 2}, *({"dp": 2, "ep": 2, other: 2} for other in ("cp", *OTHERS))], SPARSE),
 ]
-LAYOUTS = [
-    pytest.param(2, SINGLE, id="alone"),
-    pytest.param(4, [(layout, cases[:1]) for layout, cases in PAIRS], id="in pairs"),
-    pytest.param(4, [(layout, cases[1:]) for layout, cases in PAIRS], id="in pairs, again", marks=pytest.mark.wide),
-]
+# For each launch of the ranks: how many there are, and each layout's cases.
+LAUNCHES = {
+    "alone": (2, SINGLE),
+    "in pairs": (4, [(layout, cases[:1]) for layout, cases in PAIRS]),
+    "in pairs, again": (4, [(layout, cases[1:]) for layout, cases in PAIRS]),
+}
+
+
+def runs_in(launch):
+    """Return the layout and the case of each run in a launch."""
+    _, layouts = LAUNCHES[launch]
+    found = []
+    for layout, cases in layouts:
+        found += [(layout, case) for case in cases]
+    return found
+
+
+def parameters():
+    for launch in LAUNCHES:
+        marks = [pytest.mark.wide] if launch == "in pairs, again" else []
+        for number, (layout, case) in enumerate(runs_in(launch)):
+            yield pytest.param(launch, number, id=f"{layout}, {case}", marks=marks)
 
 
 @pytest.fixture(scope="module")
@@ -95,28 +113,31 @@ def assert_same_update(ours, options):
         assert {key: row[key] for key in same} == pytest.approx(same, rel=1e-4, abs=1e-5), ours
 
 
-@pytest.mark.parametrize(("size", "layouts"), LAYOUTS)
-def test_a_step_moves_the_weights_as_it_does_in_one_process(alone, tmp_path, size, layouts):
-    """All these runs are one test, so that they share one launch of the ranks."""
-    spread = []
-    for layout, cases in layouts:
-        for case in cases:
-            folder = tmp_path / f"{case} {'-'.join(layout)} {len(spread)}"
-            spread.append((alone[case], ranks.with_layout(alone[case], folder, **layout)))
+def train_launch(launch, alone, folder):
+    """Train all of a launch's runs, and return each one's options in one process and under its layout."""
+    pairs = []
+    for number, (layout, case) in enumerate(runs_in(launch)):
+        pairs.append((alone[case], ranks.with_layout(alone[case], folder / f"{case} {number}", **layout)))
 
     def train():
-        for number, (_, options) in enumerate(spread):
+        for number, (_, options) in enumerate(pairs):
             # Tiny weights would always stay whole between micro-batches, so every other run forbids that.
             with mock.patch.object(placement, "_MOST_KEPT_SHARE", 0.1 if number % 2 else 0):
                 treadle.train(options)
 
+    size, _ = LAUNCHES[launch]
     ranks.together(size, train)
-    for one, many in spread:
-        assert_same_update(many.out, one)
-        if many.parallel.ep > 1:
-            row = runs.rows(many.out)[0]
-            assert sum(share for key, share in row.items() if key.startswith("experts/load/")) == pytest.approx(1)
-            assert row["experts/imbalance"] >= (2 if "no token" in many.out.name else 1)
+    return pairs
+
+
+@pytest.mark.parametrize(("launch", "number"), list(parameters()))
+def test_a_step_moves_the_weights_as_it_does_in_one_process(alone, once, launch, number):
+    one, many = once(f"cp and ep {launch}", partial(train_launch, launch, alone))[number]
+    assert_same_update(many.out, one)
+    if many.parallel.ep > 1:
+        row = runs.rows(many.out)[0]
+        assert sum(share for key, share in row.items() if key.startswith("experts/load/")) == pytest.approx(1)
+        assert row["experts/imbalance"] >= (2 if "no token" in many.out.name else 1)
 
 
 def test_one_run_passes_through_cp_ep_and_one_process(deep, tmp_path):

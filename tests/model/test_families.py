@@ -138,41 +138,52 @@ def folders(tmp_path_factory):
     }
 
 
-def test_whole_runs_agree_on_two_ranks_resume_exactly_and_export_their_own_class(folders, tmp_path):
-    kinds = ["qwen3_next", "lfm2", "granitemoehybrid", "gemma3n_text", *MULTIMODAL, "hyperclovax"]
-    cases = [(SFT, kind, {}) for kind in kinds] + [(DPO, "bloom", {"rows": LONG_PAIRS}), (GRPO, "qwen3_5", {})]
-    cases += [(SFT, kind, {"lora": {"rank": 2}}) for kind in ("gpt_oss", "deepseek_v3", "nemotron_h", "gemma3")]
-    settings = {"steps": 2, "optim": PLAIN, "micro_batch_tokens": 48}
-    alone = [
-        runs.options(task, folders[kind], tmp_path / f"{kind} {task.task} {len(more)}", **settings, **more)
-        for task, kind, more in cases
-    ]
-    ranks.train_all(2, [ranks.with_layout(each, f"{each.out} sharded", dp=2) for each in alone])
-    for options in alone:
-        treadle.train(options)
-        error = ranks.flat(f"{options.out} sharded")["policy"] - ranks.flat(options.out)["policy"]
-        assert error.norm() <= 1e-4 * PLAIN["lr"] * sum(runs.column(options.out, "grad_norm")), options.out
-        assert runs.column(f"{options.out} sharded", "grad_norm") == pytest.approx(
-            runs.column(options.out, "grad_norm"), rel=1e-4
-        )
-        kind = getattr(transformers, transformers.AutoConfig.from_pretrained(options.model).architectures[0])
-        assert json.loads((options.out / "model" / "config.json").read_text())["architectures"] == [kind.__name__]
-        (exported, report), original = (
-            kind.from_pretrained(options.out / "model", output_loading_info=True),
-            kind.from_pretrained(options.model),
-        )
-        assert not any(report.values())
-        towers = tower_weights(original)
-        changed = {
-            name for name, weight in original.named_parameters() if not weight.equal(exported.get_parameter(name))
-        }
-        assert changed and not any(original.get_parameter(name) in towers for name in changed)
-        if options.lora.rank and "gemma" not in options.model:
-            assert any(".experts." in name for name in changed), options.model
-    for options in (alone[0], alone[len(kinds) + 1], alone[-1]):
-        killed = replace(
-            options, out=f"{options.out} killed", save=treadle.SaveOptions(every_steps=1, background=False)
-        )
+FULL = ["qwen3_next", "lfm2", "granitemoehybrid", "gemma3n_text", *MULTIMODAL, "hyperclovax"]
+WITH_LORA = ["gpt_oss", "deepseek_v3", "nemotron_h", "gemma3"]
+WHOLE_RUNS = {
+    **{f"sft {kind}": (SFT, kind, {}) for kind in FULL},
+    "dpo bloom": (DPO, "bloom", {"rows": LONG_PAIRS}),
+    "grpo qwen3_5": (GRPO, "qwen3_5", {}),
+    **{f"lora {kind}": (SFT, kind, {"lora": {"rank": 2}}) for kind in WITH_LORA},
+}
+KILLED = ["sft qwen3_next", "grpo qwen3_5", "lora gemma3"]
+
+
+@pytest.mark.parametrize("case", WHOLE_RUNS)
+def test_whole_runs_agree_on_two_ranks_resume_exactly_and_export_their_own_class(folders, once, case):
+    def train_all_sharded(folder):
+        common = {"steps": 2, "optim": PLAIN, "micro_batch_tokens": 48}
+        alone = {}
+        for name, (task, kind, settings) in WHOLE_RUNS.items():
+            alone[name] = runs.options(task, folders[kind], folder / name, **common, **settings)
+        ranks.train_all(2, [ranks.with_layout(options, f"{options.out} sharded", dp=2) for options in alone.values()])
+        return alone
+
+    options = once("families on two ranks", train_all_sharded)[case]
+    treadle.train(options)
+    sharded = f"{options.out} sharded"
+    norms = runs.column(options.out, "grad_norm")
+    error = ranks.flat(sharded)["policy"] - ranks.flat(options.out)["policy"]
+    assert error.norm() <= 1e-4 * PLAIN["lr"] * sum(norms)
+    assert runs.column(sharded, "grad_norm") == pytest.approx(norms, rel=1e-4)
+    assert_exports_its_own_class(options)
+
+    if case in KILLED:
+        save = treadle.SaveOptions(every_steps=1, background=False)
+        killed = replace(options, out=f"{options.out} killed", save=save)
         runs.kill_at(killed, 2)
         treadle.train(killed)
         runs.assert_same_run(killed.out, options.out)
+
+
+def assert_exports_its_own_class(options):
+    model_class = getattr(transformers, transformers.AutoConfig.from_pretrained(options.model).architectures[0])
+    assert json.loads((options.out / "model" / "config.json").read_text())["architectures"] == [model_class.__name__]
+    exported, report = model_class.from_pretrained(options.out / "model", output_loading_info=True)
+    assert not any(report.values())
+    original = model_class.from_pretrained(options.model)
+    towers = tower_weights(original)
+    changed = {name for name, weight in original.named_parameters() if not weight.equal(exported.get_parameter(name))}
+    assert changed and not any(original.get_parameter(name) in towers for name in changed)
+    if options.lora.rank and "gemma" not in options.model:
+        assert any(".experts." in name for name in changed)
