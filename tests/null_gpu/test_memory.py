@@ -72,9 +72,11 @@ def test_200_grpo_episodes_reserve_no_more_than_20(tmp_path):
     class Peaks(Callback):
         def after_step(self, state, result):
             peaks.append(torch.cuda.max_memory_reserved())
+            allocated.append(torch.cuda.memory_allocated())
 
     begin_at_real_size()
     peaks = []
+    allocated = []
     model = empty_model(tmp_path / "model", QWEN_1_5B)
     rollout = {"group_size": 8, "max_new_tokens": 512, "stop": list(string.ascii_letters)}  # so that replies end soon
     settings = {"steps": 200, "batch_size": 32, "lora": {"rank": 16, "tokens": False}, "save": {"every_seconds": 0}}
@@ -83,6 +85,7 @@ def test_200_grpo_episodes_reserve_no_more_than_20(tmp_path):
     assert watch.paths >= TRAINING_PATHS | SAMPLER_PATHS and not runs.events(tmp_path / "run", "retry")
     assert watch.syncs >= CAPTURE_SYNCS
     assert peaks[199] <= peaks[19]
+    assert allocated[199] == allocated[19]
 
 
 def test_a_compiled_layer_keeps_no_dequantised_weight(tmp_path):

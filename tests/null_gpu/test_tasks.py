@@ -113,7 +113,7 @@ def test_experts_on_an_h100_run_as_grouped_matmuls(tmp_path):
 def test_experts_on_an_rtx_3090_compile_and_say_that_they_loop(tmp_path):
     blind.begin()
     watch = watched(options(SFT, tmp_path, "mixtral"))
-    loops = {"model/compiled/layers.py:stock_forward", BACKWARD}  # torch reads each expert's count of tokens
+    loops = {"model/replacing.py:stock_forward", BACKWARD}  # torch reads each expert's count of tokens
     watch.expect(paths=TRAINING_PATHS, graphs=graphs(1), fallbacks={EXPERTS}, syncs=loops)
     assert EXPERTS not in watch.paths
 

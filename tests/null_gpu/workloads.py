@@ -14,7 +14,6 @@ from treadle.engine.engine import Engine
 from treadle.model.attention.flex import PATH as FLEX
 from treadle.model.compiled.layers import PATH as LAYERS
 from treadle.model.forward.capabilities import ALL
-from treadle.model.forward.logprob_model import LogProbModel
 from treadle.model.forward.micro_batcher import MicroBatcher, ObjectiveBatch
 from treadle.model.head.softmax import PATH as SOFTMAX
 from treadle.model.objective import TokenBatch
@@ -23,6 +22,7 @@ from treadle.tasks.sft import CrossEntropy
 import runs
 import tiny
 import tiny_vision
+from prepared import logprob_model
 
 TRAINING_PATHS = {FLEX, LAYERS, SOFTMAX}
 SAMPLER_PATHS = {"Triton decoding", "CUDA graph replay", "compiled decoding"}
@@ -145,7 +145,7 @@ def model_on_cuda(sizes):
 
 def sft_pass(model, capabilities=ALL, precision="bfloat16"):
     """Return a function that takes samples' lengths, and runs such samples forward and backward through the engine."""
-    models = {"policy": LogProbModel(model, capabilities, flex=True, compiled=True)}
+    models = {"policy": logprob_model(model, capabilities, flex=True, compiled=True)}
     batcher = MicroBatcher(models, 16384)
     engine = Engine(models, batcher.forward, split=batcher.split, device="cuda", precision=precision)
     draw = np.random.default_rng(0)

@@ -72,6 +72,7 @@ class CudaRunner:
         self._graphs = Graphs(device)
         self._steps: dict[tuple[int, bool], _CapturedStep] = {}  # by their rows, and whether they have tiles
         self._weight_addresses: list[int] = []
+        self._is_released = False
         with self.running():
             self.load_weights()
             self._survey = survey(self._model)
@@ -106,6 +107,10 @@ class CudaRunner:
             yield
 
     def load_weights(self) -> None:
+        if self._is_released:
+            # Otherwise the weights and the cache would land among the gaps that the last training batch has left.
+            torch.cuda.empty_cache()
+            self._is_released = False
         self._weights.refresh()
         self._images.forget_features()
         addresses = [tensor.data_ptr() for tensor in chain(self._model.parameters(), self._model.buffers())]
@@ -171,6 +176,8 @@ class CudaRunner:
         self._cache.clear()
         self._states.allocate(rows=0)
         self._weights.release()
+        self._is_released = True
+        torch.cuda.empty_cache()  # Training cannot reuse the graphs' pool, and would reserve more beside it.
 
     @property
     def _usable_pages(self) -> int:
