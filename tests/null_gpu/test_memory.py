@@ -43,6 +43,10 @@ def begin_at_real_size():
     blind.begin()
 
 
+def bytes_in_pools():
+    return sum(segment["total_size"] for segment in torch.cuda.memory_snapshot() if any(segment["segment_pool_id"]))
+
+
 @RTX_3090
 @CORE
 def test_the_pools_of_dropped_cuda_graphs_do_not_pile_up():
@@ -53,14 +57,14 @@ def test_the_pools_of_dropped_cuda_graphs_do_not_pile_up():
     pools = []
     for _ in range(6):
         torch.manual_seed(0)  # every episode gets the same tokens, and so needs the same memory
-        with torch.autocast("cuda", torch.bfloat16):
+        with torch.autocast("cuda", torch.bfloat16), sampler.keeping_cache():
             sampler.sample(requests, sampling)
+            pools.append(bytes_in_pools())
         training = []
         while torch.cuda.memory_allocated() < 0.9 * torch.cuda.mem_get_info()[1]:
             training.append(torch.empty(128 * MIB, dtype=torch.uint8, device="cuda"))
         del training
-        segments = torch.cuda.memory_snapshot()
-        pools.append(sum(segment["total_size"] for segment in segments if any(segment["segment_pool_id"])))
+        assert bytes_in_pools() == 0
     assert "CUDA graph replay" in fallbacks.paths_run()
     assert 0 < pools[-1] <= pools[1], pools
 
