@@ -13,6 +13,7 @@ import treadle
 from treadle import DPO, GRPO, SFT
 from treadle.data.sample import Example
 from treadle.engine.engine import Engine
+from treadle.errors import InputError
 from treadle.inference.requests import Sampling
 from treadle.inference.sampling.sampler import Sampler
 from treadle.model.attention import interface
@@ -23,6 +24,7 @@ from treadle.model.objective import TokenBatch
 from treadle.model.preparing.capability_probe import capabilities_of
 from treadle.model.preparing.checkpointing import checkpoint_activations
 from treadle.model.preparing.fusing import fuse_layers
+from treadle.model.preparing.prepare import Preparation, prepare_model
 from treadle.model.probing import tiny_model
 from treadle.model.recurrent.forest import ForestScan
 from treadle.tasks.sft import CrossEntropy
@@ -187,3 +189,17 @@ def assert_exports_its_own_class(options):
     assert changed and not any(original.get_parameter(name) in towers for name in changed)
     if options.lora.rank and "gemma" not in options.model:
         assert any(".experts." in name for name in changed)
+
+
+@pytest.mark.parametrize(("kind", "settings"), [("bert", {}), ("xlm", {"causal": False})])
+def test_a_model_that_sees_later_tokens_is_refused(kind, settings):
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **settings))
+    with pytest.raises(InputError, match="is not causal"):
+        prepare_model(model, Preparation(device=CPU))
+
+
+def test_bert_as_a_decoder_is_causal():
+    with torch.device("meta"):
+        model = transformers.BertLMHeadModel(transformers.BertConfig(is_decoder=True))
+    assert capabilities_of(model, CPU).causal

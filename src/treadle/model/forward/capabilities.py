@@ -17,6 +17,7 @@ class Capabilities:
     head: bool = True  # The logits need to exist for only a few rows at a time.
     compiles: bool = True  # Each layer has one attention and no recurrence, so it can be compiled whole.
     fuses: bool = True  # The fused forms of its norms, MLPs and adapters can be used.
+    causal: bool = True  # No token's logits depend on later tokens. Only a model on the stock path can lack this.
     why_not: str = ""  # why the model lacks packing, sharing or chunks, whichever is the first that it lacks
 
     @property

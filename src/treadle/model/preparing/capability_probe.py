@@ -98,9 +98,21 @@ def _probe(model: PreTrainedModel, device: torch.device) -> Capabilities:
 
     if attention_of(model.config) == "sdpa":  # The stock path runs the attention that the real model has chosen.
         tiny.set_attn_implementation("sdpa")
-    stock_path = replace(NONE, head=head, why_not=why_not)
+    stock_path = replace(NONE, head=head, causal=_is_causal(tiny), why_not=why_not)
     with_sharing = replace(stock_path, sharing=True)
     return stock_path if objection_to(with_sharing) else with_sharing
+
+
+@torch.no_grad()
+def _is_causal(tiny: PreTrainedModel) -> bool:
+    """Return whether the logits of a sample's first half stay as they are when its second half changes."""
+    if has_scalar_head(tiny):  # A reward model may read the whole text in both directions.
+        return True
+    tokens = torch.arange(1, 2 * WINDOW + 1, device=tiny.device)
+    other_ending = torch.cat([tokens[:WINDOW], tokens[WINDOW:] + 2 * WINDOW])
+    expected = tiny(input_ids=tokens[None], use_cache=False).logits[0, :WINDOW]
+    found = tiny(input_ids=other_ending[None], use_cache=False).logits[0, :WINDOW]
+    return agrees(Results([expected]), Results([found]), FLOAT32_MODEL)
 
 
 def _has_one_attention_per_layer(tiny: PreTrainedModel) -> bool:

@@ -108,6 +108,11 @@ def can_compile_whole_layers(
 
 def _capabilities_in_this_run(model: PreTrainedModel, preparation: Preparation, vision: Vision | None) -> Capabilities:
     capabilities = capabilities_of(model, preparation.device)
+    if not capabilities.causal:
+        raise InputError(
+            f"{type(model).__name__} is not causal: each position sees the later tokens that it should predict, so its "
+            "loss would mean nothing. Use a causal model. For one of BERT's kind, set is_decoder in its config.json."
+        )
     _announce_missing(capabilities, type(model).__name__)
     compiles = can_compile_whole_layers(model, capabilities, preparation.mesh.layout, preparation.dtype)
     capabilities = replace(capabilities, compiles=compiles)
