@@ -43,6 +43,16 @@ def layers_of(model: PreTrainedModel) -> nn.ModuleList:
     return max(candidates, key=lambda modules: len(list(modules.modules())))
 
 
+def has_weights(module: nn.Module) -> bool:
+    """Return whether the module or any module inside it has a parameter."""
+    return next(module.parameters(), None) is not None
+
+
+def has_trained_weights(module: nn.Module) -> bool:
+    """Return whether any parameter of the module, or of a module inside it, requires a gradient."""
+    return any(weight.requires_grad for weight in module.parameters())
+
+
 def tower_weights(model: PreTrainedModel) -> set[nn.Parameter]:
     """Return the weights that only images or sound pass through: encoders, and their links to the language model."""
     if not _has_towers(model):

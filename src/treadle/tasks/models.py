@@ -15,7 +15,7 @@ from treadle.engine.engine import Engine
 from treadle.engine.offload import Offload
 from treadle.engine.patterns import freeze
 from treadle.errors import require
-from treadle.model.backbone import POLICY
+from treadle.model.backbone import POLICY, has_trained_weights
 from treadle.model.forward.micro_batcher import read_scores
 from treadle.model.head.teacher import TeacherHead
 from treadle.model.loading.copies import copy_trained
@@ -47,8 +47,7 @@ class ModelBuilder:
         model = self.build(self._source, scalar=self._task.scalar_head)
         # Freezing comes before any copy is made, so that the copies can share the frozen weights.
         freeze([model], self._options.optim.freeze)
-        has_trained_weight = any(weight.requires_grad for weight in model.parameters())
-        require(has_trained_weight, "--optim.freeze leaves nothing to train.")
+        require(has_trained_weights(model), "--optim.freeze leaves nothing to train.")
         if not self._task.trains:
             model.requires_grad_(False)
         return model

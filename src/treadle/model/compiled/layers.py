@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 from treadle.internals.torch import tree_map_only
 from treadle.model.attention.flex import TILES
 from treadle.model.attention.interface import Attend, AttentionCall
-from treadle.model.backbone import layers_of
+from treadle.model.backbone import has_trained_weights, layers_of
 from treadle.model.compiled.check import check_module
 from treadle.model.compiler import Compiled, first_that_fits, resized
 from treadle.model.replacing import Change, Forward, change_forward, stock_forward
@@ -75,7 +75,7 @@ class _CompiledLayer:
         self._index = index
         self._compiled = compiled
         self._tiles = tiles
-        self._trains = any(weight.requires_grad for weight in layer.parameters())
+        self._trains = has_trained_weights(layer)
         self._shapes = tuple(weight.shape for weight in layer.parameters())
 
     def __call__(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -37,7 +37,7 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _SMALLEST_BUDGET = 16
-_MICRO_BATCHES_PER_STAGE = 4  # A pipeline wants this many for each of its ranks, to keep them busy.
+MICRO_BATCHES_PER_STAGE = 4  # A pipeline wants this many for each of its ranks, to keep them busy.
 _TOKENS_WORTH_A_PASS = 128
 
 
@@ -247,7 +247,7 @@ class MicroBatcher:
         tokens = 0
         for unit in units:
             tokens += sum(len(path.tokens) for path in unit)
-        return min(_MICRO_BATCHES_PER_STAGE * stages, tokens // _TOKENS_WORTH_A_PASS)
+        return min(MICRO_BATCHES_PER_STAGE * stages, tokens // _TOKENS_WORTH_A_PASS)
 
     def _stock_passes(self, chunks: list[Chunk], name: str) -> list[int]:
         """Return how many passes each chunk must make on the stock path.

@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from transformers import PreTrainedModel
 
 from treadle.internals.torch import shallow_copy
+from treadle.model.backbone import has_weights
 from treadle.model.head.softmax import CompiledSoftmax, SoftmaxResults, SoftmaxSettings, softmax_of
 from treadle.model.replacing import Change, change_forward, stock_forward
 
@@ -22,7 +23,7 @@ def tables_to_split(model: PreTrainedModel) -> list[nn.Embedding | nn.Linear]:
     """Return the embedding and the head, as far as this rank holds them, or nothing if an adapter wraps one."""
     tables = []
     for table in (model.get_input_embeddings(), model.get_output_embeddings()):
-        if table is None or not list(table.parameters()):
+        if table is None or not has_weights(table):
             continue
         if not isinstance(table, nn.Embedding | nn.Linear) or list(table.children()):
             return []

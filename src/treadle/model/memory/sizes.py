@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 from transformers.activations import NewGELUActivation
 
 from treadle.distributed.layout import Layout
-from treadle.model.backbone import layers_of
+from treadle.model.backbone import has_trained_weights, layers_of
 from treadle.model.head.vocabulary_split import tables_to_split
 from treadle.model.loading.copies import has_scalar_head
 from treadle.model.memory.formula import FLOAT32, HeldWeight, ModelSizes
@@ -123,7 +123,7 @@ def held_weights(model: PreTrainedModel, layout: Layout, dtype: torch.dtype) -> 
     split = _split_by_tensor_parallelism(model) if layout.tp > 1 else set()
     embedding = model.get_input_embeddings().weight
     own_layers = _layers_of_fullest_rank(model, layout)
-    only_read = not any(weight.requires_grad for weight in model.parameters())
+    only_read = not has_trained_weights(model)
 
     held = {}
     for weight in model.parameters():

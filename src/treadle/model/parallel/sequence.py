@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from transformers import PreTrainedModel
 
-from treadle.model.backbone import layers_of
+from treadle.model.backbone import has_weights, layers_of
 from treadle.model.running import current_pass
 
 PATH = "sequence parallelism"
@@ -58,11 +58,6 @@ class OverRanks:
         grad_placement = Partial() if summed else Replicate()
         rows = whole.to_local(grad_placements=[grad_placement])
         return rows.view(*own.shape[:-2], -1, own.shape[-1])
-
-
-def has_weights(module: nn.Module) -> bool:
-    """Return whether the module has parameters here. One that belongs to another pipeline rank has none."""
-    return next(module.parameters(), None) is not None
 
 
 def blocks_of(layer: nn.Module) -> list[nn.Module]:

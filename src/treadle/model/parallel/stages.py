@@ -14,7 +14,7 @@ from treadle.batching.planner import Chunk, paths_of
 from treadle.data.sample import Sample
 from treadle.model.attention.forest import ForestAttention
 from treadle.model.attention.interface import Attend
-from treadle.model.backbone import hidden_states, layers_of
+from treadle.model.backbone import has_weights, hidden_states, layers_of
 from treadle.model.checking import FLOAT32_OPERATION, Results, agrees, passes
 from treadle.model.probing.tiny_model import tiny_model
 
@@ -168,7 +168,7 @@ def _outside(module: nn.Module, layers: nn.Module, prefix: str = "") -> Iterator
             continue
         if layers in child.modules():
             yield from _outside(child, layers, f"{prefix}{name}.")
-        elif list(child.parameters()):
+        elif has_weights(child):
             yield prefix + name, child
 
 

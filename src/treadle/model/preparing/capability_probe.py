@@ -93,7 +93,8 @@ def _probe(model: PreTrainedModel, device: torch.device) -> Capabilities:
         candidate = replace(way_to_pack, head=head, fuses=fuses)
         reason = objection_to(candidate)
         if reason is None:
-            return replace(candidate, compiles=_has_one_attention_per_layer(tiny), why_not=why_not)
+            compiles = survey(tiny).has_one_attention_per_layer(len(layers_of(tiny)))
+            return replace(candidate, compiles=compiles, why_not=why_not)
         why_not = reason
 
     if attention_of(model.config) == "sdpa":  # The stock path runs the attention that the real model has chosen.
@@ -113,11 +114,6 @@ def _is_causal(tiny: PreTrainedModel) -> bool:
     expected = tiny(input_ids=tokens[None], use_cache=False).logits[0, :WINDOW]
     found = tiny(input_ids=other_ending[None], use_cache=False).logits[0, :WINDOW]
     return agrees(Results([expected]), Results([found]), FLOAT32_MODEL)
-
-
-def _has_one_attention_per_layer(tiny: PreTrainedModel) -> bool:
-    operations = survey(tiny)
-    return not operations.states and len(operations.attention) == len(layers_of(tiny))
 
 
 class _SumOfLogprobs:

@@ -26,15 +26,17 @@ def decoding_forwards(model: PreTrainedModel, device: torch.device) -> dict[nn.M
 
     They are fused and never compiled, since a decoding step has too few rows to gain from the compiler.
     """
-    fused = fused_forwards(model, device)
-    forwards: dict[nn.Module, Forward] = {}
-    for module in model.modules():
-        changes = changes_of(module)
-        if module in fused and Change.FUSED not in changes:
-            forwards[module] = fused[module]
-        elif Change.COMPILED in changes:
-            forwards[module] = partial(stock_forward, module)
+    forwards = uncompiled_forwards(model)
+    for module, fused in fused_forwards(model, device).items():
+        if Change.FUSED not in changes_of(module):
+            forwards[module] = fused
     return forwards
+
+
+def uncompiled_forwards(model: PreTrainedModel) -> dict[nn.Module, Forward]:
+    """Return the stock `forward` of each of the model's compiled modules."""
+    compiled = [module for module in model.modules() if Change.COMPILED in changes_of(module)]
+    return {module: partial(stock_forward, module) for module in compiled}
 
 
 def fused_forwards(model: PreTrainedModel, device: torch.device) -> dict[nn.Module, Forward]:

@@ -16,7 +16,7 @@ from treadle.distributed.mesh import Mesh
 from treadle.engine.allocators import return_freed_memory
 from treadle.engine.hardware import total_memory
 from treadle.engine.mesh_engine import PartialGrads
-from treadle.model.backbone import layers_of
+from treadle.model.backbone import has_weights, layers_of
 from treadle.model.forward.logprob_model import LogProbModel
 from treadle.model.forward.paths import Placement
 from treadle.model.head import vocabulary_split
@@ -132,7 +132,7 @@ def place(wrapper: LogProbModel, mesh: Mesh, dtype: torch.dtype) -> PartialGrads
     summed_across_tp: set[str] = set()
     split_experts: set[nn.Parameter] = set()
     for layer in layers:
-        if not list(layer.parameters()):  # It stands in for a layer of another stage.
+        if not has_weights(layer):  # It stands in for a layer of another stage.
             continue
         materialize(layer.parameters(), model.storage, device)
         if layout.tp > 1:

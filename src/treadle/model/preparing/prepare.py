@@ -12,6 +12,7 @@ from treadle.distributed.mesh import Mesh
 from treadle.errors import InputError
 from treadle.model.attention.flex import Flex
 from treadle.model.attention.flex_probe import probe_flex
+from treadle.model.backbone import has_trained_weights
 from treadle.model.compiled.blocks import can_compile, compile_blocks
 from treadle.model.compiled.layers import PATH as COMPILE_PATH
 from treadle.model.compiled.layers import compile_layers
@@ -93,7 +94,7 @@ def prepare_model(model: PreTrainedModel, preparation: Preparation, vision: Visi
     )
 
 
-def can_compile_whole_layers(
+def _can_compile_whole_layers(
     model: PreTrainedModel, capabilities: Capabilities, layout: Layout, dtype: torch.dtype
 ) -> bool:
     """Return whether this model's layers can be compiled whole on a GPU, under this layout and precision."""
@@ -114,7 +115,7 @@ def _capabilities_in_this_run(model: PreTrainedModel, preparation: Preparation, 
             "loss would mean nothing. Use a causal model. For one of BERT's kind, set is_decoder in its config.json."
         )
     _announce_missing(capabilities, type(model).__name__)
-    compiles = can_compile_whole_layers(model, capabilities, preparation.mesh.layout, preparation.dtype)
+    compiles = _can_compile_whole_layers(model, capabilities, preparation.mesh.layout, preparation.dtype)
     capabilities = replace(capabilities, compiles=compiles)
     if preparation.activation_checkpointing and capabilities != capabilities.checkpointed():
         fallbacks.fell_back("Prefix sharing", "on the stock path it does not work with --activation_checkpointing")
@@ -174,8 +175,7 @@ def _compile(model: PreTrainedModel, capabilities: Capabilities, *, packs_on_gpu
 
 def _keep_in_16_bits(model: PreTrainedModel, preparation: Preparation) -> None:
     skip_adapter_casts(model)
-    trains = any(weight.requires_grad for weight in model.parameters())
-    if not (preparation.is_policy or trains or preparation.mesh.layout.splits):
+    if not (preparation.is_policy or has_trained_weights(model) or preparation.mesh.layout.splits):
         cast_frozen_matrices(model, preparation.other_models, preparation.dtype)
 
 

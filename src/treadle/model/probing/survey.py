@@ -31,6 +31,10 @@ class Survey:
         self.states[call.layer] = state
         return output[0]
 
+    def has_one_attention_per_layer(self, layers: int) -> bool:
+        """Return whether a model of this many layers has one attention in each, and no recurrence."""
+        return not self.states and len(self.attention) == layers
+
     @property
     def token_bytes(self) -> int:
         """The size of one token's keys and values, in all layers."""

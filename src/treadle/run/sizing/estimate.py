@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import nn
 
-from treadle.model.backbone import POLICY
+from treadle.model.backbone import POLICY, has_trained_weights
 from treadle.model.forward.capabilities import Capabilities
 from treadle.model.head.chunked import ROWS, gpu_part_rows
 from treadle.model.memory import formula
@@ -39,7 +39,7 @@ class MemoryEstimate:
         self.hardware = hardware
         self.dtype = hardware.dtype(task.options.precision)
         self.sizes = {name: model_sizes(role.model) for name, role in roles.items()}
-        self.trained = [name for name, role in roles.items() if _trains(role)]
+        self.trained = [name for name, role in roles.items() if has_trained_weights(role.model)]
         self.state = run_state_bytes(task, roles, hardware)
         self.state_on_device = on_device(self.state, task, hardware)
 
@@ -132,7 +132,7 @@ def run_state_bytes(task: Task[LanguageOptions], roles: Mapping[str, ModelRole],
     options = task.options
     layout = task.context.mesh.layout
     present = list(roles.values())
-    trained = [role for role in present if _trains(role)]
+    trained = [role for role in present if has_trained_weights(role.model)]
     if getattr(options, "offload", False) and trained and not hardware.is_cpu:
         present = trained  # --offload moves the frozen models to the host
     weights: dict[nn.Parameter, HeldWeight] = {}
@@ -147,7 +147,3 @@ def on_device(state: StateBytes, task: Task[LanguageOptions], hardware: Hardware
     if task.context.mesh.layout.offload and not hardware.is_cpu:
         return StateBytes()
     return state
-
-
-def _trains(role: ModelRole) -> bool:
-    return any(weight.requires_grad for weight in role.model.parameters())

@@ -12,7 +12,7 @@ from treadle.engine.engine import Engine
 from treadle.engine.hardware import out_of_memory
 from treadle.engine.randomness import seeded
 from treadle.errors import TreadleError
-from treadle.model.forward.micro_batcher import MicroBatcher, ObjectiveBatch
+from treadle.model.forward.micro_batcher import MICRO_BATCHES_PER_STAGE, MicroBatcher, ObjectiveBatch
 from treadle.model.memory import formula
 from treadle.model.objective import Scores, TokenBatch, Unit
 from treadle.run.sizing.estimate import MemoryEstimate
@@ -25,7 +25,6 @@ from treadle.run.sizing.micro_batch import (
 
 _MOST_TRIALS = 4
 _CLOSE_ENOUGH = 1.1  # a trial that allows less growth than this is the last
-_PIPELINE_MICRO_BATCHES = 4  # for each pipeline rank; the batcher would split a smaller batch into as many
 _TOKEN_IDS = 64  # made-up samples use the ids below this, which every vocabulary has
 
 
@@ -136,8 +135,8 @@ def _measure(estimate: MemoryEstimate, engine: Engine, batcher: MicroBatcher, to
 def _made_up_batch(estimate: MemoryEstimate, tokens: int) -> TokenBatch:
     """Return random samples that fill several micro-batches on each rank, with every token in the loss."""
     layout = estimate.layout
-    # Only the second micro-batch runs beside all the gradients.
-    micro_batches = 2 if layout.pp == 1 else _PIPELINE_MICRO_BATCHES * layout.pp
+    # Only the second micro-batch runs beside all the gradients. A pipeline would split a smaller batch further.
+    micro_batches = 2 if layout.pp == 1 else MICRO_BATCHES_PER_STAGE * layout.pp
     # The samples of a micro-batch have equal lengths, of at most that of the run's longest sample.
     samples_in_one = -(-tokens // max(estimate.task.longest_sample(), _TOKEN_IDS))
     length = tokens // samples_in_one

@@ -5,12 +5,11 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.generation.utils import ALL_CACHE_NAMES
 
@@ -21,8 +20,9 @@ from treadle.inference.sampling.rows import BatchRow, Span
 from treadle.inference.sampling.runners.evaluating import evaluating
 from treadle.inference.sampling.runners.few_rows import few_row_forwards
 from treadle.inference.sampling.runners.runner import Picked, RunnerLimits, default_rows, one_token_each
+from treadle.model.preparing.fusing import uncompiled_forwards
 from treadle.model.preparing.image_probe import vision_of
-from treadle.model.replacing import Change, Forward, changed_forwards, changes_of, stock_forward
+from treadle.model.replacing import Change, changed_forwards
 from treadle.model.shape import shape_of
 
 
@@ -68,7 +68,7 @@ class StockRunner:
     @contextmanager
     def running(self) -> Iterator[None]:
         # Inference mode stays off, because a model may keep a tensor that it made there, which training cannot use.
-        forwards = _uncompiled_forwards(self._model) | few_row_forwards(self._model)
+        forwards = uncompiled_forwards(self._model) | few_row_forwards(self._model)
         with evaluating(self._model), changed_forwards(Change.DECODING, forwards):
             yield
 
@@ -137,9 +137,3 @@ class StockRunner:
         requests = [row.request for row in rows]
         logits = batch.logits[[batch.requests.index(request) for request in requests]]
         return one_token_each(*pick_tokens(logits, requests))
-
-
-def _uncompiled_forwards(model: nn.Module) -> dict[nn.Module, Forward]:
-    """Return the stock `forward` of each compiled module, since a decoding step has too few rows to gain from it."""
-    compiled = [module for module in model.modules() if Change.COMPILED in changes_of(module)]
-    return {module: partial(stock_forward, module) for module in compiled}

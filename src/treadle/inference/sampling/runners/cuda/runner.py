@@ -203,7 +203,7 @@ class CudaRunner:
 
     def _compile(self) -> bool:
         """Compile the layers if they are of a kind that can be, and return whether they are."""
-        if self._survey.states or list(self._survey.attention) != list(range(self._shape.layers)):
+        if not self._survey.has_one_attention_per_layer(self._shape.layers):
             fallbacks.fell_back(COMPILED, "the model's layers do not have one attention each")
             return False
         compile_layers(self._model, COMPILED)
