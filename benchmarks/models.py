@@ -1,6 +1,6 @@
 """List the capabilities that each causal language model of the installed transformers gets, at its default config.
 
-    python benchmarks/models.py [TYPE ...] [--write docs/models.md]
+    python benchmarks/models.py [TYPE ...] [--write docs/reference/models.md]
 
 Each verdict is then checked apart from the probe: on other samples and another micro-batch size, a tiny model's
 gradient must be that of a plain loop. A type whose default config transformers itself cannot build is left out.

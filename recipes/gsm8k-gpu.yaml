@@ -1,4 +1,4 @@
-# GRPO on GSM8K, sized for one GPU of 40 GB or more. The settings are a starting point; see docs/hardware.md.
+# GRPO on GSM8K, sized for one GPU of 40 GB or more. The settings are a starting point; see docs/reference/hardware.md.
 #   treadle grpo --config recipes/gsm8k-gpu.yaml --data.train train.jsonl --data.valid test.jsonl --out runs/gsm8k-gpu
 model: Qwen/Qwen2.5-1.5B-Instruct
 data:

@@ -1,4 +1,4 @@
-# Full fine-tuning on 1,024 GPUs with 80 GB each. docs/parallel.md has the estimates.
+# Full fine-tuning on 1,024 GPUs with 80 GB each. docs/reference/parallel.md has the estimates.
 #   sbatch --nodes 128 recipes/slurm.sh sft --config recipes/llama-70b-1024.yaml --data.train chats.jsonl --out /shared/70b
 model: meta-llama/Llama-3.1-70B-Instruct
 batch_size: 2048

@@ -1,4 +1,4 @@
-# Full fine-tuning at 128,000 tokens, on 8 GPUs with 80 GB each. docs/parallel.md has the estimates.
+# Full fine-tuning at 128,000 tokens, on 8 GPUs with 80 GB each. docs/reference/parallel.md has the estimates.
 #   treadle sft --config recipes/llama-8b-128k.yaml --data.train books.jsonl --out runs/long
 model: meta-llama/Llama-3.1-8B-Instruct
 batch_size: 8

@@ -1,4 +1,4 @@
-# Full fine-tuning of a mixture of experts, on 128 GPUs with 80 GB each. docs/parallel.md has the estimates.
+# Full fine-tuning of a mixture of experts, on 128 GPUs with 80 GB each. docs/reference/parallel.md has the estimates.
 #   sbatch --nodes 16 recipes/slurm.sh sft --config recipes/qwen3-235b.yaml --data.train chats.jsonl --out /shared/235b
 model: Qwen/Qwen3-235B-A22B
 batch_size: 1024

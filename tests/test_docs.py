@@ -18,7 +18,7 @@ import sandboxing
 import tiny
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
 TASKS = set(registry.TASKS)
 HUB_MODEL = re.compile(r"(HuggingFaceTB|Qwen)/[\w.-]+")
 # Commands with these flags need ranks, workers, servers, a profiler, a judge or verifiers. Other tests run those.
@@ -139,8 +139,8 @@ def test_the_source_files_that_a_page_names_exist(page):
 
 
 def test_the_readme_lists_every_page_and_the_python_page_every_public_name():
-    readme, python = (ROOT / "README.md").read_text(), (ROOT / "docs/python.md").read_text()
-    assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in readme] == []
+    readme, python = (ROOT / "README.md").read_text(), (ROOT / "docs/reference/python.md").read_text()
+    assert [page.name for page in ROOT.glob("docs/**/*.md") if f"({page.relative_to(ROOT)})" not in readme] == []
     assert [name for name in treadle.__all__ if not re.search(rf"\b{name}\b", python)] == []
 
 

@@ -180,5 +180,5 @@ def test_help_and_typos_import_nothing_heavy():
 
 
 def test_every_public_name_is_there_and_documented():
-    manual = (ROOT / "docs" / "python.md").read_text()
+    manual = (ROOT / "docs" / "reference" / "python.md").read_text()
     assert [name for name in treadle.__all__ if getattr(treadle, name).__name__ != name or name not in manual] == []

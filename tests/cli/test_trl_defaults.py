@@ -1,4 +1,4 @@
-"""docs/from-trl.md lists every default that differs from that of the installed TRL, with both values."""
+"""docs/reference/from-trl.md lists every default that differs from that of the installed TRL, with both values."""
 
 import re
 from dataclasses import MISSING, fields
@@ -12,7 +12,7 @@ from treadle.run.inputs import task_class
 
 trl = pytest.importorskip("trl")
 
-PAGE = (Path(__file__).parents[2] / "docs" / "from-trl.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs" / "reference" / "from-trl.md").read_text()
 TABLE = PAGE.partition("## Defaults that differ")[2].partition("\n## ")[0]
 ROWS = [line.strip("| ").split(" | ") for line in TABLE.splitlines() if line.startswith("| `")]
 TASKS = {

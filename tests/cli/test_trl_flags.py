@@ -9,7 +9,7 @@ from treadle.errors import InputError
 from treadle.flags import declared_flags
 from treadle.tasks.registry import GRPO, TASKS
 
-PAGE = (Path(__file__).parents[2] / "docs" / "from-trl.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs" / "reference" / "from-trl.md").read_text()
 FLAG = re.compile(r"--[\w.]*\w")
 OURS = {f"--{name}" for task in TASKS.values() for name, _ in declared_flags(task)}
 # For each setting in the page's tables of counterparts, the flags in its row.

@@ -400,7 +400,10 @@ def test_a_server_that_cannot_be_right_is_refused_with_the_remedy(server, flags,
 def test_a_collective_and_a_server_that_is_down_are_refused(server):
     with pytest.raises(InputError, match=r"--sync\.method files"):
         VllmServer.check(served(server), SyncOptions(method="collective"))
-    with socket.socket() as deaf, pytest.raises(InputError, match=r"cannot be reached.*docs/vllm\.md") as caught:
+    with (
+        socket.socket() as deaf,
+        pytest.raises(InputError, match=r"cannot be reached.*docs/reference/vllm\.md") as caught,
+    ):
         deaf.bind(("127.0.0.1", 0))
         VllmServer.check(served(server, url=f"http://me:hunter2@127.0.0.1:{deaf.getsockname()[1]}"), SyncOptions())
     assert "hunter2" not in str(caught.value)
@@ -457,7 +460,9 @@ def test_a_server_that_disagrees_with_the_trainer_stops_the_run(server, tmp_path
         choice["logprobs"]["token_logprobs"] = [score - 0.5 for score in choice["logprobs"]["token_logprobs"]]
 
     vars(server).update({"rewrite": skew} if fault == "wrong log-probs" else {"ignores_reloads": True})
-    with pytest.raises(TreadleError, match=r"(log-probs differ from the trainer's by|checksums) .* docs/vllm\.md"):
+    with pytest.raises(
+        TreadleError, match=r"(log-probs differ from the trainer's by|checksums) .* docs/reference/vllm\.md"
+    ):
         treadle.train(grpo(server, tmp_path, {"max_gap": 0.01}))
     assert server.calls.count("/collective_rpc") == (1 if fault == "wrong log-probs" else 2)
 

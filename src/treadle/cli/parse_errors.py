@@ -54,7 +54,7 @@ def _advice(typed: str, command: str, flags: list[str]) -> str:
     name = typed.removeprefix("--")
     answer_for_trl = ANSWERS.get(name.replace("-", "_"))
     if answer_for_trl:
-        return f"{answer_for_trl} See docs/from-trl.md."
+        return f"{answer_for_trl} See docs/reference/from-trl.md."
     if any(flag.startswith(f"{typed}.") for flag in flags):
         return f"See {command} --help {name}."
     # A flag that was typed without its group, such as --lr, is nearest to the one that ends that way.

@@ -1,4 +1,4 @@
-"""Says what to type in treadle for a setting of TRL or transformers. docs/from-trl.md has the same table, in full."""
+"""Says what to type in treadle for a setting of TRL or transformers. docs/reference/from-trl.md has the full table."""
 
 # This gives treadle's flag for each setting that has a counterpart.
 _COUNTERPARTS = {

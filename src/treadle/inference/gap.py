@@ -76,12 +76,13 @@ class GapCheck(Callback):
             raise TreadleError(
                 f"With the same weights, the server's log-probs differ from the trainer's by {gap:.3g} a token, and "
                 f"--rollout.max_gap is {self._max_gap:g}. Training on them would push the policy the wrong way. Check "
-                "that the server runs this model, unquantized, with the flags in docs/vllm.md, and that it can read "
-                "the run's folder. If the gap is only rounding, raise the bound and set --rollout.correction_cap."
+                "that the server runs this model, unquantized, with the flags in docs/reference/vllm.md, and that it "
+                "can read the run's folder. If the gap is only rounding, raise the bound and set "
+                "--rollout.correction_cap."
             )
         if self._first_gap is not None and gap > max(_MAX_GROWTH * self._first_gap, self._max_gap / 100):
             raise TreadleError(
                 f"The server's log-probs differed from the trainer's by {self._first_gap:.2g} a token after the first "
                 f"sync, and now by {gap:.2g}. It is not taking all of the new weights. Restart it with the flags in "
-                f"docs/vllm.md. If the gap is only rounding, pass --rollout.max_gap {200 * gap:.2g}."
+                f"docs/reference/vllm.md. If the gap is only rounding, pass --rollout.max_gap {200 * gap:.2g}."
             )

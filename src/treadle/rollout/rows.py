@@ -1,7 +1,7 @@
 """Converts between a `Rollout` and its row, the JSON object that rollout files, checkpoints and the journal hold.
 
-docs/reinforcement.md describes a row. It has the sampled tokens of all calls as one list. To give each call's prompt,
-it has either the `observations` between calls that continue each other, or else its `calls`.
+docs/reference/reinforcement.md describes a row. It has the sampled tokens of all calls as one list. To give each
+call's prompt, it has either the `observations` between calls that continue each other, or else its `calls`.
 """
 
 import base64

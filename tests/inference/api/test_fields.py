@@ -188,7 +188,7 @@ def test_a_services_refusal_names_the_field_as_the_clients_api_does(server, rout
 
 @pytest.mark.parametrize("route", SDK_TYPES)
 def test_every_field_of_the_sdk_is_read_and_is_in_the_docs(server, route):
-    docs = (Path(__file__).parents[3] / "docs/api.md").read_text()
+    docs = (Path(__file__).parents[3] / "docs/reference/api.md").read_text()
     for name in SDK_TYPES[route].__annotations__:
         answer = post(server, route, **{name: [[1.5]]})
         assert answer.status_code == 400, name

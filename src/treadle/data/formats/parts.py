@@ -47,7 +47,7 @@ class UnusableMedia(Unrenderable):
 def unreadable(kind: str) -> str:
     """Return the reason why rows with this type of content part, or with this column, cannot be used."""
     if "image" in kind:
-        return "hold images, which need a vision-language model and the forms in docs/images.md"
+        return "hold images, which need a vision-language model and the forms in docs/guides/images.md"
     for medium in ("video", "audio"):
         if medium in kind:
             return f"hold {medium}, which treadle does not train on"

@@ -342,7 +342,8 @@ class HttpServer(ABC, Generic[Setup]):
         self._adapter = None
         if self._has_lora:
             logger.info(
-                "Every sync sends the whole model with LoRA merged. docs/vllm.md says when the adapter is enough."
+                "Every sync sends the whole model with LoRA merged. "
+                "docs/reference/vllm.md says when the adapter is enough."
             )
 
     def _send_weights(self, update: WeightUpdate, label: str) -> bool:

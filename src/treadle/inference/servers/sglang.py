@@ -36,7 +36,9 @@ class SglangServer(HttpServer[ServerSetup]):
                 most_running=info["max_running_requests"] or _DEFAULT_MOST_RUNNING,
             )
         except ServerError as error:
-            raise InputError(f"{error.problem} Start it as in docs/vllm.md, and check --rollout.url.") from None
+            raise InputError(
+                f"{error.problem} Start it as in docs/reference/vllm.md, and check --rollout.url."
+            ) from None
         except (KeyError, TypeError) as error:
             raise InputError(f"{http.subject} does not describe itself as {cls.software} does ({error!r}).") from None
 

@@ -172,7 +172,7 @@ class VllmServer(HttpServer[VllmSetup]):
         if stale:
             raise TreadleError(
                 "After a sync, the checksums of the server show that it has not taken the new "
-                f"{_tensor_name(stale[0])}. Restart it with the flags in docs/vllm.md."
+                f"{_tensor_name(stale[0])}. Restart it with the flags in docs/reference/vllm.md."
             )
         self._kept_as_sent |= equal
 
@@ -199,9 +199,11 @@ def _server_info(http: HttpClient, *, retry: bool) -> Any:
         http.call("GET", "/weight_info", retry=retry)
     except ServerError as error:
         if error.status is None:
-            remedy = "Start it as in docs/vllm.md, wait until it is ready, and check --rollout.url."
+            remedy = "Start it as in docs/reference/vllm.md, wait until it is ready, and check --rollout.url."
         elif error.status == HTTPStatus.NOT_FOUND:
-            remedy = f"It must be vLLM {VERSION} or later, started with VLLM_SERVER_DEV_MODE=1. See docs/vllm.md."
+            remedy = (
+                f"It must be vLLM {VERSION} or later, started with VLLM_SERVER_DEV_MODE=1. See docs/reference/vllm.md."
+            )
         else:
             raise InputError(str(error)) from None
         raise InputError(f"{error.problem} {remedy}") from None

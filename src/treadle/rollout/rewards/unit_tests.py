@@ -42,7 +42,7 @@ def unit_test_reward(column: str, limits: SandboxOptions) -> RewardFunction:
         except UnreadableTests as error:
             raise InputError(
                 f"The tests of row {example.id} of the data cannot be read: {error}. Fix or remove the row. "
-                "docs/unit-tests.md shows the forms that tests may have."
+                "docs/guides/unit-tests.md shows the forms that tests may have."
             ) from error
 
     def reward(

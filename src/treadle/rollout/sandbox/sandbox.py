@@ -24,7 +24,7 @@ _WALL_MARGIN_SECONDS = 60
 _HOW_TO_GET_ONE = (
     "Install bubblewrap 0.8 or newer and libseccomp: `apt install bubblewrap libseccomp2`, `dnf install bubblewrap "
     "libseccomp`, or without root `conda install -c conda-forge bubblewrap libseccomp`. The machine or container must "
-    "also allow user namespaces, as docs/unit-tests.md explains."
+    "also allow user namespaces, as docs/guides/unit-tests.md explains."
 )
 
 
