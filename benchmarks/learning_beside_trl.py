@@ -34,7 +34,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from benchmarks.beside_peers import machine
-from benchmarks.beside_peers.sides import torch_peers, treadle_side
+from benchmarks.beside_peers.sides import torch_peers
 from benchmarks.beside_peers.trial import in_own_process
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -194,7 +194,6 @@ def train_treadle(task, seed, *, skip_settled):
             model=MODEL,
             out=Path(folder, "run"),
             seed=seed,
-            precision=treadle_side.fastest_precision(),
             epochs=EPOCHS,
             batch_size=BATCH_SIZE,
             data=treadle.DataOptions(train=task.training_rows(seed), shuffle=False, template="none"),

@@ -59,13 +59,12 @@ def seconds_per_token(loaded, grammar, *, replies, tokens):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--precision", default="auto")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--tokens", type=int, default=96, help="in each reply")
     parser.add_argument("--rounds", type=int, default=3)
     flags = parser.parse_args()
 
-    loaded = LoadedModel(flags.model, device="auto", precision=flags.precision)
+    loaded = LoadedModel(flags.model, device="auto", precision="auto")
     grammars = {"no schema": ""} | {name: json_grammar(schema) for name, schema in SCHEMAS.items()}
     started = time.perf_counter()
     loaded.sampler.grammars(loaded.stop_tokens).check(grammars["records"])

@@ -74,7 +74,7 @@ def test_both_sides_of_a_row_do_the_same_work(row, job_of, first_step):
     ours = first_step(treadle_side.side(job), job, {})
     assert ours.flops or ours.bytes_read
     for peer in runnable_peers(job):
-        # treadle may compute in bfloat16 here, where the hardware has it.
+        # treadle may compute in bfloat16 here, as its default flags say.
         assert_same_work(ours, first_step(peer, job, peer.start), job.workload, tolerance=5e-3)
 
 

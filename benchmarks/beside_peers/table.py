@@ -14,8 +14,7 @@ QLORA_MEMORY_TARGET = 0.35
 
 METHOD = (
     "Each trial has its own process. Both sides get the same model and batches, and train with fused AdamW. treadle "
-    "has its default flags, but trains and samples in bfloat16 where the hardware has it. "
-    "It runs before and after the peers, in the same sitting, and the mean of its two times "
+    "has its default flags. It runs before and after the peers, in the same sitting, and the mean of its two times "
     "counts. A time is the mean of the steps that follow one of warm-up. `generate` and `serve` are greedy, and are "
     "compared by the time for each generated token. Start-up runs to the end of the first step.",
     "A peer's fastest set-up is searched for one factor at a time. A trial is ended once it has taken "
@@ -71,7 +70,7 @@ def describe_outcome(trial):
 
 
 def describe_trial(trial):
-    return f"{trial.side} ({describe_setup(trial.setup) or 'its usual flags'}): {describe_outcome(trial)}"
+    return f"{trial.side} ({describe_setup(trial.setup) or 'default flags'}): {describe_outcome(trial)}"
 
 
 class Row:

@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import treadle
 from treadle.data.sample import Example
 from treadle.engine.engine import Engine
+from treadle.engine.narrowing import narrowed
 from treadle.engine.options import OptimOptions
 from treadle.engine.working_copies import using_working_copies, working_copy
 from treadle.model.cpu.matmul import linear
@@ -169,8 +170,8 @@ def test_the_embedding_of_the_padding_token_gets_no_gradient():
 
 
 @pytest.mark.parametrize("kind", ["llama", "mixtral"])
-def test_layers_that_read_working_copies_as_on_a_gpu_give_the_bits_of_autocast(kind):
-    model = tiny.model(kind)
+def test_layers_that_read_working_copies_as_on_a_gpu_give_the_bits_of_autocast_at_the_start(kind):
+    model = tiny.model(kind).to(HALF).float()
     group_experts(model, HALF, CPU)
     engine_of(logprob_model(model), 30).run(JOB)
     expected = gradients(model)
@@ -194,6 +195,8 @@ class Operations(TorchDispatchMode):
         name = operation.overloadpacket.__name__
         if name in ("copy_", "_to_copy") and result.dtype == HALF and args[-1].dtype == torch.float32:
             self.casts[args[-1].data_ptr()] += 1
+        if name == "bitwise_and" and result.dtype == torch.int32:  # A weight's rounding begins with this.
+            self.casts[args[0].data_ptr()] += 1
         if name == "mm" and result.dtype == HALF:
             self.shapes.add((args[0].shape, args[1].shape))
         return result
@@ -279,7 +282,7 @@ def test_a_working_copy_is_refreshed_in_place():
     train_a_step(engine)
     with engine.holding_weights():
         assert working_copy(weight, HALF) is first
-        assert torch.equal(first, weight.to(HALF))
+        assert torch.equal(first, narrowed(weight, HALF))
 
 
 @pytest.mark.parametrize("fits_16_bits", [True, False])

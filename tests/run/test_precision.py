@@ -1,4 +1,4 @@
-"""`--precision auto` takes float32 on a CPU, and a stored run keeps its own precision."""
+"""`--precision auto` takes bfloat16 where the hardware has it, and a stored run keeps its own precision."""
 
 import json
 import os
@@ -28,7 +28,7 @@ def pretend_bfloat16(monkeypatch, present):
 
 
 @pytest.mark.parametrize("kind", [treadle.SFT, treadle.GRPO])
-def test_a_run_that_began_in_float32_stays_in_it_on_a_cpu_with_bfloat16(llama, tmp_path, monkeypatch, kind):
+def test_a_run_that_began_in_float32_stays_in_it_once_auto_means_bfloat16(llama, tmp_path, monkeypatch, kind):
     options = runs.options(kind, llama, tmp_path / "alone", steps=2, precision="auto")
     treadle.train(options)
     treadle.train(replace(options, out=tmp_path / "resumed", stop_after=1))
@@ -37,7 +37,7 @@ def test_a_run_that_began_in_float32_stays_in_it_on_a_cpu_with_bfloat16(llama, t
     treadle.train(replace(options, out=tmp_path / "resumed"))
     runs.assert_same_run(tmp_path / "resumed", tmp_path / "alone")
     treadle.train(replace(options, out=tmp_path / "new", steps=1))
-    assert "on cpu in float32" in runs.events(tmp_path / "new", "start")[0]["message"]
+    assert "on cpu in bfloat16" in runs.events(tmp_path / "new", "start")[0]["message"]
 
 
 def test_fit_keeps_its_precision_too(tmp_path, monkeypatch):
@@ -88,8 +88,7 @@ def test_the_precision_of_a_released_run_is_found_in_its_events(tmp_path):
 def test_verify_passes_on_the_cpus_own_bfloat16_matmuls(llama, tmp_path, flags):
     rows = tiny.write_jsonl(tmp_path / "rows.jsonl", runs.chats() if flags == ["sft"] else runs.prompts())
     command = [sys.executable, "-m", "treadle", "verify", *flags, "--model", llama, "--data.train", rows]
-    command += ["--device", "cpu", "--precision", "bfloat16"]
     environment = os.environ | {"ONEDNN_MAX_CPU_ISA": "DEFAULT"}
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    done = subprocess.run([*command, "--device", "cpu"], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "bfloat16" in done.stdout + done.stderr

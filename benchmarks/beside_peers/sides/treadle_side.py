@@ -1,4 +1,4 @@
-"""treadle's side of every row, with its default flags, but in bfloat16 where the hardware has it."""
+"""treadle's side of every row, with its default flags."""
 
 import json
 import os
@@ -45,12 +45,6 @@ def hide_kernels(folder):
     os.environ["CXX"] = "false"
 
 
-def fastest_precision():
-    from treadle.engine.hardware import choose_device, has_bfloat16
-
-    return "bfloat16" if has_bfloat16(choose_device("auto")) else "auto"
-
-
 def training_options(job, setup, out):
     import treadle
 
@@ -64,7 +58,6 @@ def training_options(job, setup, out):
     settings = {
         "model": job.model,
         "quantize": workload.quantize,
-        "precision": fastest_precision(),
         "out": out,
         "steps": workload.batch_count,
         "batch_size": workload.batch_size,
@@ -154,7 +147,7 @@ def sample(job, setup, folder, clock):
     from treadle.commands.generate import LoadedModel
     from treadle.inference.requests import Request, Sampling
 
-    loaded = LoadedModel(job.model, device="auto", precision=fastest_precision())
+    loaded = LoadedModel(job.model, device="auto", precision="auto")
     chats = [row["prompt"] for row in job.batch(0)]
     prompts = loaded.tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
     shared_count = len(os.path.commonprefix(prompts))  # noqa: RUF071  (These are token ids, and not paths.)
@@ -175,7 +168,7 @@ def generate(job, setup, folder, clock):
     settings = {"max_new_tokens": workload.new_tokens, "temperature": 0}
     if workload.quantize:
         settings["quantize"] = workload.quantize
-    generator = treadle.Generator(job.model, precision=fastest_precision(), **settings)
+    generator = treadle.Generator(job.model, **settings)
 
     def reply(prompts):
         if len(prompts) == 1:

@@ -30,11 +30,9 @@ def choose_dtype(precision: Precision, device: torch.device) -> torch.dtype:
     """Return the dtype in which matmuls run under `--precision`. It does not change the dtype of trained weights."""
     if precision != "auto":
         return getattr(torch, precision)
-    if device.type == "cuda":
-        return torch.bfloat16 if has_bfloat16(device) else torch.float16
-    # A CPU takes bfloat16 only when asked. Weights that came in bfloat16 are rounded back to their first values until
-    # they have moved by half a step of that type, so a short run on all weights learns much less in it.
-    return torch.float32
+    if has_bfloat16(device):
+        return torch.bfloat16
+    return torch.float16 if device.type == "cuda" else torch.float32
 
 
 def has_bfloat16(device: torch.device) -> bool:

@@ -1,7 +1,8 @@
 """The 16-bit working copies of float32 weights, which matmuls read in mixed precision.
 
 Autocast casts each weight anew for every micro-batch. A working copy is cast once, and serves all the passes of a step,
-the sampler's too. Its memory is kept until it is released, and is refreshed in place.
+the sampler's too. Its memory is kept until it is released, and is refreshed in place. `narrowing.py` says
+how it is rounded, and why autocast's own rounding will not do.
 
 torch cannot always tell whether a weight has changed: an edit through `.data` leaves no trace. So a copy is trusted
 only inside the block of `using_working_copies` in which it was refreshed.
@@ -10,11 +11,13 @@ only inside the block of `using_working_copies` in which it was refreshed.
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from treadle.engine.narrowing import copy_narrowed, narrowed
 from treadle.internals.torch import edit_count
 
 
@@ -33,7 +36,7 @@ class _WorkingCopy:
         with torch.inference_mode(False), torch.no_grad():  # Training must be able to use what the sampler has cast.
             if values is None or (values.shape, values.dtype, values.device) != (weight.shape, dtype, weight.device):
                 values = torch.empty_like(weight, dtype=dtype)
-            values.copy_(weight)
+            copy_narrowed(weight, into=values)
         self.values = values
         self.cast_from = source
         return values
@@ -65,8 +68,29 @@ def working_copy(weight: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         return weight.detach() if weight.requires_grad else weight
     copy = _copies.get(weight)
     if copy is None or copy.open_blocks == 0:
-        return weight.detach().to(dtype)
+        return narrowed(weight, dtype)
     return copy.refreshed(weight, dtype)
+
+
+def trainable_working_copy(weight: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """Return what `working_copy` does, as a tensor whose gradient goes to the weight."""
+    dtype = dtype or matmul_dtype(weight)
+    if weight.dtype == dtype:
+        return weight
+    return _TrainableCopy.apply(weight, dtype)
+
+
+class _TrainableCopy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, dtype: torch.dtype) -> Tensor:
+        ctx.weight_dtype = weight.dtype
+        if torch.compiler.is_compiling():  # The compiler cannot look up a copy, and fuses the rounding into one kernel.
+            return narrowed(weight, dtype)
+        return working_copy(weight, dtype).detach()  # The copy itself must not become part of this pass's graph.
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        return upstream.to(ctx.weight_dtype), None
 
 
 @contextmanager

@@ -1,9 +1,10 @@
 """The private names of torch that treadle uses."""
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -168,6 +169,36 @@ def hide_fsdp_from_the_compiler(module: nn.Module) -> None:
     """
     for part in module.modules():
         vars(part).pop("_is_fsdp_managed_module", None)
+
+
+def replace_fsdp_cast(module: Any, cast: Callable[[Tensor, torch.dtype], Tensor]) -> None:
+    """Make FSDP cast this sharded module's weights with `cast` before it gathers them. Other modules are unaffected.
+
+    FSDP's public hook for this needs a subclass of Tensor, which optimizers and checkpoints would then have to know.
+    """
+    from torch.distributed.fsdp._fully_shard import _fsdp_collectives, _fsdp_param
+
+    class OwnCast(_fsdp_param.FSDPParam):
+        has_own_cast = True
+
+        @property
+        def all_gather_inputs(self) -> list[Tensor]:
+            shard = self._sharded_param_data.to(self.device, non_blocking=True)
+            return [cast(shard, self.param_dtype or shard.dtype)]
+
+    group = module._get_fsdp_state()._fsdp_param_group
+    for parameter in group.fsdp_params if group else ():
+        parameter.__class__ = OwnCast
+    stock = _fsdp_collectives._get_param_all_gather_inputs
+    if not isinstance(stock, partial):
+        _fsdp_collectives._get_param_all_gather_inputs = partial(_all_gather_inputs, stock)
+
+
+def _all_gather_inputs(stock: Callable[..., list[list[Tensor]]], parameters: Sequence[Any]) -> list[list[Tensor]]:
+    """FSDP's own function casts all shards at once, and so passes over each one's `all_gather_inputs`."""
+    if any(hasattr(parameter, "has_own_cast") for parameter in parameters):
+        return [parameter.all_gather_inputs for parameter in parameters]
+    return stock(parameters)
 
 
 # Ranks

@@ -29,7 +29,7 @@ class Change(IntEnum):
     GROUPED_EXPERTS = auto()  # a stack of experts as grouped matmuls, or their adapted router in float32
     SPLIT = auto()  # a module whose weights are split over several ranks
     # These three wrap the `forward` that is used. They get it as their first argument.
-    WORKING_COPIES = auto()  # a GPU's layer, which reads its matrices' 16-bit working copies
+    WORKING_COPIES = auto()  # a layer that reads its matrices' 16-bit working copies
     ROUTING = auto()
     CHECKPOINTING = auto()
 

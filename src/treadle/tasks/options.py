@@ -56,7 +56,7 @@ class RunOptions:
     device: Device = "auto"
     """Train on this device. With auto, treadle takes CUDA, then Apple's MPS, then the CPU."""
     precision: Precision = "auto"
-    """Do matmuls in this precision. Auto takes bfloat16 on GPUs, float16 on older ones, and float32 on a CPU."""
+    """Do matmuls in this precision. Auto takes bfloat16 where it is fast, float16 on older GPUs, else float32."""
     compile: bool | None = None
     """Compile the model with torch.compile. By default this is on for a CUDA device, and off elsewhere."""
     deterministic: bool | None = None

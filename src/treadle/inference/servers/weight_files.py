@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from treadle.engine.narrowing import narrowed
 from treadle.errors import require
 from treadle.model.loading.deferred import deferred_like, value_of
 from treadle.model.loading.lora import ADAPTER_NAME, is_lora_layer, lora_layers
@@ -90,6 +91,6 @@ class WeightFiles:
         if head.weight is table:
             # A server may hold a head of its own, so a tied head is written under its own name too.
             head.weight = deferred_like(table, partial(value_of, table), requires_grad=False)
-        # What is still in float32 here is rounded to nearest, as the trainer's own 16-bit matmuls round it.
-        write_folder(self._folder / name, contents_of(view, dtype, type_of, cast=Tensor.to))
+        # What is still in float32 here is rounded as the trainer's own 16-bit matmuls round it.
+        write_folder(self._folder / name, contents_of(view, dtype, type_of, cast=narrowed))
         return self._folder / name

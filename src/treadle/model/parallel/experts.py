@@ -18,7 +18,7 @@ from transformers import PreTrainedModel
 from treadle.distributed.exchange import all_to_all, gather_shards
 from treadle.distributed.layout import Layout
 from treadle.distributed.mesh import Mesh
-from treadle.engine.working_copies import matmul_dtype
+from treadle.engine.working_copies import matmul_dtype, trainable_working_copy
 from treadle.model.experts.adapters import ExpertStack, adapted_experts, unwrapped
 from treadle.model.experts.grouped import is_expert_stack
 from treadle.model.replacing import Change, change_forward, changes_of
@@ -135,7 +135,9 @@ class SplitExperts:
 
     def _own_weights(self, dtype: torch.dtype) -> dict[str, Tensor]:
         """Return the whole weights of this rank's experts."""
-        weights = {name: weight.to_local().to(dtype) for name, weight in self._stack.named_parameters()}
+        weights = {}
+        for name, weight in self._stack.named_parameters():
+            weights[name] = trainable_working_copy(weight.to_local(), dtype)
         if self._block.size() > 1:
             weights = {name: gather_shards(weight, self._block) for name, weight in weights.items()}
         return weights

@@ -9,8 +9,9 @@ from torch.overrides import TorchFunctionMode
 
 from treadle.distributed.host_collectives import AllGather, ReduceScatter
 from treadle.distributed.mesh import Mesh
+from treadle.engine.narrowing import narrowed
 from treadle.errors import require
-from treadle.internals.torch import hide_fsdp_from_the_compiler
+from treadle.internals.torch import hide_fsdp_from_the_compiler, replace_fsdp_cast
 from treadle.model.experts.listed import has_listed_experts
 from treadle.model.quantized import is_quantized
 
@@ -29,6 +30,8 @@ def shard_layer(
     sharded = _shard(
         layer, mesh, device, ignored_params=ignored, mp_policy=precision, reshard_after_forward=not keep_weights
     )
+    if precision.param_dtype:
+        replace_fsdp_cast(sharded, narrowed)
     if has_listed_experts(layer):
         # An expert may have a gradient on some ranks only, so the others send zeros. If no rank has used it, the engine
         # drops the sum.

@@ -17,6 +17,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel, parallelize_module
 from transformers import PreTrainedModel
 
+from treadle.engine.working_copies import trainable_working_copy
 from treadle.errors import require
 from treadle.model.backbone import layers_of
 from treadle.model.checking import FLOAT32_OPERATION, Results, agrees, passes
@@ -250,4 +251,4 @@ def _local_linear(linear: nn.Linear, x: Tensor, terms: int) -> Tensor:
         bias = bias / terms
     if x.is_cpu and not torch.compiler.is_compiling():
         return cpu_linear(x, weight, bias)
-    return F.linear(x, weight, bias)
+    return F.linear(x, trainable_working_copy(weight), bias)

@@ -25,7 +25,6 @@ from treadle.model.forward.paths import ModelPaths
 from treadle.model.head.chunked import part_rows
 from treadle.model.head.softmax import CompiledSoftmax
 from treadle.model.images.vision import Vision
-from treadle.model.loading.lora import has_lora
 from treadle.model.preparing.capability_probe import capabilities_of, require_causal
 from treadle.model.preparing.checkpointing import checkpoint_activations
 from treadle.model.preparing.fusing import fuse_layers
@@ -55,8 +54,8 @@ def prepare_model(model: PreTrainedModel, preparation: Preparation, vision: Visi
 
     1. A tiny model of the same architecture shows which fast paths give the stock results. The rest depends on that.
     2. The layers are compiled, or else fused. A compiler does better on the stock code than on fused steps.
-    3. The experts are grouped. Adapters, and a frozen model's matrices, are kept in the run's precision. On a GPU,
-       the layers are made to read their weights' working copies, as a CPU's fused layers do by themselves.
+    3. The experts are grouped. Adapters, and a frozen model's matrices, are kept in the run's precision. The
+       layers are made to read their weights' working copies, unless they are fused and do so by themselves.
     4. Routing replay and activation checkpointing wrap whichever `forward` the steps above have left.
     5. The model's place among the ranks is chosen. The engine moves it there later, by `place`, since it must first
        list every weight.
@@ -77,8 +76,8 @@ def prepare_model(model: PreTrainedModel, preparation: Preparation, vision: Visi
 
     if device.type == "cuda" or preparation.dtype == torch.bfloat16:
         group_experts(model, preparation.dtype, device)
-        if preparation.dtype != torch.float32:
-            _keep_in_16_bits(model, preparation)
+    if preparation.dtype != torch.float32:
+        _keep_in_16_bits(model, preparation)
 
     if preparation.replay_routing:
         _replay_routing(model, capabilities)
@@ -175,20 +174,7 @@ def _keep_in_16_bits(model: PreTrainedModel, preparation: Preparation) -> None:
     skip_adapter_casts(model)
     if not (preparation.is_policy or has_trained_weights(model) or preparation.mesh.layout.splits):
         cast_frozen_matrices(model, preparation.other_models, preparation.dtype)
-    if _reads_working_copies(model, preparation):
-        read_working_copies(model)
-
-
-def _reads_working_copies(model: PreTrainedModel, preparation: Preparation) -> bool:
-    """Return whether a GPU's layers gain from working copies, at no cost in memory.
-
-    With activation checkpointing, only one layer's casts exist at a time. FSDP gathers weights in 16 bits, and LoRA's
-    frozen weights mostly have 16 bits already.
-    """
-    layout = preparation.mesh.layout
-    if preparation.device.type != "cuda" or preparation.activation_checkpointing or layout.splits:
-        return False
-    return has_trained_weights(model) and not has_lora(model)
+    read_working_copies(model)
 
 
 def _replay_routing(model: PreTrainedModel, capabilities: Capabilities) -> None:

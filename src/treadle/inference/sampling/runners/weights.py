@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from treadle.engine.narrowing import copy_narrowed, narrowed
 from treadle.inference.sampling.runners.stacking import base_layer, is_one_matmul, stacked_projections
 from treadle.internals.torch import child_slots, parameter_slots, shallow_copy
 from treadle.model.cpu.packed import PackedLinear
@@ -191,7 +192,7 @@ def _empty_like(weight: Tensor, dtype: torch.dtype | None) -> nn.Parameter:
 
 
 def _fill_with(weight: Tensor, target: Tensor, rounding: Rounding) -> None:
-    target.copy_(weight)
+    copy_narrowed(weight, into=target)
 
 
 def _fill_bias(layer: nn.Linear, target: Tensor, rounding: Rounding) -> None:
@@ -204,10 +205,10 @@ def _fill_bias(layer: nn.Linear, target: Tensor, rounding: Rounding) -> None:
 def _fill_weight(layer: nn.Module, target: Tensor, rounding: Rounding) -> None:
     frozen = base_layer(layer).weight
     if type(layer) is nn.Linear or layer.merged or layer.disable_adapters:
-        target.copy_(frozen)
+        copy_narrowed(frozen, into=target)
         return
-    # In training, autocast rounds the frozen weight before the adapter's output is added, so the sampler does too.
-    rounding.copy(merged_matrix(layer, frozen.to(target.dtype)), into=target)
+    # In training, the frozen weight is rounded before the adapter's output is added, so the sampler does too.
+    rounding.copy(merged_matrix(layer, narrowed(frozen, target.dtype)), into=target)
 
 
 def _plain_clone(
