@@ -11,10 +11,15 @@ PLAYS ?= $(DATA)/tinyshakespeare/input.txt
 # The packages that every task goes through, whose tests start no ranks, workers or servers.
 QUICK := tests/data tests/batching tests/engine tests/checkpoint tests/tasks
 
-.PHONY: demo test test-wide test-quick test-versions test-verifiers test-openenv test-null-gpu test-null-gpu-core test-gpu bench-gpu lint bench
+.PHONY: demo docs test test-wide test-quick test-versions test-verifiers test-openenv test-null-gpu test-null-gpu-core test-gpu bench-gpu lint bench
 
 demo: .venv/.base
 	$(BIN)/treadle demo
+
+# This rewrites the pages of flags, and builds the site into build/site. `.venv/bin/mkdocs serve` shows it, with search.
+docs: .venv/.docs
+	$(BIN)/python docs/tools/write_flags.py
+	$(BIN)/mkdocs build --strict
 
 # The tests start many processes. Where Python writes no bytecode of itself, each would compile the source again.
 test: .venv/.dev
@@ -113,7 +118,7 @@ $(BIN)/pip:
 	$(INSTALL) .
 	touch $@
 
-.venv/.dev .venv/.bench: .venv/.%: pyproject.toml constraints.txt | $(BIN)/pip
+.venv/.dev .venv/.bench .venv/.docs: .venv/.%: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) '.[$*]'
 	touch $@ .venv/.base
 

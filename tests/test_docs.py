@@ -1,97 +1,95 @@
 """The manual stays true: its commands and code run, and its links, flags and paths exist."""
 
 import contextlib
-import io
 import re
-import shlex
-from pathlib import Path
+import runpy
+import subprocess
+import sys
 
 import pytest
-import yaml
-from markdown_it import MarkdownIt
 
 import treadle
-from treadle.cli.main import main
+from treadle.cli.main import COMMANDS, main
 from treadle.tasks import registry
 
+import manual
 import sandboxing
 import tiny
+import tiny_vision
 
-ROOT = Path(__file__).parents[1]
+ROOT = manual.ROOT
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
+GUIDES = sorted(ROOT.glob("docs/guides/*.md"))
+NOTEBOOKS = sorted(ROOT.glob("examples/*.ipynb"))
+SLOW_PAGES = [page for page in PAGES if manual.is_wide(page) or (page in GUIDES and manual.has_slow_commands(page))]
 TASKS = set(registry.TASKS)
-HUB_MODEL = re.compile(r"(HuggingFaceTB|Qwen)/[\w.-]+")
-# Commands with these flags need ranks, workers, servers, a profiler, a judge or verifiers. Other tests run those.
-ONLY_PARSED = re.compile(r"--(parallel\.|wandb\.|profile\.|judge\.|rollout\.(workers|url))|verifiers:|openenv:|mcp:")
 OTHER_PROGRAMS_FLAGS = {"--host", "--port", "--nnodes", "--logdir", "--signal", "--mem"}
+USES_SANDBOX = re.compile(r"--reward tests|--rollout\.tools python")
 
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+def name_of(page):
+    return str(page.relative_to(ROOT))
+
+
+each_page = pytest.mark.parametrize("page", PAGES, ids=name_of)
 
 
 @pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    """Stands in for every hub model. Its tokens are bytes, so prompts need a long context."""
-    return tiny.save(tmp_path_factory.mktemp("model"), max_position_embeddings=2048)
+def models(tmp_path_factory):
+    """These stand in for every hub model. Their tokens are bytes, so prompts need a long context."""
+    return {
+        "chat_model": tiny.save(tmp_path_factory.mktemp("chat"), max_position_embeddings=4096),
+        "vision_model": tiny_vision.save(tmp_path_factory.mktemp("vision"), "idefics3", max_position_embeddings=4096),
+    }
 
 
 def elements(page, *kinds):
-    blocks = MarkdownIt().enable("table").parse(page.read_text())
+    blocks = manual.tokens_of(page)
     return [token for block in blocks for token in (block, *(block.children or ())) if token.type in kinds]
 
 
-def commands(block):
-    """The arguments of each `treadle` command in a block of shell. `...` stands for a model and data."""
-    for line in block.replace("\\\n", " ").splitlines():
-        if command := re.search(r"(?:^|\s)treadle ([a-z]+\b.*)", line):
-            yield shlex.split(command[1].replace(" ...", " --model M --data.train D"), comments=True)
-
-
-def shortened(arguments):
-    """The same command with two small steps, or a short reply."""
-    if arguments[0] == "generate":
-        return overridden(arguments, {"--max_new_tokens": "4"})
-    if arguments[0] not in TASKS:
-        return arguments
-    arguments = ["--steps" if word == "--epochs" else word for word in arguments]
-    values = {"--steps": "2", "--batch_size": "2", "--log.peak_tflops": "1"}
-    if arguments[0] in ("grpo", "ppo") or "--distill.on_policy" in arguments:
-        values |= {"--rollout.max_new_tokens": "4", "--rollout.group_size": "2"}
-    return overridden(arguments, values)
-
-
-def overridden(arguments, values):
-    arguments = list(arguments)
-    for flag, value in values.items():
-        if flag in arguments:
-            arguments[arguments.index(flag) + 1] = value
-        else:
-            arguments += [flag, value]
-    return arguments
-
-
-@each_page
-def test_the_commands_and_code_run_in_the_order_shown(page, model, tmp_path, monkeypatch):
-    if page.name == "unit-tests.md" and sandboxing.MISSING:
+@pytest.mark.parametrize(
+    ("page", "wide"),
+    [
+        *(pytest.param(page, False, id=name_of(page)) for page in PAGES + NOTEBOOKS),
+        *(pytest.param(page, True, id=f"{name_of(page)}-wide", marks=pytest.mark.wide) for page in SLOW_PAGES),
+    ],
+)
+def test_the_commands_and_code_run_in_the_order_shown(page, wide, models, tmp_path, monkeypatch):
+    if sandboxing.MISSING and any(USES_SANDBOX.search(block.text) for block in manual.blocks_of(page)):
         pytest.skip("This page needs bubblewrap: apt install bubblewrap")
-    for name in ("examples", "recipes", "README.md"):
-        (tmp_path / name).symlink_to(ROOT / name)
+    manual.prepare_folder(tmp_path, page, **models)
     monkeypatch.chdir(tmp_path)
-    variables = {"__name__": "__main__"}
-    for block in elements(page, "code_block", "fence"):
-        text = HUB_MODEL.sub(model, block.content)
-        if block.info == "python":
-            exec(compile(text, f"{page.name}, the block at line {block.map[0] + 1}", "exec"), variables)
-        elif block.info == "yaml":
-            assert yaml.safe_load(text)
-        elif block.info in ("", "sh"):
-            for arguments in commands(text):
-                with monkeypatch.context() as patch:
-                    patch.setattr("sys.stdin", io.StringIO("Hello.\n"))
-                    if ONLY_PARSED.search(" ".join(arguments)) or "torchrun" in text:
-                        patch.setattr(treadle, "train", lambda options: None)
-                    if arguments == ["verify"]:  # it takes a minute, and tests/commands runs it
-                        continue
-                    assert main(shortened(arguments)) == 0, shlex.join(arguments)
+    manual.run_page(page, wide=wide)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "```sh\ntreadle report runs/missing\n```",
+        "```sh\ntreadle serve --model runs/chat --no_such_flag 1\n```",
+        "<!-- test: wide -->\n\n```sh\ntreadle sft --model runs/chat --no_such_flag 1\n```",
+        "<!-- test: fails -->\n\n```sh\ntreadle plan sft --model Qwen/Qwen3-0.6B\n```",
+        "<!-- test: prase only -->",
+        '```python title="examples/rewards.py"\nnot_in_that_file = 1\n```',
+        '```python title="mine.py"\nassert False\n```\n\n```sh\npython mine.py\n```',
+    ],
+    ids=["command", "server's flag", "wide page's flag", "no refusal", "comment", "excerpt", "script"],
+)
+def test_a_page_that_is_wrong_fails(text, models, tmp_path, monkeypatch):
+    page = tmp_path / "page.md"
+    page.write_text(text)
+    manual.prepare_folder(tmp_path, page, **models)
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(AssertionError):
+        manual.run_page(page, wide=False)
+
+
+@pytest.mark.parametrize("guide", GUIDES, ids=name_of)
+def test_a_guide_has_no_command_in_a_block_that_is_not_run(guide):
+    command = re.compile(rf"^(\$ )?treadle ({'|'.join(COMMANDS)}) ", re.MULTILINE)
+    outputs = [block for block in manual.blocks_of(guide) if block.language in ("text", "console")]
+    assert [block.place for block in outputs if command.search(block.text)] == [], "Fence commands as sh."
 
 
 @pytest.mark.parametrize("recipe", sorted(ROOT.glob("recipes/*.yaml")), ids=lambda recipe: recipe.name)
@@ -138,12 +136,27 @@ def test_the_source_files_that_a_page_names_exist(page):
     assert [path for path in paths if path not in found and not path.startswith(("runs/", "RUN/"))] == []
 
 
-def test_the_readme_lists_every_page_and_the_python_page_every_public_name():
-    readme, python = (ROOT / "README.md").read_text(), (ROOT / "docs/reference/python.md").read_text()
-    assert [page.name for page in ROOT.glob("docs/**/*.md") if f"({page.relative_to(ROOT)})" not in readme] == []
+def test_every_page_has_a_row_in_the_index():
+    rows = re.findall(r"^\| \[.+?\]\((.+?)\)", (ROOT / "docs/index.md").read_text(), re.MULTILINE)
+    pages = {str(page.relative_to(ROOT / "docs")) for page in ROOT.glob("docs/**/*.md")}
+    assert pages - set(rows) == {"index.md"}, "Add a row to docs/index.md, from which the site's menu is made."
+
+
+def test_every_public_name_is_on_the_python_page():
+    python = (ROOT / "docs/reference/python.md").read_text()
     assert [name for name in treadle.__all__ if not re.search(rf"\b{name}\b", python)] == []
 
 
-def test_the_tutorial_shows_the_reward_function_that_it_uses():
-    function = (ROOT / "examples/rewards.py").read_text().partition("\ndef ")[2]
-    assert function and function in (ROOT / "docs/tutorial.md").read_text()
+def test_every_page_of_flags_is_up_to_date():
+    pages = runpy.run_path(str(ROOT / "docs/tools/write_flags.py"))["pages"]()
+    stale = [page.name for page, text in pages.items() if page.read_text() != text]
+    assert stale == [], "Rewrite them with `make docs`, or with `python docs/tools/write_flags.py`."
+
+
+def test_the_site_builds_and_loads_nothing_from_another_host(tmp_path):
+    pytest.importorskip("mkdocs")
+    command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path]
+    built = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert built.returncode == 0, built.stderr
+    loads_from_outside = re.compile(r'<(?:script|link|img|iframe)\b[^>]*="(?:https?:)?//')
+    assert [page.name for page in tmp_path.rglob("*.html") if loads_from_outside.search(page.read_text())] == []

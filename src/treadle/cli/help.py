@@ -61,12 +61,19 @@ def task_help(options_class: type[LanguageOptions], *, command: str, actions: Se
 def describe_flag(action: Action) -> str:
     """Return a flag's help, followed by its default in brackets if it has one."""
     description = action.help or ""
-    if not action.option_strings or action.default in (None, [], {}, argparse.SUPPRESS):
+    default = default_text(action)
+    if default is None:
         return description
-    default = str(action.default)
-    if isinstance(action.default, bool):
-        default = default.lower()
     return f"{description} [{default}]"
+
+
+def default_text(action: Action) -> str | None:
+    """Return a flag's default as a user would type it, or None if it has none."""
+    if not action.option_strings or action.default in (None, [], {}, argparse.SUPPRESS):
+        return None
+    if isinstance(action.default, bool):
+        return str(action.default).lower()
+    return str(action.default)
 
 
 def _name_of(action: Action) -> str:
