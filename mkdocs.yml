@@ -21,6 +21,7 @@ plugins:
       separator: '[\s\-,:!=\[\]()"`/]+|\.(?!\d)'  # so that `lr` finds --optim.lr
 
 markdown_extensions:
+  - md_in_html
   - pymdownx.highlight: {default_lang: sh, pygments_lang_class: true}
   - pymdownx.superfences
   - toc:

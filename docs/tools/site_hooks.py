@@ -63,6 +63,8 @@ def on_page_markdown(markdown: str, page: Page, **_: object) -> str:
         target = _address_of((source.parent / link["path"]).resolve())
         return f"]({posixpath.relpath(target, posixpath.dirname(address) or '.')}{link['anchor'] or ''})"
 
+    # MkDocs reads Markdown inside an HTML element only if it is asked to.
+    markdown = markdown.replace("<details>", "<details markdown>")
     return LINK.sub(moved, markdown)
 
 
