@@ -26,7 +26,8 @@ ROOT = Path(__file__).parents[1]
 HUB_MODEL = re.compile(r"(?:HuggingFaceTB|Qwen)/[\w.-]*\w")
 # These commands need a server, a GPU, another program or the user's own files, so only their flags are checked.
 NEEDS_MORE = re.compile(
-    r"^(serve|demo)\b|^verify$|://|verifiers:|openenv:|mcp:|--(wandb\.|push|format gguf|device cuda|model M )"
+    r"^(serve|demo)\b|^verify$|://|verifiers:|openenv:|mcp:"
+    r"|--(wandb\.|push|format gguf|device cuda|model M |\w+\.(url|ray_address|agent_host))"
 )
 # These commands start processes, or are slow for another reason. Only a guide's wide test runs them.
 SLOW = re.compile(r"--(parallel\.|profile\.|judge\.|rollout\.workers)")

@@ -107,9 +107,9 @@ def test_every_flag_in_the_docs_exists(capsys):
 
     names = re.findall(r"^  ([a-z]+) ", help_of(), re.MULTILINE)
     flag = re.compile(r"(?<![\w-])--[a-z]\w*+(?:\.\w+)*+(?![-*]|\.\*)")  # ours never have a hyphen inside
-    known = set(
-        flag.findall("".join(help_of(name) for name in names) + help_of("inspect", "sft") + help_of("plan", "sft"))
-    )
+    helps = [help_of(name) for name in names]
+    helps += [help_of(name, "sft") for name in names if name not in TASKS]  # as in `treadle plan sft`
+    known = set(flag.findall("".join(helps)))
     known |= set(flag.findall("".join(script.read_text() for script in ROOT.glob("benchmarks/**/*.py"))))
     for page in PAGES:
         shown = [code.content for code in elements(page, "code_inline")]
