@@ -86,7 +86,7 @@ def test_outputs_and_accumulated_gradients_are_the_stock_ones(kind, lora):
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_in_bfloat16_the_error_is_within_that_of_the_stock_experts_in_bfloat16(kind, lora):
-    experts = experts_of(kind, lora=lora)
+    experts = experts_of(kind, lora=lora).bfloat16().float()  # Both sides then multiply by the same 16-bit weights.
     exact = two_micro_batches(copy.deepcopy(experts), stock)
     rounded = two_micro_batches(copy.deepcopy(experts).bfloat16(), stock_in_bfloat16)
     found = two_micro_batches(experts, cpu.forward, torch.bfloat16)

@@ -51,7 +51,7 @@ def test_rows_are_padded_to_few_heights_and_by_little():
 
 def test_linear_gives_the_numbers_of_autocast_in_float32():
     x = noise(2, 5, 12).requires_grad_()
-    weight = nn.Parameter(noise(7, 12))
+    weight = nn.Parameter(noise(7, 12).to(HALF).float())  # Any other weight is rounded stochastically.
     upstream = noise(2, 5, 7)
     with torch.autocast("cpu", HALF):
         found = linear(x, weight)

@@ -140,7 +140,7 @@ def test_images_go_through_compiled_layers(tmp_path):
     model = tiny_vision.save(tmp_path / "model", "llava", head_dim=16)
     settings = {"data_rows": rows_with_images(tmp_path, SFT), "batch_size": 5, "lora": LORA | {"targets": "gate_proj"}}
     watch = watched(options(SFT, tmp_path, model=model, **settings))
-    watch.expect(paths=TRAINING_PATHS, graphs=graphs(1), syncs={"model/images/vision.py:_features"})
+    watch.expect(paths=TRAINING_PATHS, graphs=graphs(1), syncs={"model/images/vision.py:_run_tower"})
 
 
 def test_samples_that_are_cut_into_chunks_need_one_graph_for_each_kind_of_chunk(tmp_path):
