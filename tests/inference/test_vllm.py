@@ -12,6 +12,7 @@ import torch
 from safetensors.torch import load_file
 
 import treadle
+from treadle.engine.narrowing import narrowed
 from treadle.errors import InputError, TreadleError
 from treadle.inference.options import ServerOptions, SyncOptions
 from treadle.inference.requests import Request, Sampling
@@ -241,7 +242,7 @@ def test_files_have_a_checkpoints_names_and_the_servers_type(server, connect, tm
     connect(tiny.model("mixtral")).policy.save_pretrained(tmp_path / "stock")
     stock = load_file(tmp_path / "stock" / "model.safetensors")
     assert "model.layers.0.block_sparse_moe.experts.3.w1.weight" in server.received  # stacked in the trainer
-    expected = {name: weight.bfloat16() if weight.ndim > 1 else weight for name, weight in stock.items()}
+    expected = {name: narrowed(weight, torch.bfloat16) if weight.ndim > 1 else weight for name, weight in stock.items()}
     torch.testing.assert_close(server.received, expected, rtol=0, atol=0)
 
 
@@ -260,7 +261,7 @@ def test_a_merged_adapter_that_is_smaller_than_the_rounding_reaches_the_server(s
     assert client.service.load(WeightUpdate(iter(policy.named_parameters()), 0, everything=True))
     moved = server.received["model.layers.0.self_attn.o_proj.weight"].float() - 1.5
     assert ((moved * delta).sum() / delta.square().sum()).item() == pytest.approx(1, abs=0.1)
-    assert server.received["model.embed_tokens.weight"].equal(policy.model.embed_tokens.weight.to(dtype))
+    assert server.received["model.embed_tokens.weight"].equal(narrowed(policy.model.embed_tokens.weight, dtype))
 
 
 @pytest.mark.parametrize("lora", [False, True])

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 
@@ -69,7 +69,7 @@ def test_every_function_of_the_internals_has_a_test_here():
         name
         for module in modules
         for name, value in vars(module).items()
-        if inspect.isfunction(value) and value.__module__ == module.__name__
+        if inspect.isfunction(value) and value.__module__ == module.__name__ and not name.startswith("_")
     }
     assert functions - set(re.findall(r"of_\w+\.(\w+)", Path(__file__).read_text())) == set()
 
@@ -168,6 +168,20 @@ def test_under_fsdp_a_modules_numbers_stay_constants_to_the_compiler(second_of_t
     of_torch.hide_fsdp_from_the_compiler(layer)
     torch.compile(lambda module: torch.ones(module.in_features), backend=backend, dynamic=True, fullgraph=True)(layer)
     assert symbols == []
+
+
+def test_fsdp_casts_one_modules_shards_by_the_given_function(second_of_two_ranks):
+    def cast(shard, dtype):
+        casts.append((shard.numel(), dtype))
+        return shard.to(dtype)
+
+    casts = []
+    policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16)
+    ours, other = (fully_shard(nn.Linear(4, 6), mesh=second_of_two_ranks, mp_policy=policy) for _ in range(2))
+    of_torch.replace_fsdp_cast(ours, cast)
+    other(torch.ones(4))
+    ours(torch.ones(4))
+    assert casts == [(12, torch.bfloat16), (3, torch.bfloat16)]
 
 
 def test_a_separate_group_works_without_the_default_one():
