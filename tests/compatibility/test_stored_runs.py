@@ -52,14 +52,15 @@ def test_a_stored_run_exports_reports_and_goes_on_as_it_did_then(tmp_path, store
         assert runs.column(run, key)[-1] == pytest.approx(expected[key], rel=1e-3)
 
 
-def test_a_stored_journal_still_counts_now_that_the_default_of_deterministic_has_changed(tmp_path):
+@pytest.mark.parametrize("task", ["grpo", "ppo"])
+def test_a_stored_journal_still_counts_now_that_the_default_of_deterministic_has_changed(tmp_path, task):
     stored = HERE / "format-1-4a8e034"
-    run = shutil.copytree(stored / "grpo", tmp_path / "moved")
+    run = shutil.copytree(stored / task, tmp_path / "moved")
     config = run / "config.yaml"
     assert "deterministic: false\n" in config.read_text()
     config.write_text(config.read_text().replace("deterministic: false\n", ""))
-    assert main(["grpo", *continuing(run, stored), "--steps", "3", "--stop_after", "2"]) == 0
-    assert (run / "journal/settings.txt").read_text() == (stored / "grpo/journal/settings.txt").read_text()
+    assert main([task, *continuing(run, stored), "--steps", "3", "--stop_after", "2"]) == 0
+    assert (run / "journal/settings.txt").read_text() == (stored / task / "journal/settings.txt").read_text()
 
 
 def test_a_stored_run_keeps_its_rules_for_reading_rows_at_every_start(tmp_path):

@@ -3,7 +3,6 @@
 `treadle.train` and `treadle.fit` share this. A *start* is one call of either, and a run may take many starts.
 """
 
-import hashlib
 import logging
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -22,7 +21,7 @@ from treadle.engine.determinism import deterministic
 from treadle.engine.hardware import choose_device
 from treadle.engine.options import OptimOptions
 from treadle.errors import require
-from treadle.flags import identity_of, json_text
+from treadle.flags import identity_of
 from treadle.loop.state import State
 from treadle.loop.stop import StopRequest
 from treadle.report import jsonl
@@ -38,7 +37,7 @@ from treadle.run.settings import (
     describe_changes,
     read_config,
     stored_settings,
-    update_settings,
+    updates_checksum,
 )
 from treadle.tasks.needs import Need, decay_need, needs_of
 from treadle.tasks.options import RunOptions
@@ -118,10 +117,7 @@ class Run:
 
     def updates_checksum(self) -> str:
         """Return a checksum of all that decides the run's updates: its identity, and settings such as the rate."""
-        # Stored journals are found by this checksum, in which a run without a schema has no entry for one.
-        identity = {key: value for key, value in self.identity.items() if (key, value) != ("--rollout.schema", "off")}
-        text = json_text([identity, update_settings(self.options)])
-        return hashlib.sha256(text.encode()).hexdigest()
+        return updates_checksum(self.options, self.identity)
 
     @property
     def batch_size_has_changed(self) -> bool:

@@ -1,5 +1,6 @@
 """Turns options into *settings*: plain data that config.yaml and checkpoints store, and that a resume compares."""
 
+import hashlib
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, is_dataclass
@@ -8,8 +9,9 @@ from typing import Any
 
 import yaml
 
+from treadle.checkpoint.journal_settings import counted_in_checksum
 from treadle.checkpoint.marker import is_run
-from treadle.flags import Effects, declared_flags, default_of
+from treadle.flags import Effects, declared_flags, default_of, json_text
 from treadle.report import jsonl
 from treadle.report.secrets import MASK, redact
 from treadle.rollout.rewards.items import JUDGE
@@ -19,7 +21,7 @@ from treadle.tasks.options import ReinforcementOptions, RunOptions
 # mask's text, which may also be the user's own.
 MASKED_KEY = "masked"
 
-# `update_settings` leaves out each flag that begins with one of these.
+# `affects_updates` is false for each flag that begins with one of these.
 _IGNORED_FOR_UPDATES = (
     # These say where, how fast and for how long a run goes.
     "out",
@@ -64,9 +66,6 @@ _IGNORED_FOR_UPDATES = (
     "rollout.verifiers_valid",
     "rollout.verifiers_tasks",
 )
-
-# Stored journals are found by a checksum of `update_settings`, so a newer flag must not enter it at its default.
-_COUNTED_ONLY_IF_SET = ("rollout.failure_reward", "rollout.skip_settled", "rollout.verifiers_", "judge.", "sandbox.")
 
 
 @dataclass(frozen=True)
@@ -150,16 +149,20 @@ def affects_updates(flag: str) -> bool:
     return not flag.startswith(_IGNORED_FOR_UPDATES)
 
 
-def update_settings(options: RunOptions) -> dict[str, Any]:
-    """Return the settings that affect the updates of the weights, by their dotted names."""
-    settings = jsonl.flatten(stored_settings(options), ".")
-    affecting = {flag: value for flag, value in settings.items() if affects_updates(flag)}
-    # Stored journals are found by a checksum of these settings, in which this flag's default counts as false.
-    affecting["deterministic"] = bool(options.deterministic)
+def updates_checksum(options: RunOptions, identity: dict[str, str]) -> str:
+    """Return a checksum of all that decides a run's updates: its `identity`, and settings such as the rate."""
+    settings = stored_settings(options)
+    affecting = {}
+    unset = set()
     for flag, default in default_settings(type(options)).items():
-        if flag.startswith(_COUNTED_ONLY_IF_SET) and affecting.get(flag) == default:
-            affecting.pop(flag, None)
-    return affecting
+        value = setting(settings, flag)
+        if affects_updates(flag):
+            affecting[flag] = value
+        if value == default:
+            unset.add(flag)
+    identity, affecting = counted_in_checksum(identity, affecting, unset=unset)
+    text = json_text([identity, jsonl.flatten(affecting, ".")])
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def changed_flags(before: dict[str, Any], now: dict[str, Any], options: RunOptions) -> dict[str, FlagChange]:
