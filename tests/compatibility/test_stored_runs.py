@@ -46,7 +46,7 @@ def test_a_stored_run_exports_reports_and_goes_on_as_it_did_then(tmp_path, store
     assert loader.from_pretrained(treadle.export(run, tmp_path / "to")).config.vocab_size == 257
     assert treadle.write_report([run], tmp_path / "report.html").exists()
     assert main([task, *continuing(run, stored)]) == 0
-    assert Checkpoint(run / "checkpoints" / "step-00000002").read("counters") == expected["counters"]
+    assert Checkpoint(run / "checkpoints" / "step-00000002").read("counters").items() >= expected["counters"].items()
     assert runs.column(run, "step") == [1, 2]
     for key in ("loss", "grad_norm"):
         assert runs.column(run, key)[-1] == pytest.approx(expected[key], rel=1e-3)

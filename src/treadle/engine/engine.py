@@ -23,7 +23,7 @@ from treadle.engine.module_state import (
     load_extra_state,
     saved_buffers,
 )
-from treadle.engine.optim.learning_rate import learning_rate
+from treadle.engine.optim.learning_rate import learning_rate, steps_of_warmup
 from treadle.engine.optim.loss_scale import LossScale
 from treadle.engine.optim.optimizer import Optimizer
 from treadle.engine.options import Device, OptimOptions, Precision
@@ -387,7 +387,7 @@ class Engine:
 
 
 def _with_defaults(optim: OptimOptions | None) -> OptimOptions:
-    """Return the options with a learning rate filled in, and refuse a schedule whose length is unknown."""
+    """Return the options with a learning rate, and a warm-up in steps. Refuse a schedule whose length is unknown."""
     if optim is None:
         optim = OptimOptions(schedule="constant")
     require(
@@ -395,6 +395,7 @@ def _with_defaults(optim: OptimOptions | None) -> OptimOptions:
         f"A {optim.schedule} schedule needs --optim.decay_steps where the run's length is not known beforehand. "
         "Set it, or use --optim.schedule constant.",
     )
+    optim = replace(optim, warmup_steps=steps_of_warmup(optim.warmup_steps, length=optim.decay_steps))
     if optim.lr is None:
         return replace(optim, lr=DEFAULT_LR)
     return optim

@@ -32,8 +32,8 @@ class OptimOptions:
     """The momentum of Muon or SGD. The default is 0.95 for Muon, and none for SGD."""
     schedule: Literal["constant", "linear", "cosine", "exponential", "wsd"] = "cosine"
     """Learning-rate schedule after the warm-up. wsd (warm-up, stable, decay) holds the rate, then lowers it."""
-    warmup_steps: int = 0
-    """Warm-up steps, over which the learning rate rises linearly to its peak."""
+    warmup_steps: int | float = 0
+    """Warm-up steps, over which the learning rate rises linearly to its peak. Below 1, a share of the run's steps."""
     decay_steps: int | None = None
     """Steps, warm-up included, until the learning rate reaches its floor. The default is the run's initial length."""
     floor: float | None = None
@@ -52,6 +52,10 @@ class OptimOptions:
         for name in ("lr", "weight_decay", "clip_norm", "eps", "warmup_steps"):
             value = getattr(self, name) or 0
             require(0 <= value < math.inf, f"--optim.{name} must be a finite number, 0 or more.")
+        require(
+            self.warmup_steps < 1 or self.warmup_steps % 1 == 0,
+            f"--optim.warmup_steps takes a whole number of steps, or a share below 1, not {self.warmup_steps}.",
+        )
         require(all(0 <= beta < 1 for beta in self.betas), "--optim.betas must be at least 0 and below 1.")
         require(0 <= (self.momentum or 0) < 1, "--optim.momentum must be at least 0 and below 1.")
         require(self.decay_steps is None or self.decay_steps > 0, "--optim.decay_steps must be at least 1.")

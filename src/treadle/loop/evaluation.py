@@ -7,7 +7,7 @@ import torch
 
 from treadle.engine.engine import Engine
 from treadle.engine.randomness import seeded
-from treadle.loop.cadence import Cadence
+from treadle.loop.cadence import Cadence, EpochLength
 from treadle.loop.callback import Callback, StepResult
 from treadle.loop.options import EvalOptions
 from treadle.loop.state import State
@@ -35,14 +35,20 @@ class Evaluation(Callback):
     _trainer: Trainer  # given to `on_start`, as to every callback
 
     def __init__(
-        self, valid: Evaluators, test: Evaluators, benchmarks: Evaluators, options: EvalOptions, seed: int
+        self,
+        valid: Evaluators,
+        test: Evaluators,
+        benchmarks: Evaluators,
+        options: EvalOptions,
+        seed: int,
+        epoch_length: EpochLength,
     ) -> None:
         self._valid = valid
         self._test = test
         self._benchmarks = benchmarks
         self._options = options
         self._seed = seed
-        self._cadence = Cadence(options)
+        self._cadence = Cadence(options, epoch_length=epoch_length)
         self._validated_step: int | None = None  # the step of the last validation
 
     def on_start(self, trainer: Trainer) -> None:

@@ -21,8 +21,8 @@ class SaveOptions:
 
     every_steps: int | None = None
     """Save a checkpoint every this many steps."""
-    every_epochs: int | None = None
-    """Save a checkpoint every this many epochs."""
+    every_epochs: int | float | None = None
+    """Save a checkpoint every this many epochs. With 0.25, that is four times in each."""
     every_seconds: float | None = 900
     """Save a checkpoint when this many seconds have passed since the last one; 0 is never."""
     keep: int = 3
@@ -49,8 +49,8 @@ class EvalOptions:
 
     every_steps: int | None = None
     """Evaluate every this many steps."""
-    every_epochs: int | None = None
-    """Evaluate every this many epochs."""
+    every_epochs: int | float | None = None
+    """Evaluate every this many epochs. With 0.25, that is four times in each."""
     every_seconds: float | None = None
     """Evaluate when this many seconds have passed since the last evaluation."""
     before_training: bool = False

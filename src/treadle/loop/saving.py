@@ -10,7 +10,7 @@ from treadle.checkpoint.folder import RunFolder
 from treadle.checkpoint.format import Checkpoint, Snapshot
 from treadle.errors import require
 from treadle.loop.best import Best
-from treadle.loop.cadence import Cadence
+from treadle.loop.cadence import Cadence, EpochLength
 from treadle.loop.callback import Callback, Outcome, StepResult
 from treadle.loop.options import SaveOptions
 from treadle.loop.state import State
@@ -35,13 +35,14 @@ class Saving(Callback):
         record: Callable[[], dict[str, Any]],
         best: Best,
         valid_identity: str,
+        epoch_length: EpochLength,
     ) -> None:
         self.best = best
         self._folder = folder
         self._store = folder.store
         self._options = options
         self._record = record
-        self._cadence = Cadence(options)
+        self._cadence = Cadence(options, epoch_length=epoch_length)
         # A stored best value can be compared with new ones only while all of these stay the same.
         self._best_criteria = [best.asked, best.mode, valid_identity]
         self._best_was_dropped = False  # whether a resume found that they had changed

@@ -42,6 +42,7 @@ class State:
     tokens: int = 0
     epochs: int = 0
     finished_early: str = ""  # the reason, once early stopping or a callback has called `Trainer.finish`
+    epoch_start: int = 0  # the steps that were done when the current epoch began
 
     @property
     def finished(self) -> bool:
@@ -61,6 +62,8 @@ class State:
             self.updates += 1
         self.samples += len(batch.ids)
         self.tokens += batch.tokens
+        if batch.epochs != self.epochs:
+            self.epoch_start = self.step
         self.epochs = batch.epochs
 
     def state_dict(self) -> dict[str, int]:

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +19,11 @@ from treadle.distributed.mesh import Mesh
 from treadle.engine.allocators import use_expandable_segments
 from treadle.engine.determinism import deterministic
 from treadle.engine.hardware import choose_device
+from treadle.engine.optim.learning_rate import steps_of_warmup
 from treadle.engine.options import OptimOptions
 from treadle.errors import require
 from treadle.flags import identity_of
+from treadle.loop.cadence import splits_epochs
 from treadle.loop.state import State
 from treadle.loop.stop import StopRequest
 from treadle.report import jsonl
@@ -77,6 +79,9 @@ class Run:
         self.stored_record = folder.checkpoint.record if folder.checkpoint else None
         # `pinned` has the choices that earlier starts made for themselves, such as the size of a micro-batch.
         self.pinned: dict[str, Any] = self.stored_record["pinned"] if self.stored_record else {}
+        # `set_schedule` sets these two. A warm-up is a share of `first_length`, the run's steps at its first start.
+        self.first_length: int | None = self.pinned.get("first_length")
+        self._steps_in: Callable[[int], int | None] = lambda epochs: None
         # The models compute in `precision`. `options` keeps the flag as it was given, which is what the run stores.
         self.precision = precision_of_start(
             options.precision, choose_device(options.device), self.pinned.get("precision")
@@ -133,6 +138,8 @@ class Run:
         `steps_in` returns the steps in a number of epochs, or None if that is unknown. It is only an estimate unless
         `exact_length` is true.
         """
+        self._steps_in = cache(steps_in)
+        self._check_epoch_intervals()
         length = self._set_length(steps_in, exact=exact_length)
         if self.folder.checkpoint:
             self._load_progress(self.folder.checkpoint)
@@ -143,7 +150,27 @@ class Run:
             decay_steps = decay_steps or length
             self._check_decay(decay_steps, length)
         lr = default_lr if optim.lr is None else optim.lr
-        return replace(optim, lr=lr, decay_steps=decay_steps)
+        self.first_length = self.first_length or length or decay_steps
+        warmup_steps = steps_of_warmup(optim.warmup_steps, length=self.first_length)
+        return replace(optim, lr=lr, warmup_steps=warmup_steps, decay_steps=decay_steps)
+
+    def epoch_length(self, epoch: int) -> int | None:
+        """Return the expected number of steps in the epoch with this index, or None if that is unknown."""
+        start = self._steps_in(epoch)
+        end = self._steps_in(epoch + 1)
+        if start is None or end is None:
+            return None
+        return end - start
+
+    def _check_epoch_intervals(self) -> None:
+        """Refuse an interval that is a fraction of an epoch, if the length of an epoch is unknown."""
+        for group, intervals in (("eval", self.options.eval), ("save", self.options.save)):
+            if splits_epochs(intervals):
+                require(
+                    self.epoch_length(0) is not None,
+                    f"--{group}.every_epochs {intervals.every_epochs} needs the length of an epoch, and that of this "
+                    f"data is not known beforehand. Pass whole epochs, or --{group}.every_steps.",
+                )
 
     def _set_length(self, steps_in: Callable[[int], int | None], *, exact: bool) -> int | None:
         """Set the step or the epoch at which the run ends. Return the expected number of steps, or None if unknown."""

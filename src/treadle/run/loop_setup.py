@@ -77,16 +77,19 @@ def run_loop(
     """
     folder = run.folder
     ranks = run.mesh.ranks
-    options = replace(resolved, out=folder.path, stop_after=None)  # These are stored, to continue or repeat the run.
+    # These options are stored, to continue or repeat the run. A warm-up that was given as a share stays one.
+    optim = replace(resolved.optim, warmup_steps=run.options.optim.warmup_steps)
+    options = replace(resolved, out=folder.path, stop_after=None, optim=optim)
     settings = redact(stored_settings(options))
 
-    evaluation = Evaluation(parts.valid, parts.test, parts.benchmarks, options.eval, options.seed)
+    evaluation = Evaluation(parts.valid, parts.test, parts.benchmarks, options.eval, options.seed, run.epoch_length)
     saving = Saving(
         folder,
         options.save,
         record=partial(_checkpoint_record, run, options, parts, {"settings": settings, **extra_record}),
         best=_best_tracker(options),
         valid_identity=f"{parts.valid_identity} {options.eval.max_examples}",
+        epoch_length=run.epoch_length,
     )
     # After each step the callbacks are called in this order, and `saving` after them all.
     callbacks = dict(parts.callbacks)
@@ -143,6 +146,7 @@ def _checkpoint_record(
     parts.before_save()
     pinned = {
         "decay_steps": options.optim.decay_steps,
+        "first_length": run.first_length,
         # None matches no batch size, so every later start also knows that the size has changed.
         "batch_size": None if run.batch_size_has_changed else options.batch_size,
         "precision": pin_precision(parts.engine),

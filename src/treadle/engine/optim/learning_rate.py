@@ -1,12 +1,26 @@
 """The learning rate, as a pure function of the number of updates done."""
 
 import math
+from fractions import Fraction
 
 from treadle.engine.options import OptimOptions
+from treadle.errors import InputError
+
+
+def steps_of_warmup(warmup: float, *, length: int | None) -> int:
+    """Return `--optim.warmup_steps` as a number of steps, in a run of this `length`. A share is rounded up."""
+    if not 0 < warmup < 1:
+        return int(warmup)
+    if length is None:
+        raise InputError(
+            f"--optim.warmup_steps {warmup} is a share of the run, whose length is not known beforehand. "
+            "Give the warm-up as a number of steps, or give the run a length, with --steps or --optim.decay_steps."
+        )
+    return math.ceil(Fraction(str(warmup)) * length)  # In floating point, 0.1 * 30 is more than 3.
 
 
 def learning_rate(options: OptimOptions, updates: int) -> float:
-    """Return the learning rate of the next update, after `updates` have been made."""
+    """Return the learning rate of the next update, after `updates` have been made. The warm-up is in whole steps."""
     assert options.lr is not None
     if updates < options.warmup_steps:
         return options.lr * (updates + 1) / options.warmup_steps
