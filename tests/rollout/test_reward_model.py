@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForSequenceClassification
 from treadle.data.sample import Example
 from treadle.errors import InputError
 from treadle.loop.state import State
-from treadle.rollout.rewards import scorers
+from treadle.model.preparing import scorer
 from treadle.rollout.rewards.combined import Rewards
 from treadle.rollout.rewards.model import FrozenRewardModel
 from treadle.rollout.user_code import UserFiles
@@ -65,7 +65,7 @@ def test_a_decoder_reads_a_groups_prompt_once_and_in_the_runs_precision(
     chats = [tiny.tokenizer().encode(f"{opening}{reply}<|im_end|>") for reply in replies]
     expected = [model(torch.tensor([chat])).logits.item() for chat in chats]
 
-    monkeypatch.setattr(scorers, "_CPU_BATCH_TOKENS", batch_tokens)
+    monkeypatch.setattr(scorer, "_CPU_BATCH_TOKENS", batch_tokens)
     reward = FrozenRewardModel(
         str(tmp_path),
         device=torch.device("cpu"),

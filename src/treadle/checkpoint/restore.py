@@ -149,6 +149,7 @@ def restore(checkpoint: Checkpoint, *, lazy: bool = False) -> PreTrainedModel:
     lora = LoraOptions(**blueprint["lora"])
     source = source_without_weights(blueprint)
     scalar = source.scalar
+    labels = source.labels
 
     has_frozen_weights = lora.rank or settings["optim"]["freeze"] or blueprint["frozen_towers"] or not saved_keys
     if not has_frozen_weights:
@@ -160,7 +161,7 @@ def restore(checkpoint: Checkpoint, *, lazy: bool = False) -> PreTrainedModel:
         quantize = settings["quantize"]
     storage = Storage(quantize=quantize)
     source = as_first_built(source, blueprint)
-    model = build_model(source, lora, seed=blueprint["seed"], scalar=scalar, storage=storage, lazy=True)
+    model = build_model(source, lora, seed=blueprint["seed"], scalar=scalar, labels=labels, storage=storage, lazy=True)
 
     _load_trained_weights(model, checkpoint, saved_keys, defer_matrices=lazy and not lora.rank)
     if not lazy:

@@ -67,6 +67,7 @@ class LoadedModel:
         )
         self.source = find_source(model)
         chosen_device = choose_device(device)
+        self.source.require_decoder(f"--model {model}")
         require(not self.source.scalar, f"--model {model} is a reward model, which predicts no tokens.")
         self.tokenizer = self.source.tokenizer()
         dtype = choose_dtype(precision, chosen_device)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +39,8 @@ class Sample:
     weights: NDArray[np.float32] | None = None  # [length]; each token's weight in the loss, or None if all are 1
     # In RL under a grammar, the tokens that each scored token was chosen from. None stands for the whole vocabulary.
     allowed: tuple[TokenSet | None, ...] | None = None
+    # [length]; for an encoder, which text of a pair each token belongs to. None stands for all zeros.
+    token_types: NDArray[np.int64] | None = None
 
     def scored_weights(self) -> NDArray[np.float32]:
         """Return the loss weight of each scored token."""
@@ -51,6 +53,13 @@ class Sample:
         if self.allowed is None:
             return (None,) * int(self.scored.sum())
         return self.allowed
+
+
+def whole_text(tokens: ArrayLike, token_types: ArrayLike | None = None) -> Sample:
+    """Return a sample for which a classifier or a reward model gives one result. Only its last token is scored."""
+    ids = np.asarray(tokens, np.int64)
+    types = None if token_types is None else np.asarray(token_types, np.int64)
+    return Sample(tokens=ids, scored=np.arange(len(ids)) == len(ids) - 1, token_types=types)
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,6 +12,7 @@ from transformers.utils import ModelOutput
 from treadle.internals.transformers import using_attention
 from treadle.model.attention.interface import IMPLEMENTATION, Attend
 from treadle.model.recurrent.operations import install
+from treadle.model.replacing import Change, changed_forwards
 from treadle.model.running import Pass, running
 from treadle.model.shape import shape_of
 
@@ -43,6 +44,13 @@ def layers_of(model: PreTrainedModel) -> nn.ModuleList:
     return max(candidates, key=lambda modules: len(list(modules.modules())))
 
 
+def padding_position(model: PreTrainedModel) -> int | None:
+    """Return the position id that RoBERTa and its kin give a pad token. A text's positions begin after it."""
+    embeddings = getattr(model.base_model, "embeddings", None)
+    table = getattr(embeddings, "position_embeddings", None)
+    return getattr(table, "padding_idx", None)
+
+
 def has_weights(module: nn.Module) -> bool:
     """Return whether the module or any module inside it has a parameter."""
     return next(module.parameters(), None) is not None
@@ -68,7 +76,11 @@ def tower_weights(model: PreTrainedModel) -> set[nn.Parameter]:
 def our_operations(model: PreTrainedModel, forward_pass: Pass) -> Iterator[None]:
     """Inside the block, the model's attention and recurrences go to `forward_pass.attend`. Outside, it is stock."""
     install(type(body_of(model)).__module__)
-    with using_attention(model.config.get_text_config(), IMPLEMENTATION), running(forward_pass):
+    with (
+        using_attention(model.config.get_text_config(), IMPLEMENTATION),
+        changed_forwards(Change.POOLING, forward_pass.pools),
+        running(forward_pass),
+    ):
         yield
 
 

@@ -63,7 +63,8 @@ class TokenBatch:
 class Scores:
     """The model's outputs at some of a batch's scored tokens. They are whole units, in no particular order."""
 
-    values: Tensor  # [tokens]; float32 log-probs of the targets, or what a scalar head gives
+    # [tokens]; float32 log-probs of the targets, or a reward model's scores. A classifier's logits are [tokens, labels]
+    values: Tensor
     targets: Tensor  # [tokens]; the scored token ids
     index: Tensor  # [tokens]; each one's place among the batch's scored tokens, for `columns`
     sample: Tensor  # [tokens]; each one's sample in the batch

@@ -28,13 +28,14 @@ class Change(IntEnum):
     FOREIGN = auto()  # a `forward` that another library had given the module
     GROUPED_EXPERTS = auto()  # a stack of experts as grouped matmuls, or their adapted router in float32
     SPLIT = auto()  # a module whose weights are split over several ranks
-    # These three wrap the `forward` that is used. They get it as their first argument.
+    # These four wrap the `forward` that is used. They get it as their first argument.
     WORKING_COPIES = auto()  # a layer that reads its matrices' 16-bit working copies
     ROUTING = auto()
     CHECKPOINTING = auto()
+    POOLING = auto()  # a module of an encoder whose output has one vector for each sample, during a packed pass
 
 
-_WRAPPERS = (Change.WORKING_COPIES, Change.ROUTING, Change.CHECKPOINTING)
+_WRAPPERS = (Change.WORKING_COPIES, Change.ROUTING, Change.CHECKPOINTING, Change.POOLING)
 
 
 def change_forward(module: nn.Module, change: Change, forward: Forward) -> None:

@@ -1,16 +1,17 @@
 """Tracks the forward pass of ours that this thread is in. The operations that we replace find their caller here."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 if TYPE_CHECKING:
     from treadle.model.attention.interface import Attend
+    from treadle.model.replacing import Forward
 
 
 @dataclass
@@ -35,6 +36,8 @@ class Pass:
     attend: "Attend"  # For a model with recurrent layers, this object also computes those.
     positions: Tensor  # [tokens]
     calls: int = 0  # how many attentions and recurrences have run
+    # In an encoder, this wraps the module at whose output each sample becomes one vector.
+    pools: "Mapping[nn.Module, Forward]" = field(default_factory=dict)
     # A layer that activation checkpointing runs again needs these two, in order to repeat its first run.
     routing: Routing | None = field(default_factory=_routing.get)
     ran_compiled: set[Hashable] = field(default_factory=set)

@@ -33,6 +33,13 @@ class Origin(TypedDict):
 
 def model_source(options: LanguageOptions, run: Run | None = None, *, towers: bool = False) -> ModelSource:
     """Return the model that `--model` names. With the same flags, a resume gets the model that the first start got."""
+    source = _named_source(options, run, towers=towers)
+    if options.task != "classify":
+        source.require_decoder(f"--model {source.name}".strip())
+    return source
+
+
+def _named_source(options: LanguageOptions, run: Run | None, *, towers: bool) -> ModelSource:
     assert options.model is not None
     if options.model_in_memory:
         return _source_in_memory(options.model, options)
@@ -144,6 +151,6 @@ def needs_copy(options: LanguageOptions, source: ModelSource) -> bool:
     if options.model_in_memory:
         # Checkpoints leave out the frozen weights, and have all the others.
         return bool(options.lora.rank or options.optim.freeze or tower_weights(options.model))
-    # A reward model merges the adapter that it starts from, and trains a new one on top of the result.
-    adapts_merged_adapter = source.adapter_rank and options.task == "reward" and options.lora.rank
+    # A reward model or a classifier merges the adapter that it starts from, and trains a new one on top of the result.
+    adapts_merged_adapter = source.adapter_rank and options.task in ("reward", "classify") and options.lora.rank
     return source.checkpoint or bool(adapts_merged_adapter)

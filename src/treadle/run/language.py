@@ -20,6 +20,7 @@ from treadle.loop.callback import Callback
 from treadle.loop.evaluation import measure
 from treadle.model.backbone import POLICY
 from treadle.model.forward.logprob_model import LogProbModel
+from treadle.model.loading.source import ModelSource
 from treadle.model.objective import Objective
 from treadle.report.run_log import console_log
 from treadle.rollout.user_code import UserFiles
@@ -105,7 +106,7 @@ def _train_on_rank(options: LanguageOptions, callbacks: Sequence[Callback], mesh
 
         # 3. If this is a resume, refuse other data or another model. Then work out how much is left to do.
         run.require_unchanged(task.identity() | base_model.identity(options, source))
-        optim = run.set_schedule(task.steps_in, default_lr=_default_lr(task), exact_length=task.exact_length)
+        optim = run.set_schedule(task.steps_in, default_lr=_default_lr(task, source), exact_length=task.exact_length)
         model_files = ModelFiles(run, options, source, tokenizer, trains=task.trains)
         if run.nothing_to_do(model_files.exports_are_intact):
             return run.result()
@@ -160,13 +161,13 @@ def _with_objective(options: LanguageOptions, objective: Objective | None) -> La
     return replace(options, objective=objective)
 
 
-def _default_lr(task: Task[LanguageOptions]) -> float:
+def _default_lr(task: Task[LanguageOptions], source: ModelSource) -> float:
     """Return the peak learning rate for a run without `--optim.lr`."""
     if task.options.from_scratch:
         return _FROM_SCRATCH_LR
     if task.options.lora.rank:
-        return task.default_lr * _LORA_LR_FACTOR
-    return task.default_lr
+        return task.default_rate(source) * _LORA_LR_FACTOR
+    return task.default_rate(source)
 
 
 def _expert_callbacks(policy: LogProbModel, mesh: Mesh) -> dict[str, Callback]:

@@ -18,6 +18,7 @@ from treadle.errors import require
 from treadle.model.backbone import POLICY, has_trained_weights
 from treadle.model.forward.micro_batcher import read_scores
 from treadle.model.head.teacher import TeacherHead
+from treadle.model.labels import Labels
 from treadle.model.loading.copies import copy_trained
 from treadle.model.loading.lora import adapters_off
 from treadle.model.loading.source import ModelSource
@@ -44,7 +45,7 @@ class ModelBuilder:
         self.start = self._build_start()
 
     def _build_start(self) -> PreTrainedModel:
-        model = self.build(self._source, scalar=self._task.scalar_head)
+        model = self.build(self._source, scalar=self._task.scalar_head, labels=self._task.labels)
         # Freezing comes before any copy is made, so that the copies can share the frozen weights.
         freeze([model], self._options.optim.freeze)
         require(has_trained_weights(model), "--optim.freeze leaves nothing to train.")
@@ -52,8 +53,8 @@ class ModelBuilder:
             model.requires_grad_(False)
         return model
 
-    def build(self, source: ModelSource, *, scalar: bool) -> PreTrainedModel:
-        """Build a model to train, such as a critic. With `scalar`, its head gives one number for each token."""
+    def build(self, source: ModelSource, *, scalar: bool, labels: Labels | None = None) -> PreTrainedModel:
+        """Build a model to train, such as a critic. With `scalar`, its head gives one number, or one for each label."""
         options = self._options
         uses_lora = bool(options.lora.rank)
         source = self._treated_like_the_policy(source)
@@ -63,7 +64,9 @@ class ModelBuilder:
             storage = Storage.of(source, self._dtype, frozen=False, quantize=options.quantize)
         if options.optim.name == "adamw8bit" and self._dtype == torch.bfloat16 and not uses_lora:
             storage = replace(storage, half_trained=True)
-        return build_model(source, options.lora, seed=options.seed, scalar=scalar, storage=storage, lazy=self._sharded)
+        return build_model(
+            source, options.lora, seed=options.seed, scalar=scalar, labels=labels, storage=storage, lazy=self._sharded
+        )
 
     def frozen(self, source: ModelSource) -> PreTrainedModel:
         """Build a language model that never trains, such as a teacher or a reference model."""
@@ -135,7 +138,7 @@ class LoadedModels:
     def read(self, name: str, examples: Sequence[Example], *, hidden: bool = False) -> Tensor:
         """Run the named model without gradients, and return its log-probs (a critic's values) at each scored token.
 
-        With `hidden`, return the last hidden states at those tokens instead.
+        A classifier gives a row of logits for each. With `hidden`, return the last hidden states there instead.
         """
         timer_name = "proximal" if name == POLICY else name
         with self.engine.timers(timer_name, includes_inner=True):

@@ -23,6 +23,7 @@ from treadle.loop.state import Batch, Source
 from treadle.model.backbone import POLICY
 from treadle.model.forward.micro_batcher import ObjectiveBatch
 from treadle.model.images.processor import give_images
+from treadle.model.labels import Labels
 from treadle.model.loading.source import ModelSource
 from treadle.model.objective import Objective, TokenBatch
 from treadle.model.shape import shape_of
@@ -65,6 +66,7 @@ class Task(Generic[Options]):
     data_kind: ClassVar[Kind]
     default_lr: ClassVar[float]  # This is the rate for full fine-tuning. The run raises it for LoRA.
     scalar_head: ClassVar[bool] = False  # If true, the model gives one number for each token in place of logits.
+    labels: Labels | None = None  # With these, the scalar head is a classifier's, and gives a logit for each.
     eval_metrics: tuple[str, ...] = ("loss",)  # `--save.best` may name any of these.
     columns: ClassVar[tuple[str, ...]] = ()  # The loss reads these columns of the data.
     exact_length = True  # If false, `steps_in` returns only an estimate.
@@ -114,6 +116,10 @@ class Task(Generic[Options]):
         """Return the task's own loss, which is used unless the user passes an objective."""
         raise NotImplementedError
 
+    def default_rate(self, source: ModelSource) -> float:
+        """Return the learning rate for full fine-tuning of this model. In most tasks it is the same for every model."""
+        return self.default_lr
+
     def use_reference(self, flag: str = "", name: str | None = None) -> None:
         """Add a reference model's log-probs to every batch. A subclass calls this from its constructor.
 
@@ -133,6 +139,7 @@ class Task(Generic[Options]):
             return None
         policy_images = images_of(self.context.tokenizer)
         source = find_pinned_source(name, self.context.commits, towers=bool(policy_images))
+        source.require_decoder(f"{flag} {source.name}")
         if not isinstance(name, str | PathLike):
             # A model in memory has no tokenizer of its own, so it is taken to read the policy's.
             size = shape_of(source.config).vocabulary

@@ -139,6 +139,8 @@ def _export_folder(path: Path, to: Path, dtype: Dtype, *, adapter: bool) -> None
 def _export_model_or_adapter(path: Path, to: Path, dtype: Dtype) -> None:
     """Write a model's folder again, or an adapter's merged into its base model."""
     source = find_source(path)
+    if not source.scalar:
+        source.require_decoder(str(path))
     model = load_trained(source, None)
     tokenizer = source.tokenizer()
     stops = exported_stop_tokens(model, tokenizer) if source.adapter_rank else ()

@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerBase
 from treadle.commands.export.gguf_check import Expected, check
 from treadle.commands.export.llama_cpp import LlamaCpp
 from treadle.commands.export.modelfile import write_modelfile
-from treadle.errors import TreadleError
+from treadle.errors import TreadleError, require
 from treadle.inference.stops import reply_end_token, stop_tokens
 from treadle.model.images.processor import give_images
 from treadle.model.loading.hub import TOKENIZER_CONFIG, read_json
@@ -37,6 +37,7 @@ def write_gguf(tools: LlamaCpp, model: Path, to: Path, kind: str, *, with_projec
     """
     kind = kind.lower()
     source = find_model(str(model))
+    require(not (source.encoder or source.labels), "treadle writes GGUF only for models that generate text.")
     tokenizer = source.tokenizer()
     has_vision = give_images(tokenizer, source.config, source.processor) is not None
     stock = source.load(None)

@@ -45,6 +45,7 @@ def load_adapter(name: str, path: str | Path, base: ModelSource) -> LoadedAdapte
 
 def _load(path: str | Path, base: ModelSource) -> LoadedAdapter:
     source = find_source(path)
+    source.require_decoder("It")
     require(not source.scalar, "It is a reward model, which predicts no tokens.")
     model, trained_on = _adapted_model(source)
     tokenizer = source.tokenizer()

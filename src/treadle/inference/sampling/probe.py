@@ -16,8 +16,9 @@ from treadle.inference.sampling.runners.plain import PlainRunner
 from treadle.inference.sampling.runners.runner import Runner
 from treadle.inference.sampling.runners.stock import StockRunner
 from treadle.model.checking import FLOAT32_MODEL, Results, agrees, objection, passes
+from treadle.model.loading.stock import quietly
 from treadle.model.probing.tiny_config import WINDOW
-from treadle.model.probing.tiny_model import CannotShrink, quietly, tiny_model
+from treadle.model.probing.tiny_model import CannotShrink, tiny_model
 from treadle.model.shape import shape_of
 
 _NEW_TOKENS = WINDOW + 2

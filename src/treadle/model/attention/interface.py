@@ -15,7 +15,7 @@ IMPLEMENTATION = "treadle"
 # These keywords are either honoured or cannot change attention's result. A model that passes any other is not packed.
 _KNOWN = {
     *("scaling", "sliding_window", "softcap", "s_aux", "dropout", "is_causal", "treadle_attend"),
-    *("position_ids", "cache_position", "use_cache", "return_dict", "logits_to_keep"),
+    *("position_ids", "cache_position", "use_cache", "return_dict", "logits_to_keep", "deterministic"),
     *("output_attentions", "output_hidden_states", "output_router_logits"),
 }
 

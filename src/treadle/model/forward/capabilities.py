@@ -5,6 +5,8 @@ A model that cannot be packed takes the *stock path*: its own forward pass runs 
 
 from dataclasses import dataclass, replace
 
+from treadle.model.forward.pooling import Pooling
+
 # On the stock path a shared prefix takes a forward pass of its own, which fewer tokens than this would not pay for.
 STOCK_PREFIX_BLOCK = 32
 
@@ -19,6 +21,7 @@ class Capabilities:
     fuses: bool = True  # The fused forms of its norms, MLPs and adapters can be used.
     causal: bool = True  # No token's logits depend on later tokens. Only a model on the stock path can lack this.
     why_not: str = ""  # why the model lacks packing, sharing or chunks, whichever is the first that it lacks
+    pooling: Pooling | None = None  # how a packed row reaches the head of an encoder
 
     @property
     def prefix_block_size(self) -> int:
@@ -42,3 +45,5 @@ class Capabilities:
 
 ALL = Capabilities()
 NONE = Capabilities(packing=False, sharing=False, chunks=False, head=False, compiles=False)
+# In an encoder every token depends on the whole sample, so none can share a prefix or be cut into chunks.
+STOCK_ENCODER = replace(NONE, head=True)

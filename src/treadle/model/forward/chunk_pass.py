@@ -18,6 +18,7 @@ from treadle.engine.output import Output
 from treadle.engine.working_copies import matmul_dtype
 from treadle.model.attention.forest import ForestAttention
 from treadle.model.backbone import Inputs, hidden_states, our_operations, stock_hidden_states
+from treadle.model.forward.encoder_pass import EncoderPass
 from treadle.model.forward.micro_batch import MicroBatch
 from treadle.model.forward.paths import ModelPaths
 from treadle.model.forward.stock_passes import StockForward, stock_passes
@@ -26,6 +27,7 @@ from treadle.model.head.forbidden import masked_logits
 from treadle.model.head.softmax import plain_logprobs
 from treadle.model.head.teacher import TEACHER, TeacherHead
 from treadle.model.loading.copies import has_scalar_head
+from treadle.model.loading.scalar_head import is_encoder, labels_of
 from treadle.model.objective import Objective, Scores
 from treadle.model.running import Pass
 from treadle.model.shape import shape_of
@@ -202,7 +204,7 @@ class ChunkPass:
         if self._micro.wants_hidden:
             return _in_run_precision(self.hidden()), None
         if has_scalar_head(self._model):
-            return self._model.score(self.hidden())[:, 0].float(), None
+            return self._scalar_head_values(), None
         if not self._paths.capabilities.head:
             return self._values_by_stock_head()
         hidden = self.hidden()
@@ -210,6 +212,18 @@ class ChunkPass:
             return self._in_usual_form(hidden.sum(-1).float())
         targets = self._upload(self._forest.targets[self._own_outputs])
         return self._head().logprobs(hidden, targets)
+
+    def _scalar_head_values(self) -> Tensor:
+        """Return a classifier's logits, [outputs, labels], or else the head's one number for each output."""
+        if is_encoder(self._model):
+            logits = EncoderPass(self._model, self._paths, self._micro, self._device).logits()
+            if self._paths.capabilities.packing:
+                fallbacks.ran(PACKING)
+        else:
+            logits = self._model.score(self.hidden())
+        if labels_of(self._model):
+            return logits.float()
+        return logits[:, 0].float()
 
     def _in_usual_form(self, values: Tensor) -> tuple[Tensor, Tensor | None]:
         """Return what the head would, if these empty or zero `values` were its log-probs and all its other results."""

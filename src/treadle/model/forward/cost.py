@@ -7,6 +7,7 @@ from treadle.batching.balance import Cost
 from treadle.batching.planner import Chunk
 from treadle.model.backbone import body_of
 from treadle.model.loading.copies import has_scalar_head
+from treadle.model.loading.scalar_head import output_layer
 from treadle.model.quantized import QuantizedLinear
 from treadle.model.shape import shape_of
 
@@ -37,7 +38,7 @@ def cost_of(model: PreTrainedModel) -> Cost:
             uncounted = module.in_features * module.out_features - module.codes.numel()
             body += _FLOPS_OF_FROZEN_WEIGHT * uncounted
 
-    head = model.score if has_scalar_head(model) else model.get_output_embeddings()
+    head = output_layer(model) if has_scalar_head(model) else model.get_output_embeddings()
     return Cost(
         body=body,
         head=sum(flops_of(weight) for weight in head.parameters()),

@@ -32,7 +32,7 @@ _USUAL_PATHS = ModelPaths()
 class LogProbModel(nn.Module):
     """Computes the log-probs of a micro-batch's scored tokens, and an objective's loss on them.
 
-    A model with a scalar head, such as a reward model, gives that head's number in place of each log-prob.
+    In place of each log-prob, a reward model gives the number of its scalar head, and a classifier its logits.
     """
 
     def __init__(

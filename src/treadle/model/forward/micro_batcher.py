@@ -12,6 +12,7 @@ from typing import TypeVar, cast
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
+from transformers import PreTrainedModel
 
 from treadle.batching import routes
 from treadle.batching.balance import add_fillers, largest_first, split_among_ranks
@@ -31,6 +32,7 @@ from treadle.model.forward.cost import cost_of, flops_of_chunk
 from treadle.model.forward.logprob_model import LogProbModel
 from treadle.model.forward.micro_batch import CarriedState, FromLogits, MicroBatch
 from treadle.model.loading.copies import has_scalar_head
+from treadle.model.loading.scalar_head import labels_of
 from treadle.model.objective import Objective, Scores, TokenBatch, Unit
 from treadle.model.shape import shape_of
 
@@ -304,18 +306,24 @@ class MicroBatcher:
 
 
 def read_scores(engine: Engine, model: str, examples: Sequence[Example], *, hidden: bool = False) -> Tensor:
-    """Return one model's log-probs, values or `hidden` states at every scored token, in order, on the CPU."""
+    """Return one model's log-probs, values, logits or `hidden` states at every scored token, in order, on the CPU."""
     batch = TokenBatch.of(examples)
+    module = cast(LogProbModel, engine.models[model])
     if hidden:
-        module = cast(LogProbModel, engine.models[model])
         values = torch.zeros(batch.token_count, shape_of(module.model.config).width, dtype=engine.dtype)
     else:
-        values = torch.zeros(batch.token_count)
+        values = torch.zeros(batch.token_count, *value_shape(module.model))
     request = ObjectiveBatch(batch, {model: None}, counted=False, hidden=hidden)
     with engine.evaluating():
         for scores in engine.run(request, forward_only=True).outputs:
             values[scores.index] = scores.values
     return values
+
+
+def value_shape(model: PreTrainedModel) -> tuple[int, ...]:
+    """Return the shape of what the model gives for one scored token. Only a classifier gives more than a number."""
+    labels = labels_of(model)
+    return (len(labels.names),) if labels else ()
 
 
 def _units(token_paths: list[Path], batch: TokenBatch, objective: Objective | None) -> list[list[Path]]:

@@ -71,7 +71,7 @@ def check_adapter(name: str, settings: dict[str, Any]) -> None:
     remedy = "Use a model that it has been merged into."
     method = settings.get("peft_type")
     require(method == "LORA", f"{name} is a {method} adapter. Only LoRA is supported. {remedy}")
-    require(settings.get("task_type") != "SEQ_CLS", f"{name} is a reward model's adapter. {remedy}")
+    require(settings.get("task_type") != "SEQ_CLS", f"{name} is a reward model's adapter, or a classifier's. {remedy}")
     require(settings.get("base_model_name_or_path"), f"The adapter {name} does not name its base model.")
     unsupported = _unsupported_settings(settings)
     require(

@@ -26,7 +26,7 @@ def with_scalar_head(model: PreTrainedModel) -> PreTrainedModel:
     except (ValueError, AttributeError):
         raise InputError(
             f"transformers has no model with a scalar `score` head for {config.model_type}, "
-            "so it cannot be a reward model or a critic."
+            "so it cannot be a reward model, a critic or a classifier."
         ) from None
     setattr(scorer, scorer.base_model_prefix, model.base_model)
     scorer.config = config
@@ -39,5 +39,5 @@ def with_scalar_head(model: PreTrainedModel) -> PreTrainedModel:
 
 
 def has_scalar_head(model: PreTrainedModel) -> bool:
-    """Return whether the model gives one score for each token, as a reward model or a critic does, and no logits."""
+    """Return whether the model predicts no tokens, because it is a reward model, a critic or a classifier."""
     return type(model).__name__.endswith("ForSequenceClassification")

@@ -11,7 +11,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from treadle.errors import require
+from treadle.model.loading.copies import has_scalar_head
 from treadle.model.loading.merged_updates import earlier_updates
+from treadle.model.loading.scalar_head import head_weights
 from treadle.model.loading.source import ModelSource, as_token_list, find_model
 
 _CHECKSUM_BLOCK = 1 << 22  # the numbers that one operation of the checksum reads
@@ -95,10 +97,12 @@ def _load(
     with init_empty_weights(include_buffers=False):
         model = without_weights.load(None)
     embedding = given.get_input_embeddings()
-    head = given.get_output_embeddings() or getattr(given, "score", None)
+    head = given.get_output_embeddings()
     may_train = set(embedding.parameters())
     if head is not None:
         may_train.update(head.parameters())
+    if has_scalar_head(given):
+        may_train.update(head_weights(given).values())
 
     def copy_of(name: str, tensor: Tensor) -> Tensor:
         if not isinstance(tensor, nn.Parameter):

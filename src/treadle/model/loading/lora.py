@@ -18,6 +18,7 @@ from treadle.errors import InputError, require
 from treadle.internals.peft import switch_adapter
 from treadle.model.loading.copies import has_scalar_head
 from treadle.model.loading.lora_targets import choose_targets, literal_targets
+from treadle.model.loading.scalar_head import head_modules
 from treadle.model.options import LoraOptions
 from treadle.model.token_rows import TokenRows
 
@@ -90,17 +91,16 @@ def inject(model: PreTrainedModel, config: LoraConfig) -> None:
     """Add the newly initialised layers that a peft config describes, and freeze the rest of the model."""
     from peft import inject_adapter_in_model
 
-    scalar_head = None
-    if has_scalar_head(model):
-        scalar_head = model.score
-        del model.score  # All of this head trains, so peft must neither adapt nor freeze it.
+    scalar_head = head_modules(model) if has_scalar_head(model) else {}
+    for path in scalar_head:  # All of this head trains, so peft must neither adapt nor freeze it.
+        model.set_submodule(path, nn.Identity())
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message="fan_in_fan_out")  # peft corrects that setting by itself.
         warnings.filterwarnings("ignore", message="Model has `tie_word_embeddings")  # `merge_lora` unties them.
         warnings.filterwarnings("ignore", message="target_modules=.* were set")  # They may name only stacked experts.
         inject_adapter_in_model(config, model)
-    if scalar_head is not None:
-        model.score = scalar_head
+    for path, module in scalar_head.items():
+        model.set_submodule(path, module)
 
     # peft has rounded the adapter to its base's type. Initialised again in float32 on the CPU, it is always the same.
     device = "meta" if model.device.type == "meta" else "cpu"

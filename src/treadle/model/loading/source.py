@@ -23,6 +23,8 @@ from transformers import (
 from treadle.data.images.reader import PROCESSOR_FILES
 from treadle.errors import require
 from treadle.internals.transformers import PATH_KEY
+from treadle.model.backbone import padding_position
+from treadle.model.labels import Labels, labels_in
 from treadle.model.loading.adapter import changes_base, check_adapter, load_adapter
 from treadle.model.loading.history import History, read_history
 from treadle.model.loading.hub import (
@@ -37,7 +39,7 @@ from treadle.model.loading.hub import (
 from treadle.model.loading.merged_updates import Updates, read_updates
 from treadle.model.loading.quantize import require_trainable_method
 from treadle.model.loading.stacks import deferring_stacks
-from treadle.model.loading.stock import build_random, describes_scalar_head, load_pretrained
+from treadle.model.loading.stock import build_random, describes_encoder, describes_scalar_head, load_pretrained
 from treadle.model.loading.tokenizer import load_tokenizer, refuse_missing_tokenizer
 from treadle.model.loading.vocabulary import TokenNeeds
 from treadle.model.options import Quantization
@@ -98,12 +100,35 @@ class ModelSource:
     @property
     def context(self) -> int | None:
         """The most tokens that the model takes, if its config says so."""
-        return shape_of(self.config).context
+        positions = shape_of(self.config).context
+        padding = padding_position(self.skeleton()) if self.encoder else None
+        if positions is None or padding is None:
+            return positions
+        return positions - padding - 1
 
     @property
     def scalar(self) -> bool:
-        """Whether this is a reward model, with a scalar head."""
+        """Whether this model has a scalar head already, as a reward model or a classifier has."""
         return describes_scalar_head(self.config)
+
+    @property
+    def labels(self) -> Labels | None:
+        """The labels of this model, if it is a classifier already."""
+        return labels_in(self.config) if self.scalar else None
+
+    @property
+    def encoder(self) -> bool:
+        """Whether this model is of BERT's kind, with or without a classifier's head."""
+        return describes_encoder(self.config)
+
+    def require_decoder(self, subject: str) -> None:
+        """Refuse an encoder or a classifier. `subject` names the model in the message, as in "--model gpt2"."""
+        require(not self.labels, f"{subject} is a classifier. Use it with `treadle predict` or `treadle classify`.")
+        require(
+            not self.encoder,
+            f"{subject} is a {self.config.model_type}, which is not a causal language model. `treadle classify` trains "
+            "it as a classifier, and treadle.fit for any other job.",
+        )
 
     def skeleton(self) -> PreTrainedModel:
         """Return the model on the meta device, with no weights."""
@@ -142,7 +167,7 @@ def find_model(
 
     with as_input_error(f"The config of the model {model} cannot be read"):
         config = AutoConfig.from_pretrained(repository.name, revision=repository.commit, trust_remote_code=False)
-        _require_causal(config)
+        _require_known_kind(config)
     without_weights = replace(
         _random_source(config, settings, towers=towers),
         name=repository.name,
@@ -272,16 +297,19 @@ def _config_from(settings: dict[str, Any]) -> PreTrainedConfig:
     )
     with as_input_error("The config given as --model is not valid"):
         config = CONFIG_MAPPING[settings["model_type"]].from_dict(copy.deepcopy(settings))
-        _require_causal(config)
+        _require_known_kind(config)
     return config
 
 
-def _require_causal(config: PreTrainedConfig) -> None:
+def _require_known_kind(config: PreTrainedConfig) -> None:
+    if describes_encoder(config):
+        return
     is_known = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     is_masked = any("MaskedLM" in name for name in config.architectures or ())
     require(
         is_known and not config.is_encoder_decoder and not is_masked,
-        f"The model is a {config.model_type}, which is not a causal language model. treadle.fit trains any other.",
+        f"The model is a {config.model_type}, which is not a causal language model, nor an encoder of BERT's kind. "
+        "treadle.fit trains any other.",
     )
 
 

@@ -1,10 +1,15 @@
 """Has transformers build a model: with the weights of a folder or a hub repository, or with random ones."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 
 import torch
+import transformers
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_MASKED_LM_MAPPING,
+    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoModelForSequenceClassification,
@@ -18,7 +23,19 @@ from treadle.internals.transformers import initialize
 from treadle.model.loading.hub import Repository, as_input_error
 from treadle.model.loading.mixed_types import restore_stored_values
 from treadle.model.loading.quantize import ask_to_dequantize, replace_stored_layers, stored_method
+from treadle.model.loading.scalar_head import head_weights, new_matrix
 from treadle.model.shape import shape_of
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Inside the block, `transformers` logs only errors."""
+    level = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(level)
 
 
 def load_pretrained(
@@ -26,14 +43,20 @@ def load_pretrained(
 ) -> PreTrainedModel:
     """Load a model in `dtype`, or with None in its stored type, so that its weights stay memory-mapped.
 
-    With `towers`, a multimodal model is loaded whole.
+    With `towers`, a multimodal model is loaded whole. An encoder is always loaded as a classifier. If it is none yet,
+    it gets random values for as much of the head as its files lack.
     """
+    needs_head = describes_encoder(config) and not describes_scalar_head(config)
     config = copy.deepcopy(config)
     stated_dtype = config.dtype
     config.dtype = None  # The stored weights tell their type more reliably than the config does.
     is_quantized = stored_method(config) is not None
     ask_to_dequantize(config)
-    with as_input_error(f"The weights of the model {repository.name} cannot be loaded"):
+    with (
+        as_input_error(f"The weights of the model {repository.name} cannot be loaded"),
+        quietly() if needs_head else nullcontext(),  # transformers would warn of the head's missing weights.
+        torch.random.fork_rng(devices=[], enabled=needs_head),
+    ):
         model, report = _auto_class(config, towers=towers).from_pretrained(
             repository.name,
             revision=repository.commit,
@@ -47,6 +70,8 @@ def load_pretrained(
             **_attention_settings(config),
         )
     missing = sorted(report["missing_keys"])
+    if needs_head:
+        missing = _start_head(model, missing)
     require(not missing, f"{repository.name} lacks {len(missing)} weights, such as {', '.join(missing[:3])}.")
     if is_quantized:
         replace_stored_layers(model)
@@ -57,6 +82,15 @@ def load_pretrained(
     return model
 
 
+def _start_head(model: PreTrainedModel, missing: list[str]) -> list[str]:
+    """Draw the head's missing matrices in float32, whatever type the model has, and return the other missing names."""
+    weights = head_weights(model)
+    for name in missing:
+        if name in weights and weights[name].ndim > 1:
+            weights[name].data = new_matrix(*weights[name].shape)
+    return [name for name in missing if name not in weights]
+
+
 def build_random(config: PreTrainedConfig, dtype: torch.dtype | None, *, towers: bool) -> PreTrainedModel:
     """Build a model with its family's own initialisation, in `dtype` or with None in float32."""
     auto_class = _auto_class(config, towers=towers)
@@ -64,13 +98,22 @@ def build_random(config: PreTrainedConfig, dtype: torch.dtype | None, *, towers:
 
 
 def describes_scalar_head(config: PreTrainedConfig) -> bool:
-    """Return whether a config is that of a reward model, which has a scalar head in place of its output head."""
+    """Return whether a config is that of a reward model or a classifier, which predicts no tokens."""
     return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
+
+
+def describes_encoder(config: PreTrainedConfig) -> bool:
+    """Return whether a config is that of an encoder, such as BERT, which transformers can make a classifier of."""
+    if type(config) not in MODEL_FOR_MASKED_LM_MAPPING or type(config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+        return False
+    if config.is_encoder_decoder or getattr(config, "is_decoder", False) or getattr(config, "causal", False):
+        return False
+    return not any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in config.architectures or ())
 
 
 def _auto_class(config: PreTrainedConfig, *, towers: bool) -> type[AutoModelForCausalLM]:
     """Return the class that loads the model. AutoModelForCausalLM loads only the text model of a multimodal one."""
-    if describes_scalar_head(config):
+    if describes_scalar_head(config) or describes_encoder(config):
         return AutoModelForSequenceClassification
     if towers or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         return AutoModelForImageTextToText

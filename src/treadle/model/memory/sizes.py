@@ -11,6 +11,7 @@ from treadle.distributed.layout import Layout
 from treadle.model.backbone import has_trained_weights, layers_of
 from treadle.model.head.vocabulary_split import tables_to_split
 from treadle.model.loading.copies import has_scalar_head
+from treadle.model.loading.scalar_head import output_layer
 from treadle.model.memory.formula import FLOAT32, HeldWeight, ModelSizes
 from treadle.model.parallel.experts import stacks_of
 from treadle.model.parallel.stages import stage_bounds
@@ -39,7 +40,7 @@ def model_sizes(model: PreTrainedModel) -> ModelSizes:
     else:
         activation_width = mlp_vectors_width / 3  # a gated MLP has three vectors, and its activation gives one more
 
-    head = model.score if has_scalar_head(model) else model.get_output_embeddings()
+    head = output_layer(model) if has_scalar_head(model) else model.get_output_embeddings()
     head_weight = embedding if head is None else head.weight
     matrices = [weight for weight in layers.parameters() if weight.ndim > 1]
     in_float32 = [weight for weight in matrices if _held_dtype(model, weight) == torch.float32]

@@ -12,12 +12,14 @@ from treadle.errors import require
 from treadle.internals.bitsandbytes import import_without_hub_kernel
 from treadle.model.backbone import tower_weights
 from treadle.model.experts.routers import modules_beside_experts
+from treadle.model.labels import Labels
 from treadle.model.loading.copies import with_scalar_head
 from treadle.model.loading.deferred import release, take_value
 from treadle.model.loading.erasing import quantizing_would_erase
 from treadle.model.loading.lora import add_lora, has_lora, keep_with_adapter
 from treadle.model.loading.merged_updates import remember_updates
 from treadle.model.loading.quantize import keep_in_bfloat16, quantize, stored_method, warn_of_unquantized_weights
+from treadle.model.loading.scalar_head import with_labels
 from treadle.model.loading.source import ModelSource
 from treadle.model.loading.trained import load_trained
 from treadle.model.loading.vocabulary import resize, tables_of, train_rows, untrained_tokens, vocabulary_size
@@ -73,6 +75,7 @@ def build_model(
     *,
     seed: int,
     scalar: bool = False,
+    labels: Labels | None = None,
     storage: Storage = Storage(),
     lazy: bool = False,
     frozen: bool = False,
@@ -80,7 +83,8 @@ def build_model(
     """Return the starting model on the CPU. Equal arguments give equal bits, so no checkpoint holds frozen weights.
 
     An adapter that the source has is trained further if `lora` has a rank, and is merged if not. `scalar` asks for the
-    head of a reward model. With `lazy`, the matrices stay in their files until `materialize` reads them.
+    head of a reward model, or together with `labels` for that of a classifier. With `lazy`, the matrices stay in their
+    files until `materialize` reads them.
     """
     cpu = torch.device("cpu")
     with seeded(derive_seed(seed, "weights"), cpu):
@@ -101,7 +105,9 @@ def build_model(
         trained_tokens: set[int] = set()
         if lora.rank and lora.tokens:
             trained_tokens = {*added_tokens, *source.tokens.new, *untrained_tokens(model, source.tokens.used)}
-        if scalar and not source.scalar:
+        if labels:
+            model = with_labels(model, labels, known=source.labels)
+        elif scalar and not source.scalar:
             model = with_scalar_head(model)
         if lora.rank:
             if not has_lora(model):

@@ -16,16 +16,19 @@ from treadle.errors import require
 from treadle.internals.transformers import attention_of
 from treadle.model.backbone import layers_of
 from treadle.model.checking import FLOAT32_MODEL, Results, agrees, objection
-from treadle.model.forward.capabilities import ALL, NONE, STOCK_PREFIX_BLOCK, Capabilities
+from treadle.model.forward.capabilities import ALL, NONE, STOCK_ENCODER, STOCK_PREFIX_BLOCK, Capabilities
 from treadle.model.forward.logprob_model import LogProbModel
 from treadle.model.forward.micro_batch import CarriedState, MicroBatch
 from treadle.model.forward.paths import ModelPaths
 from treadle.model.loading.copies import has_scalar_head
+from treadle.model.loading.scalar_head import is_encoder
+from treadle.model.loading.stock import quietly
 from treadle.model.objective import Scores, TokenBatch, Unit
+from treadle.model.preparing.encoder_probe import encoder_results, probe_encoder
 from treadle.model.preparing.fusing import fuse_layers
 from treadle.model.probing.survey import survey
 from treadle.model.probing.tiny_config import VOCABULARY, WINDOW
-from treadle.model.probing.tiny_model import CannotShrink, quietly, tiny_model
+from treadle.model.probing.tiny_model import CannotShrink, tiny_model
 from treadle.model.replacing import undo_changes
 from treadle.model.shape import shape_of
 from treadle.model.token_rows import frozen_part
@@ -64,15 +67,18 @@ def require_causal(model: PreTrainedModel, capabilities: Capabilities) -> None:
 
 
 def _probe(model: PreTrainedModel, device: torch.device) -> Capabilities:
+    least = STOCK_ENCODER if is_encoder(model) else NONE
     try:
         tiny = tiny_model(model).to(device)
-        stock = _run(tiny, NONE, _SHORT_PREFIX)
+        stock = encoder_results(tiny) if is_encoder(model) else _run(tiny, NONE, _SHORT_PREFIX)
     except CannotShrink as error:
-        return replace(NONE, why_not=str(error))
+        return replace(least, why_not=str(error))
     except Exception as error:  # An unknown model may fail in any way.
         if out_of_memory(error):
             raise
-        return replace(NONE, why_not="its own forward and backward pass fail on a tiny model of its architecture")
+        return replace(least, why_not="its own forward and backward pass fail on a tiny model of its architecture")
+    if is_encoder(model):
+        return probe_encoder(tiny, stock, device)
     fuse_layers(tiny, device)
 
     def objection_to(candidate: Capabilities) -> str | None:
@@ -135,8 +141,11 @@ class _SumOfLogprobs:
         self.logprobs = torch.zeros(count)
 
     def loss(self, scores: Scores, batch: TokenBatch) -> tuple[Tensor, dict[str, Tensor]]:
-        self.logprobs[scores.index.cpu()] = scores.values.detach().cpu()
-        return scores.values.sum(), {}
+        values = scores.values
+        if values.ndim > 1:  # These are a classifier's logits.
+            values = values.sum(dim=1)
+        self.logprobs[scores.index.cpu()] = values.detach().cpu()
+        return values.sum(), {}
 
 
 def _run(tiny: PreTrainedModel, capabilities: Capabilities, prefix: int) -> Results:

@@ -23,8 +23,9 @@ from treadle.model.forward.logprob_model import LogProbModel
 from treadle.model.forward.micro_batch import CarriedState, MicroBatch
 from treadle.model.forward.paths import ModelPaths
 from treadle.model.images.vision import Vision
+from treadle.model.loading.stock import quietly
 from treadle.model.objective import TokenBatch
-from treadle.model.probing.tiny_model import quietly, tiny_model
+from treadle.model.probing.tiny_model import tiny_model
 
 PATH = "Packing images"
 _NO_BUDGET = 1 << 20

@@ -20,6 +20,7 @@ from treadle.model.backbone import has_weights, layers_of
 from treadle.model.forward.logprob_model import LogProbModel
 from treadle.model.forward.paths import Placement
 from treadle.model.head import vocabulary_split
+from treadle.model.loading.scalar_head import is_encoder
 from treadle.model.parallel import context, experts, sequence, sharding, tensor_parallel
 from treadle.model.parallel.stages import Stages, runs_in_stages, stage_bounds
 from treadle.model.preparing.build import materialize
@@ -41,6 +42,11 @@ def layout_check(skeleton: Callable[[], PreTrainedModel]) -> Callable[[Layout], 
             return reason
         if layout.tp == layout.pp == layout.cp == 1:
             return None
+        if is_encoder(model()):
+            return (
+                "the model is an encoder, whose head reads a whole text, so only --parallel.dp and "
+                "--parallel.replicas can spread it"
+            )
         capabilities = capabilities_of(model(), torch.device("cpu"))
         if not (capabilities.packing and capabilities.head):
             cause = capabilities.why_not or "its output head is of an unknown kind"

@@ -25,6 +25,7 @@ from treadle.model.forward.paths import ModelPaths
 from treadle.model.head.chunked import part_rows
 from treadle.model.head.softmax import CompiledSoftmax
 from treadle.model.images.vision import Vision
+from treadle.model.loading.scalar_head import is_encoder
 from treadle.model.preparing.capability_probe import capabilities_of, require_causal
 from treadle.model.preparing.checkpointing import checkpoint_activations
 from treadle.model.preparing.fusing import fuse_layers
@@ -67,9 +68,10 @@ def prepare_model(model: PreTrainedModel, preparation: Preparation, vision: Visi
 
     compiled_layers = None
     compiled_softmax = None
-    if _should_compile(preparation, packs_on_gpu=packs_on_gpu):
-        compiled_layers = _compile(model, capabilities, packs_on_gpu=packs_on_gpu)
-        if packs_on_gpu:
+    packs_decoder_on_gpu = packs_on_gpu and not is_encoder(model)
+    if _should_compile(preparation, packs_on_gpu=packs_decoder_on_gpu):
+        compiled_layers = _compile(model, capabilities, packs_on_gpu=packs_decoder_on_gpu)
+        if packs_decoder_on_gpu:
             compiled_softmax = CompiledSoftmax(part_rows(device, shape.vocabulary))
     elif capabilities.packing and capabilities.fuses:
         fuse_layers(model, device, preparation.dtype)
@@ -111,7 +113,10 @@ def _can_compile_whole_layers(
 def _capabilities_in_this_run(model: PreTrainedModel, preparation: Preparation, vision: Vision | None) -> Capabilities:
     capabilities = capabilities_of(model, preparation.device)
     require_causal(model, capabilities)
-    _announce_missing(capabilities, type(model).__name__)
+    if is_encoder(model):
+        _announce_unpacked_encoder(capabilities, type(model).__name__)
+    else:
+        _announce_missing(capabilities, type(model).__name__)
     compiles = _can_compile_whole_layers(model, capabilities, preparation.mesh.layout, preparation.dtype)
     capabilities = replace(capabilities, compiles=compiles)
     if preparation.activation_checkpointing and capabilities != capabilities.checkpointed():
@@ -120,6 +125,12 @@ def _capabilities_in_this_run(model: PreTrainedModel, preparation: Preparation, 
     if vision:
         capabilities = _with_images(capabilities, vision)
     return capabilities
+
+
+def _announce_unpacked_encoder(capabilities: Capabilities, name: str) -> None:
+    if not capabilities.packing:
+        how = "with a pass for each length that its samples have"
+        fallbacks.fell_back(PACKING, f"{name} takes the stock path, {how}: {capabilities.why_not}")
 
 
 def _announce_missing(capabilities: Capabilities, name: str) -> None:

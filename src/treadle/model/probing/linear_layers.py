@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from treadle.model.loading.stock import quietly
 from treadle.model.probing.tiny_config import WINDOW
-from treadle.model.probing.tiny_model import CannotShrink, quietly, tiny_model
+from treadle.model.probing.tiny_model import CannotShrink, tiny_model
 
 _BYPASSED = "has its weight read directly by the module that holds it"
 _NO_GRADIENT = "gets no gradient"

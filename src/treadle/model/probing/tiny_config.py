@@ -32,6 +32,7 @@ _FREE = {
     **_all(2, "num_experts_per_tok num_experts_per_token moe_topk moe_k top_k_experts zero_expert_num"),
     **_all(WINDOW, "sliding_window window_size attention_chunk_size attention_window_size floor_scale"),
     **_all(WINDOW, "sliding_window_size keep_window_size block_size"),
+    "local_attention": 2 * WINDOW,  # ModernBERT's window reaches half of this to each side.
     **_all(8, "index_topk indexer_budget"),
     **_all(2, "n_input_layers n_recurrent_layers n_output_layers"),
     **_all(4, "laurel_rank adapter_rank"),

@@ -1,10 +1,6 @@
 """Builds a tiny random model with the architecture of a real one, on which a fast path can be checked in a moment."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import torch
-import transformers
 from accelerate import init_empty_weights
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -13,6 +9,7 @@ from treadle.errors import TreadleError, first_line
 from treadle.internals.transformers import choose_attention
 from treadle.model.backbone import body_of, tower_weights
 from treadle.model.loading.deferred import replace_weights
+from treadle.model.loading.stock import quietly
 from treadle.model.probing.tiny_config import WINDOW, shrink_vision_tower, shrunk, sizes_to_try
 from treadle.model.recurrent.operations import install
 from treadle.model.shape import shape_of
@@ -22,17 +19,6 @@ _MOST_PARAMETERS = 60_000_000
 
 class CannotShrink(TreadleError):
     """No tiny model could be made of a config."""
-
-
-@contextmanager
-def quietly() -> Iterator[None]:
-    """Inside the block `transformers` logs only errors, since its remarks would be about a tiny model."""
-    level = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()
-    try:
-        yield
-    finally:
-        transformers.logging.set_verbosity(level)
 
 
 def tiny_model(model: PreTrainedModel, *, towers: bool = False) -> PreTrainedModel:

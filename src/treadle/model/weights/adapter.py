@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from treadle.model.loading.copies import has_scalar_head
 from treadle.model.loading.lora import ADAPTER_NAME, PEFT_PREFIX, kept_with_adapter, lora_layers
+from treadle.model.loading.scalar_head import head_modules, head_weights
 from treadle.model.quantized import is_quantized
 from treadle.model.token_rows import TokenRows
 from treadle.model.weights.folder import FolderContents
@@ -62,8 +63,8 @@ def _other_weights(model: PreTrainedModel, config: LoraConfig) -> dict[str, Tens
     """Return the whole modules, replaced base weights and token rows of an adapter, and enter them in `config`."""
     weights = kept_with_adapter(model)
     if has_scalar_head(model):
-        config.modules_to_save = ["score"]
-        weights |= model.score.state_dict(prefix="score.")
+        config.modules_to_save = list(head_modules(model))
+        weights |= head_weights(model)
 
     token_ids: dict[str, list[int]] = {}
     saved_deltas: set[Tensor] = set()

@@ -10,6 +10,7 @@ import torch
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from treadle.model.loading.copies import has_scalar_head
+from treadle.model.loading.scalar_head import is_encoder, labels_of
 from treadle.model.loading.source import ModelSource, as_token_list
 from treadle.model.options import Dtype
 from treadle.model.quantized import is_quantized
@@ -21,6 +22,9 @@ from treadle.model.weights.rounding import MeasuredCast, rounded_for_export
 from treadle.model.weights.scoring import scoring_tokenizer
 
 logger = logging.getLogger(__name__)
+
+# An adapter's folder has its classifier's labels in this file. With a config.json, it would pass for a whole model.
+CLASSIFIER_CONFIG = "classifier_config.json"
 
 
 def export_model(
@@ -41,10 +45,9 @@ def export_model(
     """
     view = merged_view(model)
     generation_config = _generation_config(view, stop_tokens)
-    if has_scalar_head(view):
+    if _reads_last_token(view):
         tokenizer = scoring_tokenizer(tokenizer)
-        view.config.pad_token_id = tokenizer.pad_token_id
-        view.config.get_text_config().pad_token_id = tokenizer.pad_token_id
+        _name_pad_token(view.config, tokenizer)
     elif _is_new_end_token(tokenizer.eos_token_id, stop_tokens, original):
         _name_end_token(view.config.get_text_config(), tokenizer.eos_token_id)
 
@@ -82,8 +85,13 @@ def export_adapter(
     """
     contents = adapter_contents(model, _requested_type(dtype) or torch.float32, base=base)
     generation_config = _generation_config(model, stop_tokens)
-    if has_scalar_head(model):
+    config = copy.deepcopy(model.config)
+    if _reads_last_token(model):
         tokenizer = scoring_tokenizer(tokenizer)
+        _name_pad_token(config, tokenizer)
+    if labels_of(model):
+        config.architectures = [type(model).__name__]
+        contents = replace(contents, files={CLASSIFIER_CONFIG: config.to_json_string().encode()})
     reason = why_servers_cannot_apply(model)
     if reason:
         advice = (
@@ -95,6 +103,16 @@ def export_adapter(
             card += f"\n## Serving\n\n{advice}\n"
     contents = replace(contents, generation_config=generation_config, tokenizer=tokenizer)
     write_folder(folder, replace(contents, card=card, records=records or {}))
+
+
+def _reads_last_token(model: PreTrainedModel) -> bool:
+    """Return whether transformers will apply the model's head to the last token that is not padding."""
+    return has_scalar_head(model) and not is_encoder(model)
+
+
+def _name_pad_token(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> None:
+    config.pad_token_id = tokenizer.pad_token_id
+    config.get_text_config().pad_token_id = tokenizer.pad_token_id
 
 
 def _requested_type(dtype: Dtype) -> torch.dtype | None:

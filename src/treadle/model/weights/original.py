@@ -18,7 +18,7 @@ from treadle.model.loading.copies import has_scalar_head
 from treadle.model.loading.hub import CONFIG, GENERATION_CONFIG, Repository, read_json
 from treadle.model.loading.source import ModelSource
 from treadle.model.weights.folder import FolderContents, contents_of
-from treadle.model.weights.original_files import kept_files
+from treadle.model.weights.original_files import kept_files, without_embedding_files
 from treadle.model.weights.original_settings import config_file, generation_config_file
 from treadle.model.weights.original_tensors import stream_like_original
 from treadle.model.weights.original_tokenizer import with_tokenizer
@@ -57,7 +57,10 @@ def contents_like_original(
             f"The weights of the starting model, {original.name}, are gone. The export has the trained language model, "
             "but no other tensors that came with it, such as a vision tower. To keep those, put the weights back.",
         )
-    if stored is None or (has_new_head and is_text_model_of(view.config, original)):
+    if has_new_head:
+        files = without_embedding_files(files)
+    # A bare encoder's tensors have other names than a classifier's, since they lack the prefix of its body.
+    if stored is None or (has_new_head and (original.encoder or is_text_model_of(view.config, original))):
         # The folder holds the trained model alone, under its own class and config.
         alone = contents_of(view, dtype or original.config.dtype or torch.float32, cast=cast)
         original_config = read_json(original_files[CONFIG])

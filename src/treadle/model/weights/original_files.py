@@ -13,6 +13,7 @@ from treadle.errors import InputError, first_line
 from treadle.model.loading.history import HISTORY_FILE
 from treadle.model.loading.hub import ADAPTER_CONFIG, CONFIG, Repository, read_json
 from treadle.model.loading.merged_updates import UPDATES_FILE
+from treadle.model.weights.folder import FileContent
 from treadle.model.weights.stored_tensors import StoredTensor
 
 # Each of these patterns is compared with every part of a file's path, so it also leaves out a whole folder.
@@ -39,6 +40,8 @@ WEIGHT_FILES = (
 )
 _FOLDERS_OF_WEIGHTS = (".", "original")
 _RUN_MARKER = "run.json"
+# With these files, sentence-transformers takes a folder for a model that gives embeddings.
+_EMBEDDING_FILES = ("modules.json", "config_sentence_transformers.json", "sentence_*_config.json", "[0-9]_*/*")
 
 
 def kept_files(repository: Repository, stored: Mapping[str, StoredTensor]) -> dict[str, Path]:
@@ -58,6 +61,11 @@ def kept_files(repository: Repository, stored: Mapping[str, StoredTensor]) -> di
         if file and not _repeats_tensors(file, stored):
             files[name] = file
     return files
+
+
+def without_embedding_files(files: Mapping[str, FileContent]) -> dict[str, FileContent]:
+    """Leave out the files that are untrue of an embedding model once it has become a classifier or a reward model."""
+    return {name: content for name, content in files.items() if not _matches(name, _EMBEDDING_FILES)}
 
 
 def _repeats_tensors(file: Path, stored: Mapping[str, StoredTensor]) -> bool:

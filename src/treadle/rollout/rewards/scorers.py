@@ -1,28 +1,18 @@
 """The two ways to run a reward model over many chats: packed into forests, or in padded batches."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
-from treadle.data.sample import Example, Sample
-from treadle.model.forward.logprob_model import LogProbModel
-from treadle.model.forward.micro_batcher import MicroBatcher, ObjectiveBatch
-from treadle.model.objective import TokenBatch
+from treadle.data.sample import whole_text
 from treadle.model.preparing.capability_probe import capabilities_of
-from treadle.model.preparing.prepare import Preparation, prepare_model
+from treadle.model.preparing.scorer import Scorer, batch_tokens
 from treadle.model.shape import shape_of
 
 ChatTokens = tuple[int, ...]
-
-_NAME = "reward model"
-# One forward pass takes at most this many tokens, with any padding.
-_CPU_BATCH_TOKENS = 1024
-_GPU_BATCH_TOKENS = 8192
 
 
 def can_pack(model: PreTrainedModel, device: torch.device) -> bool:
@@ -34,32 +24,11 @@ class ForestScorer:
     """Scores chats as `treadle reward` does in training: nothing is padded, and a shared prompt is computed once."""
 
     def __init__(self, model: PreTrainedModel, device: torch.device, dtype: torch.dtype) -> None:
-        """Prepare a frozen model for matmuls in `dtype`. With float32, each weight is used in the type that it has."""
-        self._device = device
-        self._dtype = dtype
-        paths = prepare_model(model, Preparation(device=device, dtype=dtype, compile=False, is_policy=False))
-        self._models = {_NAME: LogProbModel(model, paths, device=device)}
-        self._batcher = MicroBatcher(self._models, _batch_tokens(device), shift=0)
+        self._scorer = Scorer(model, device, dtype)
 
-    @torch.no_grad()
     def score(self, chats: Sequence[ChatTokens], check_stop: Callable[[], None]) -> list[float]:
         """Return the head's output at the last token of each chat."""
-        samples = tuple(_scored_at_its_end(chat) for chat in chats)
-        batch = TokenBatch.of([Example(id=0, samples=samples)])
-        outputs = []
-        for micro in self._batcher.split(ObjectiveBatch(batch, {_NAME: None}, counted=False)):
-            check_stop()
-            with torch.autocast(self._device.type, dtype=self._dtype, enabled=self._dtype != torch.float32):
-                output = self._batcher.forward(self._models, micro)
-            if output.outputs is not None:  # A forest's scores all come with its last chunk.
-                outputs.append(output.outputs)
-        if self._device.type == "cuda":
-            torch.cuda.synchronize(self._device)  # The copies to the host have only been queued.
-
-        values = torch.full((len(chats),), math.nan)
-        for scores in outputs:
-            values[scores.index] = scores.values
-        return values.tolist()
+        return self._scorer.score([whole_text(chat) for chat in chats], check_stop).tolist()
 
 
 class PaddedScorer:
@@ -74,7 +43,7 @@ class PaddedScorer:
         """Return the score of each chat. They should be sorted by length."""
         rotation_switch = shape_of(self._model.config).rotation_switch
         scores = []
-        for batch in _batches(chats, _batch_tokens(self._device), rotation_switch):
+        for batch in _batches(chats, batch_tokens(self._device), rotation_switch):
             check_stop()
             scores += self._forward(batch).tolist()
         return scores
@@ -97,15 +66,6 @@ class PaddedScorer:
 
 def _is_decoder(model: PreTrainedModel) -> bool:
     return hasattr(model, "score")
-
-
-def _batch_tokens(device: torch.device) -> int:
-    return _CPU_BATCH_TOKENS if device.type == "cpu" else _GPU_BATCH_TOKENS
-
-
-def _scored_at_its_end(chat: ChatTokens) -> Sample:
-    positions = np.arange(len(chat))
-    return Sample(tokens=np.array(chat), scored=positions == len(chat) - 1)
 
 
 def _batches(chats: Sequence[ChatTokens], max_tokens: int, rotation_switch: int | None) -> Iterator[list[ChatTokens]]:

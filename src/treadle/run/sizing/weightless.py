@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 from transformers import PreTrainedModel
 
+from treadle.model.labels import Labels
 from treadle.model.loading.source import ModelSource
 from treadle.model.loading.vocabulary import TokenNeeds
 from treadle.tasks.models import ModelBuilder, ModelRole
@@ -19,9 +20,9 @@ def weightless_models(task: Task[LanguageOptions], source: ModelSource, dtype: t
 class _WeightlessBuilder(ModelBuilder):
     """Only the building runs on the meta device, since a task may also check a tiny model that needs real values."""
 
-    def build(self, source: ModelSource, *, scalar: bool) -> PreTrainedModel:
+    def build(self, source: ModelSource, *, scalar: bool, labels: Labels | None = None) -> PreTrainedModel:
         with torch.device("meta"):
-            return super().build(_without_weights(source), scalar=scalar)
+            return super().build(_without_weights(source), scalar=scalar, labels=labels)
 
     def frozen(self, source: ModelSource) -> PreTrainedModel:
         with torch.device("meta"):

@@ -60,6 +60,7 @@ class LocalJudge:
         )
         try:
             self._source = find_pinned_source(model, commits)
+            self._source.require_decoder("It")
         except InputError as error:
             raise InputError(f"The judge {model} cannot be loaded. {error} {advice}") from None
         self._tokenizer = self._source.tokenizer()
