@@ -4,6 +4,7 @@ from .commands.inspection.command import inspect as inspect
 from .commands.plan import plan as plan
 from .commands.report import write_report as write_report
 from .commands.serve.command import serve as serve
+from .commands.sweep.command import sweep as sweep
 from .commands.verify.command import verify as verify
 from .data.options import DataOptions as DataOptions
 from .distributed.options import ParallelOptions as ParallelOptions

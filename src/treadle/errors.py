@@ -13,6 +13,10 @@ class InputError(TreadleError):
     """The user's input was refused. The message says what is wrong, where, and what to do. The exit status is 2."""
 
 
+class Diverged(TreadleError):
+    """Training has given numbers that are not finite, and the same run would give them again."""
+
+
 class RankOutOfMemory(TreadleError):
     """A rank ran out of memory. The run in `folder` goes on with smaller micro-batches once it is started again."""
 

@@ -4,8 +4,8 @@ A flag that acts only in some runs must also have a line in tasks/needs.py, so t
 """
 
 import json
-from collections.abc import Callable, Iterator
-from dataclasses import MISSING, dataclass, field, fields, is_dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import MISSING, dataclass, field, fields, is_dataclass, replace
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from _typeshed import DataclassInstance
 
 T = TypeVar("T")
+Options = TypeVar("Options", bound="DataclassInstance")
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,21 @@ def default_of(options: "DataclassInstance | type[DataclassInstance]", name: str
     if declared.default_factory is MISSING:
         return declared.default
     return declared.default_factory()
+
+
+def with_flags(options: Options, values: Mapping[str, Any]) -> Options:
+    """Return a copy of the options in which the flags with these dotted names have these values."""
+    changes: dict[str, Any] = {}
+    changes_by_group: dict[str, dict[str, Any]] = {}
+    for flag, value in values.items():
+        group, _, name = flag.rpartition(".")
+        if group:
+            changes_by_group.setdefault(group, {})[name] = value
+        else:
+            changes[name] = value
+    for group, group_changes in changes_by_group.items():
+        changes[group] = replace(getattr(options, group), **group_changes)
+    return replace(options, **changes)
 
 
 def identity_of(options: "DataclassInstance", prefix: str = "", *, chat: bool = True) -> dict[str, str]:

@@ -12,6 +12,7 @@ from treadle.checkpoint.format import Checkpoint
 from treadle.checkpoint.marker import MARKER, Marker, is_run, read_marker
 from treadle.checkpoint.migration import FORMAT
 from treadle.checkpoint.store import Store
+from treadle.checkpoint.sweep_record import is_sweep
 from treadle.distributed.ranks import ALONE, Ranks
 from treadle.errors import InputError, require
 from treadle.files import write_atomically
@@ -67,6 +68,7 @@ class RunFolder(ExitStack):
     def _lock_existing_run(self) -> Marker | None:
         """Lock the run in the folder and return its marker. Return None if the folder is free for a new run."""
         require(self.path.is_dir() or not self.path.exists(), f"--out {self.path} is a file. Name a folder.")
+        require(not is_sweep(self.path), f"--out {self.path} holds a sweep. Name another folder for a single run.")
         if not is_run(self.path):
             taken = [name for name in (MARKER, *_RUN_FILES, *_RUN_FOLDERS) if (self.path / name).exists()]
             require(

@@ -25,6 +25,7 @@ from treadle.checkpoint.marker import exported_step, is_run, read_marker
 from treadle.checkpoint.original import original_of, with_unused_towers
 from treadle.checkpoint.plain_source import as_plain_source
 from treadle.checkpoint.store import Store
+from treadle.checkpoint.sweep_record import is_sweep, winner_if_sweep
 from treadle.errors import InputError, require
 from treadle.model.backbone import POLICY
 from treadle.model.images.processor import give_images
@@ -54,12 +55,14 @@ def find_source(
     base_revision: str | None = None,
     towers: bool = False,
 ) -> ModelSource:
-    """Find a model as `find_model` does, and also accept a run's folder, a checkpoint or a model in memory."""
+    """Find a model as `find_model` does, and also accept a run, a sweep, a checkpoint or a model in memory."""
     if isinstance(model, dict):
         return find_model(model, weights=weights, towers=towers)
     if not isinstance(model, str | PathLike):
         return source_in_memory(model)
     path = Path(model).expanduser()
+    if is_sweep(path):
+        return find_source(winner_if_sweep(path), weights=weights, base_revision=base_revision, towers=towers)
     if weights and (is_run(path) or (path / MANIFEST).exists()):
         return _source_of(find_checkpoint(path), towers=towers)
     if weights and _is_reward_models_adapter(path) and (checkpoint := checkpoint_behind(path)):
@@ -107,12 +110,19 @@ def _updates_in_run_of(folder: Path) -> Updates:
 
 
 def checkpoint_behind(path: Path) -> Checkpoint | None:
-    """Return the checkpoint of a run, a checkpoint's folder, or a finished run's model/ or adapter/, or else None."""
+    """Return the checkpoint of a run, a checkpoint's folder, or a finished run's model/ or adapter/, or else None.
+
+    A sweep stands for its winner's run.
+    """
+    path = winner_if_sweep(path)
     if is_run(path) or (path / MANIFEST).exists():
         return find_checkpoint(path)
     folder = path.resolve()
-    if folder.name in RESULT_FOLDERS and is_run(folder.parent) and read_marker(folder.parent)["finished"] is not None:
-        return find_checkpoint(folder.parent)
+    if folder.name not in RESULT_FOLDERS:
+        return None
+    run = winner_if_sweep(folder.parent)
+    if is_run(run) and read_marker(run)["finished"] is not None:
+        return find_checkpoint(run)
     return None
 
 

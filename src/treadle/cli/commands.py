@@ -5,11 +5,12 @@ Each of those parses its flags and then calls the Python API. Nothing heavy is i
 
 from collections.abc import Callable, Sequence
 
-from treadle.cli import generate, other_commands, task_commands
+from treadle.cli import generate, other_commands, sweep, task_commands
 from treadle.report.run_log import console_log
 from treadle.tasks.registry import TASKS
 
 _FUNCTIONS: dict[str, Callable[[Sequence[str]], None]] = {
+    "sweep": sweep.sweep,
     "verify": task_commands.verify,
     "plan": task_commands.plan,
     "inspect": task_commands.inspect,

@@ -19,6 +19,7 @@ _SIGNALLED = 128  # a shell reports an end by a signal as this plus the signal's
 # This has each command's line in `treadle --help`. A task's line is the first of its docstring.
 COMMANDS = {
     **{name: (options.__doc__ or "").splitlines()[0] for name, options in TASKS.items()},
+    "sweep": "Find the best settings of a task: train a grid of them, and stop the worse ones early.",
     "demo": "Train a small model with GRPO in a short run that needs no data.",
     "verify": "Check exact resume, gradients, the sampler and the export on this machine.",
     "plan": "Say what a run needs, and whether it fits, without loading any weights.",

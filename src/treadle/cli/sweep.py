@@ -9,6 +9,7 @@ from typing import Any
 from jsonargparse import Namespace
 
 import treadle
+from treadle.cli.libraries import quieten_libraries
 from treadle.cli.parsing import Parser
 from treadle.cli.task_commands import split_off_task
 from treadle.cli.task_options import parse_options
@@ -35,6 +36,7 @@ def sweep(arguments: Sequence[str]) -> None:
         help="Stop the worse half of the trials after each round. With false, every trial trains to its end.",
     )
     options, parsed = parse_options(TASKS[task], parser, flags, adjust=partial(_read_grid, parser, TASKS[task]))
+    quieten_libraries()
     treadle.sweep(options, parsed.grid, halving=parsed["sweep.halving"])
 
 

@@ -34,7 +34,7 @@ def verify(arguments: Sequence[str]) -> None:
     """Run `treadle verify`, on the user's own run if a task comes first, and otherwise on tiny models."""
     has_task = bool(arguments) and not arguments[0].startswith("-")
     if has_task:
-        task, flags = _split_off_task("verify", arguments)
+        task, flags = split_off_task("verify", arguments)
         parser = Parser(f"verify {task}")
         _add_json_flag(parser, what="checks")
         options, parsed = parse_options(TASKS[task], parser, flags)
@@ -59,7 +59,7 @@ def verify(arguments: Sequence[str]) -> None:
 
 def plan(arguments: Sequence[str]) -> None:
     """Run `treadle plan TASK`."""
-    task, flags = _split_off_task("plan", arguments)
+    task, flags = split_off_task("plan", arguments)
     parser = Parser(f"plan {task}")
     parser.add_argument("--hardware", help="Plan for a GPU that is not here, such as h100, a100 or rtx-4090.")
     _add_json_flag(parser, what="plan")
@@ -72,7 +72,7 @@ def plan(arguments: Sequence[str]) -> None:
 
 def inspect(arguments: Sequence[str]) -> None:
     """Run `treadle inspect TASK`."""
-    task, flags = _split_off_task("inspect", arguments)
+    task, flags = split_off_task("inspect", arguments)
     parser = Parser(f"inspect {task}")
     parser.add_argument("--samples", type=int, default=3, help="Show this many examples.")
     options, parsed = parse_options(TASKS[task], parser, flags)
@@ -83,7 +83,7 @@ def inspect(arguments: Sequence[str]) -> None:
 
 def evaluate(arguments: Sequence[str]) -> None:
     """Run `treadle eval TASK`, and print its metrics as JSON."""
-    task, flags = _split_off_task("eval", arguments)
+    task, flags = split_off_task("eval", arguments)
     options, _ = parse_options(TASKS[task], Parser(f"eval {task}"), flags)
     # A --config file describes a whole run, but a flag that is typed here is meant for the evaluation.
     typed = {flag.name for flag in typed_flags(flags)}
@@ -109,7 +109,7 @@ def _names_the_start_of_a_run(options: LanguageOptions) -> bool:
     return run_settings.get("model") == stored_settings(options)["model"]
 
 
-def _split_off_task(command: str, arguments: Sequence[str]) -> tuple[str, Sequence[str]]:
+def split_off_task(command: str, arguments: Sequence[str]) -> tuple[str, Sequence[str]]:
     """Return the task that the arguments must begin with, and the flags after it."""
     usage = f"treadle {command} {_TASK_CHOICES} [flags]"
     if arguments and arguments[0] in ("-h", "--help"):

@@ -1,7 +1,7 @@
 """Builds a task's options dataclass from flags and YAML files."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -29,12 +29,18 @@ Dataclass = TypeVar("Dataclass", bound="DataclassInstance")
 
 
 def parse_options(
-    options_class: type[Options], parser: Parser, arguments: Sequence[str], *, trains: bool = False
+    options_class: type[Options],
+    parser: Parser,
+    arguments: Sequence[str],
+    *,
+    trains: bool = False,
+    adjust: Callable[[Namespace], None] = lambda parsed: None,
 ) -> tuple[Options, Namespace]:
     """Add the task's flags to the parser, and parse the arguments. With --help, print the help and exit.
 
     Return the options, and a namespace that also has the values of the flags which the parser had before. `trains`
-    says that the command begins or resumes the run in `--out`.
+    says that the command begins or resumes the run in `--out`. `adjust` may change the parsed values before the
+    options are made of them.
     """
     parser.add_argument("--config", action="config", help="Read any of these flags from this YAML file, as its keys.")
     parser.add_class_arguments(options_class)
@@ -56,6 +62,7 @@ def parse_options(
     for name, text in texts.items():
         parsed[name] = text
     _let_flag_decide_length(parsed, typed)
+    adjust(parsed)
 
     deciding = _last_files(files, typed)
     problems: list[str] = []

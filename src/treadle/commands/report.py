@@ -7,6 +7,7 @@ from dataclasses import MISSING, fields, is_dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from treadle.checkpoint.sweep_record import SweepRecord, is_sweep, read_sweep
 from treadle.errors import InputError, require
 from treadle.report.html.page import render
 from treadle.report.html.stored_run import StoredRun, has_run, read_run
@@ -25,7 +26,7 @@ _SEARCH_DEPTH = 3  # so many levels of folders are searched for runs
 def write_report(runs: Sequence[str | Path], to: str | Path) -> Path:
     """Write one self-contained HTML page about these runs, and return its path.
 
-    A folder that is not a run itself stands for all the runs in it.
+    A folder that is not a run itself stands for all the runs in it. The trials of a sweep are ranked.
     """
     require(runs and not isinstance(runs, str), "Give a list of one or more run folders.")
     to = Path(to).expanduser()
@@ -34,13 +35,19 @@ def write_report(runs: Sequence[str | Path], to: str | Path) -> Path:
         require(is_page, f"{to} exists and is not an HTML file. Name the page to write, such as report.html.")
 
     runs_by_folder: dict[Path, StoredRun] = {}
+    sweeps: dict[Path, SweepRecord] = {}
     for given in runs:
-        runs_by_folder |= _read_runs(Path(given).expanduser())
+        folder = Path(given).expanduser()
+        found = _read_runs(folder)
+        if not has_run(folder):  # A trial that is named alone is reported as any other run is.
+            sweeps |= {run.parent: read_sweep(run.parent) for run in found if is_sweep(run.parent)}
+        runs_by_folder |= found
+    runs_by_folder = _with_trials_ranked(runs_by_folder, sweeps)
     names = _display_names(list(runs_by_folder))
     runs_by_name = dict(zip(names, runs_by_folder.values(), strict=True))
     options_classes = {**TASKS, Fit.task: Fit}
     defaults = {task: _defaults_of(options_class) for task, options_class in options_classes.items()}
-    page = render(runs_by_name, defaults)
+    page = render(runs_by_name, defaults, sweeps=sweeps)
 
     try:
         to.parent.mkdir(parents=True, exist_ok=True)
@@ -77,6 +84,17 @@ def _find_runs(parent: Path, *, depth: int) -> Iterator[Path]:
             yield folder
         elif depth > 1:
             yield from _find_runs(folder, depth=depth - 1)
+
+
+def _with_trials_ranked(runs: dict[Path, StoredRun], sweeps: dict[Path, SweepRecord]) -> dict[Path, StoredRun]:
+    """Return the runs with each sweep's trials first, in the order of its ranking."""
+    ranked = {}
+    for folder, sweep in sweeps.items():
+        for trial in sweep.ranking():
+            path = folder / trial.name
+            if path in runs:
+                ranked[path] = runs[path]
+    return ranked | runs
 
 
 def _display_names(folders: list[Path]) -> list[str]:

@@ -15,13 +15,12 @@ from typing import TypeVar
 
 import torch
 import torch.distributed as dist
-import transformers
 
 from treadle.distributed.joining import under_torchrun
 from treadle.distributed.layout import Layout, given_ranks
 from treadle.distributed.mesh import Mesh, join_mesh
 from treadle.distributed.pickling import pickler
-from treadle.distributed.rank_process import Job, RankOutcome, run_rank
+from treadle.distributed.rank_process import Job, ProcessSettings, RankOutcome, run_rank
 from treadle.errors import InputError, RankOutOfMemory, TreadleError
 from treadle.host import limit_threads_to_cpu_quota
 from treadle.internals.torch import COMPILER_MODULE
@@ -76,10 +75,7 @@ def launch(size: int, device: str, timeout: float, work: Callable[[], T]) -> T:
             device=device,
             timeout=timeout,
             store_path=f"{folder}/store",
-            environment=_rank_environment(),
-            threads=_threads_per_rank(size),
-            transformers_verbosity=transformers.logging.get_verbosity(),
-            progress_bars=transformers.logging.is_progress_bar_enabled(),
+            settings=ProcessSettings(environment=_rank_environment(), threads=_threads_per_rank(size)),
         )
         try:
             for number in range(size):

@@ -1,6 +1,9 @@
 """How functions and objects travel between the processes of one run."""
 
 import pickle
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
@@ -12,3 +15,17 @@ def pickler() -> ModuleType:
     cloudpickle also takes closures and a script's own functions, while pickle takes only what it can import by name.
     """
     return import_module("cloudpickle") if find_spec("cloudpickle") else pickle
+
+
+@contextmanager
+def main_script_hidden() -> Iterator[None]:
+    """Hide the caller's script, which each new process would otherwise run again.
+
+    Whatever the process needs from that script is pickled by value.
+    """
+    script = sys.modules["__main__"]
+    sys.modules["__main__"] = ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = script

@@ -6,7 +6,7 @@ import signal
 import sys
 import threading
 import traceback
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
@@ -18,6 +18,25 @@ from treadle.distributed.joining import join_ranks, lost_contact
 from treadle.errors import TreadleError
 
 
+@dataclass(frozen=True, kw_only=True)
+class ProcessSettings:
+    """The launcher's settings as they are now. A process is forked with those from the fork server's start."""
+
+    environment: dict[str, str]
+    threads: int
+    transformers_verbosity: int = field(default_factory=transformers.logging.get_verbosity)
+    progress_bars: bool = field(default_factory=transformers.logging.is_progress_bar_enabled)
+
+    def apply(self) -> None:
+        """Give the calling process these settings."""
+        os.environ.clear()
+        os.environ.update(self.environment)
+        torch.set_num_threads(self.threads)
+        transformers.logging.set_verbosity(self.transformers_verbosity)
+        if not self.progress_bars:
+            transformers.logging.disable_progress_bar()
+
+
 @dataclass(frozen=True)
 class Job:
     """What the launcher gives to every rank."""
@@ -27,11 +46,7 @@ class Job:
     device: str
     timeout: float  # in seconds
     store_path: str  # the file through which the ranks find each other
-    # These are the launcher's settings as they are now. A rank is forked with those from the fork server's start.
-    environment: dict[str, str]
-    threads: int
-    transformers_verbosity: int
-    progress_bars: bool
+    settings: ProcessSettings
 
 
 @dataclass(frozen=True)
@@ -46,8 +61,10 @@ class RankOutcome:
 def run_rank(rank: int, job: Job, launcher: Connection) -> None:
     """Join the other ranks, run the job's work, and send its `RankOutcome` to the launcher."""
     os.setpgid(0, 0)  # Otherwise Ctrl-C would come twice: from the terminal, and from the launcher.
-    threading.Thread(target=_end_with_launcher, args=(launcher,), daemon=True).start()
-    _apply_settings(job, rank)
+    threading.Thread(target=end_with_launcher, args=(launcher,), daemon=True).start()
+    job.settings.apply()
+    if rank > 0:
+        transformers.logging.disable_progress_bar()
     try:
         store = dist.FileStore(job.store_path, job.size)
         join_ranks(store, rank=rank, size=job.size, local_rank=rank, device=job.device, timeout=job.timeout)
@@ -66,16 +83,7 @@ def run_rank(rank: int, job: Job, launcher: Connection) -> None:
     launcher.send(outcome)
 
 
-def _apply_settings(job: Job, rank: int) -> None:
-    os.environ.clear()
-    os.environ.update(job.environment)
-    torch.set_num_threads(job.threads)
-    transformers.logging.set_verbosity(job.transformers_verbosity)
-    if rank > 0 or not job.progress_bars:
-        transformers.logging.disable_progress_bar()
-
-
-def _end_with_launcher(launcher: Connection) -> None:
-    """Wait until the launcher has gone, and then kill this rank with all the processes that it has started."""
+def end_with_launcher(launcher: Connection) -> None:
+    """Wait until the launcher has gone, and then kill this process with all those that it has started."""
     wait([launcher])  # The launcher never writes, so this returns only when its end of the pipe closes.
     os.killpg(0, signal.SIGKILL)

@@ -1,5 +1,6 @@
 """This machine's device: choosing it and its precision, copying to it, and recognising its errors."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -24,6 +25,14 @@ def choose_device(name: Device) -> torch.device:
         f"--device {name} is not available on this machine or in this build of torch. Use --device auto.",
     )
     return torch.device(name)
+
+
+def gpu_names() -> list[str]:
+    """Return the GPUs that this process may use, as CUDA_VISIBLE_DEVICES would name them for another process."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible:
+        return visible.split(",")
+    return [str(number) for number in range(torch.cuda.device_count())]
 
 
 def choose_dtype(precision: Precision, device: torch.device) -> torch.dtype:

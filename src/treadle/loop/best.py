@@ -1,7 +1,7 @@
 """Tracks the best validation so far, for `--save.best`, `--export.best`, early stopping and the run's summary."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from treadle.errors import require
@@ -35,7 +35,7 @@ class Best:
 
     def add(self, step: int, evaluated: Mapping[str, float | None]) -> bool:
         """Take in one step's validation metrics, and return whether they are the best so far."""
-        metric = self.asked or self.metric or _default_metric(evaluated)
+        metric = self.asked or self.metric or default_metric(evaluated)
         self.metric = metric
         if metric is None or metric not in evaluated:
             # A callback may record metrics of its own at any step, and those need not include the one that is followed.
@@ -65,16 +65,18 @@ class Best:
     def _improves(self, metric: str, value: float) -> bool:
         if self.value is None:
             return True
-        if self._lower_is_better(metric):
+        if lower_is_better(metric, mode=self.mode):
             return value < self.value
         return value > self.value
 
-    def _lower_is_better(self, metric: str) -> bool:
-        if self.mode != "auto":
-            return self.mode == "min"
-        if metric.endswith("/reward"):
-            return False
-        return any(word in metric for word in _LOWER_IS_BETTER)
+
+def lower_is_better(metric: str, *, mode: str) -> bool:
+    """Return whether the best value of this metric is its lowest. `mode` is the value of `--save.best_mode`."""
+    if mode != "auto":
+        return mode == "min"
+    if metric.endswith("/reward"):
+        return False
+    return any(word in metric for word in _LOWER_IS_BETTER)
 
 
 def _share_left_out(metric: str, evaluated: Mapping[str, float | None]) -> float:
@@ -88,7 +90,7 @@ def _share_left_out(metric: str, evaluated: Mapping[str, float | None]) -> float
     return 0.0
 
 
-def _default_metric(evaluated: Mapping[str, object]) -> str | None:
+def default_metric(evaluated: Iterable[str]) -> str | None:
     """Return the first loss or reward among those with the fewest parts to their name, such as eval/loss."""
     candidates = [name for name in evaluated if name.endswith(("/loss", "/reward"))]
     return min(candidates, key=lambda name: name.count("/"), default=None)

@@ -76,6 +76,11 @@ class Evaluation(Callback):
         self._validated_step = state.step
         self._cadence.mark(state)
 
+    def validation_metrics(self) -> dict[str, float]:
+        """Evaluate the validation sets, and return their metrics. Nothing is published, and no interval starts anew."""
+        with self._trainer.timers("evaluate", includes_inner=True):
+            return measure(self._trainer.engine, self._valid, prefix="eval", seed=self._seed)
+
     def _evaluate(self, evaluators_by_prefix: Mapping[str, Evaluators], state: State) -> None:
         """Run the evaluators, if there are any, and publish all of their metrics as one row."""
         if not any(evaluators_by_prefix.values()):

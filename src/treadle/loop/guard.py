@@ -7,7 +7,7 @@ import threading
 import traceback
 from typing import Any
 
-from treadle.errors import TreadleError
+from treadle.errors import Diverged, TreadleError
 from treadle.loop.callback import Callback, Outcome, StepResult
 from treadle.loop.options import GuardOptions
 from treadle.loop.state import State
@@ -126,7 +126,7 @@ def _describe_step(step: int, sample_ids: list[int]) -> str:
 
 
 def _give_up(skips: list[str]) -> None:
-    raise TreadleError(
+    raise Diverged(
         f"{len(skips)} updates in a row had a non-finite loss or gradient, the last at "
         f"{'; '.join(skips[-3:])}. Check those samples, lower --optim.lr, or try --precision float32."
     )

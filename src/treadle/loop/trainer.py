@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from treadle import notices
 from treadle.checkpoint.encoding import encode
@@ -20,6 +20,9 @@ from treadle.loop.saving import Saving
 from treadle.loop.state import Batch, Source, State
 from treadle.loop.stop import StopRequest
 from treadle.seeds import derive_seed
+
+if TYPE_CHECKING:
+    from treadle.loop.evaluation import Evaluation
 
 logger = logging.getLogger(__name__)
 
@@ -223,6 +226,11 @@ class Trainer:
         """End the run after this step as if it were the last: validate, save, test and export. One rank may call it."""
         if not self.state.finished:
             self.state.finished_early = str(reason) or "a callback asked for it"
+
+    def validation_metrics(self) -> dict[str, float]:
+        """Measure the model on the validation data, without publishing the result. Every rank must call this."""
+        evaluation = cast("Evaluation", self._callbacks["evaluation"])
+        return evaluation.validation_metrics()
 
     def _save_and_stop(self) -> None:
         """Agree with the other ranks on the signal that stopped the run, save if possible, and report the stop."""

@@ -127,15 +127,20 @@ def with_stored_benchmark_settings(options: LanguageOptions, run: Run) -> Langua
 
 def check_best_metric(task: Task[LanguageOptions]) -> None:
     """Refuse a `--save.best` that no validation will report, and other flags that need validation data without it."""
-    valid_sets = task.context.corpus.valid
-    require_validation(task.options, given=bool(valid_sets))
+    require_validation(task.options, given=bool(task.context.corpus.valid))
     best = task.options.save.best
     if not best or task.options.objective is not None:  # The metrics of a user's objective are not known beforehand.
         return
-    known = []
-    for set_name in valid_sets:
-        prefix = f"eval/{set_name}" if set_name else "eval"
-        known += [f"{prefix}/{metric}" for metric in task.eval_metrics]
+    known = validation_metric_names(task)
     # A metric may have parts below it, as eval/reward has one for each reward function.
     is_known = any(best == name or best.startswith(f"{name}/") for name in known)
     require(is_known, f"--save.best: no evaluation gives {best}. There are: {', '.join(known)}.")
+
+
+def validation_metric_names(task: Task[LanguageOptions]) -> list[str]:
+    """Return the metrics that each validation will report, such as eval/loss."""
+    names = []
+    for set_name in task.context.corpus.valid:
+        prefix = f"eval/{set_name}" if set_name else "eval"
+        names += [f"{prefix}/{metric}" for metric in task.eval_metrics]
+    return names

@@ -1,13 +1,12 @@
 """Refuses the flags that are set to something other than their default, and would have no effect on the run."""
 
 from collections.abc import Container, Iterable, Mapping
-from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, TypeVar
 
 from treadle.errors import require
-from treadle.flags import declared_flags, default_of
+from treadle.flags import declared_flags, default_of, with_flags
 from treadle.report.secrets import redact
 from treadle.run.settings import default_settings, has_setting, read_config, setting, stored_settings
 from treadle.tasks.needs import Need, needs_of
@@ -92,14 +91,9 @@ def without_unused_flags(options: Options, *, among: Container[str] | None = Non
 
 def _with_defaults(options: Options, flags: Iterable[str]) -> Options:
     """Return the options with these flags back at their defaults."""
-    changes: dict[str, Any] = {}
-    changes_by_group: dict[str, dict[str, Any]] = {}
+    defaults = {}
     for flag in flags:
         group, _, name = flag.rpartition(".")
-        if group:
-            changes_by_group.setdefault(group, {})[name] = default_of(getattr(options, group), name)
-        else:
-            changes[name] = default_of(options, name)
-    for group, group_changes in changes_by_group.items():
-        changes[group] = replace(getattr(options, group), **group_changes)
-    return replace(options, **changes)
+        owner = getattr(options, group) if group else options
+        defaults[flag] = default_of(owner, name)
+    return with_flags(options, defaults)

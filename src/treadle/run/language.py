@@ -60,7 +60,7 @@ def train(
     """
     has_saved_rollouts = is_reinforcement(options) and options.rollout.saved is not None
     require(has_training_data(options) or has_saved_rollouts, "--data.train is missing.")
-    options = _with_objective(options, objective)
+    options = with_objective(options, objective)
 
     def start(options: LanguageOptions) -> Result:
         return call_on_ranks(options, partial(_train_on_rank, options, callbacks))
@@ -153,7 +153,7 @@ def _train_on_rank(options: LanguageOptions, callbacks: Sequence[Callback], mesh
         return run.result()
 
 
-def _with_objective(options: LanguageOptions, objective: Objective | None) -> LanguageOptions:
+def with_objective(options: LanguageOptions, objective: Objective | None) -> LanguageOptions:
     """Return the options with the objective that was passed as an argument, if one was."""
     if objective is None:
         return options
@@ -186,7 +186,7 @@ def evaluate(options: LanguageOptions, *, objective: Objective | None = None) ->
         not _names_only_a_config(options),
         "--model is a config with no weights. To evaluate a run, pass its folder as --model.",
     )
-    options = _with_objective(options, objective)
+    options = with_objective(options, objective)
     require_effects(options)
     options = _without_training_settings(options)
     return call_on_ranks(options, partial(_evaluate_on_rank, options))

@@ -27,11 +27,12 @@ def call_on_ranks(options: LanguageOptions, work: Callable[[Mesh], T]) -> T:
         if options.model_in_memory:
             _require_one_process(options, device)
             return work(Mesh())
-        layout = _choose_layout(options, device)
+        layout = layout_of_run(options, device)
         return run_on_ranks(layout, device, options.parallel.timeout, work)
 
 
-def _choose_layout(options: LanguageOptions, device: torch.device) -> Layout:
+def layout_of_run(options: LanguageOptions, device: torch.device) -> Layout:
+    """Return the layout that the options ask for. Refuse one that the model or the machine cannot have."""
     objection_of_model = layout_check(partial(base_model.skeleton, options))
     offloads_models = getattr(options, "offload", False)  # Only the tasks with several models have this flag.
 

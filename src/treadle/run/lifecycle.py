@@ -256,7 +256,8 @@ class Run:
 @contextmanager
 def open_run(options: RunOptions, mesh: Mesh) -> Iterator[Run]:
     """Open the run in `options.out`, or a new one. An existing folder is locked until the context ends."""
-    path = _run_path(options, mesh)
+    out = options.out or mesh.ranks.run_on_first(partial(unused_folder, options.task))
+    path = out_folder(out)
     log_level = options.log.level if mesh.ranks.first else "error"
     with console_log(log_level), RunFolder(path, mesh.ranks) as folder:
         folder.open()
@@ -269,15 +270,14 @@ def open_run(options: RunOptions, mesh: Mesh) -> Iterator[Run]:
             yield Run(options, folder, mesh)
 
 
-def _run_path(options: RunOptions, mesh: Mesh) -> Path:
-    """Return the run's folder. The path is absolute, because a reward function may change the working directory."""
-    out = options.out or mesh.ranks.run_on_first(partial(_unused_folder, options.task))
+def out_folder(out: str | Path) -> Path:
+    """Return the folder that `--out` names. It is absolute, as a reward function may change the working directory."""
     path = Path(out).expanduser()
     require(printable(str(path)) == str(path), f"--out {path} is not valid text, or has control characters.")
     return path.absolute()
 
 
-def _unused_folder(task: str) -> Path:
+def unused_folder(task: str) -> Path:
     """Return runs/TASK-TIMESTAMP. If another run has taken that name within this second, wait for the next second."""
     while True:
         timestamp = time.strftime("%Y%m%d-%H%M%S")

@@ -136,7 +136,7 @@ def run_loop(
         finish = partial(_finish, run, parts, evaluation, saving)
         outcome = trainer.run(opening_events, begin=evaluation.begin, finish=finish)
     if outcome == "stopped":
-        _exit_if_signalled(run.stop_request.signal)
+        exit_if_signalled(run.stop_request.signal)
 
 
 def _checkpoint_record(
@@ -229,7 +229,7 @@ def _finish(run: Run, parts: LoopParts, evaluation: Evaluation, saving: Saving) 
     run.folder.mark(finished=run.state.step, exported=earlier_step)
 
 
-def _exit_if_signalled(stop_signal: signal.Signals | None) -> None:
+def exit_if_signalled(stop_signal: signal.Signals | None) -> None:
     """End the program if a signal stopped the run, since the signal was meant for the whole program."""
     if stop_signal is None:
         return

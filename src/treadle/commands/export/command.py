@@ -9,6 +9,7 @@ from treadle.checkpoint.format import MANIFEST
 from treadle.checkpoint.marker import best_step, is_run
 from treadle.checkpoint.restore import find_checkpoint, find_source, restore, tokenizer_of
 from treadle.checkpoint.store import Store
+from treadle.checkpoint.sweep_record import winner_if_sweep
 from treadle.commands.export.fitted import export_fitted_module
 from treadle.commands.export.gguf import projector_of, write_gguf
 from treadle.commands.export.llama_cpp import LlamaCpp
@@ -57,7 +58,7 @@ def export(
         push: Upload the export to this repository on the Hugging Face hub.
         public: Make that repository public if it is new, and allow the upload if it is public already.
     """
-    path = Path(run).expanduser()
+    path = winner_if_sweep(Path(run).expanduser())
     to = Path(to).expanduser()
     require(format in ("hf", "gguf"), f"--format is hf or gguf, not {format!r}.")
     is_gguf = format == "gguf"

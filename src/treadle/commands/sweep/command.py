@@ -25,7 +25,7 @@ from treadle.model.objective import Objective
 from treadle.report import units
 from treadle.report.run_log import console_log
 from treadle.run.language import with_objective
-from treadle.run.lifecycle import out_folder
+from treadle.run.lifecycle import out_folder, unused_folder
 from treadle.run.loop_setup import exit_if_signalled
 from treadle.tasks.options import LanguageOptions
 
@@ -65,7 +65,8 @@ def sweep(
     require(not given_ranks(), "treadle sweep starts its own processes, on one machine. Run it without torchrun.")
     settings = settings_of(with_objective(options, objective), grid)
     gpus = usable_gpus(options)
-    with console_log(options.log.level), SweepFolder(out_folder(options.out, name="sweep")) as folder:
+    path = out_folder(options.out or unused_folder("sweep"))
+    with console_log(options.log.level), SweepFolder(path) as folder:
         record = folder.open()
         if record is None:
             record = _new_record(settings, _check(settings, gpus), halving=halving)
@@ -77,8 +78,8 @@ def sweep(
         if record.winner is None:
             _train(folder, record, settings, callbacks=callbacks, gpus=gpus)
         if record.winner is not None:
-            folder.publish_result(record.winner)
             folder.save(record)
+            folder.publish_result(record.winner)
             logger.info("%s", _summary(record, folder.path))
         finished = record.winner is not None
         return SweepResult(folder=folder.path, finished=finished, metric=record.metric, trials=folder.ranking(record))

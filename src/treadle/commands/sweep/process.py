@@ -22,7 +22,7 @@ import torch
 
 from treadle.distributed.launch import PRELOAD
 from treadle.distributed.pickling import main_script_hidden, pickler
-from treadle.distributed.rank_process import end_with_launcher
+from treadle.distributed.rank_process import ProcessSettings, end_with_launcher
 from treadle.errors import InputError, Stopped, TreadleError, first_line
 from treadle.host import limit_threads_to_cpu_quota
 from treadle.report.secrets import redact
@@ -38,9 +38,7 @@ _SIGNALLED = 128  # A run that a signal has stopped exits with this plus the sig
 class _Job:
     pickled_work: bytes
     output: Path | None
-    # These are the sweep's settings as they are now. A process is forked with those from the fork server's start.
-    environment: dict[str, str]
-    threads: int  # Another number than a run alone has would round its sums differently.
+    settings: ProcessSettings
 
 
 class Worker(Generic[T]):
@@ -51,7 +49,9 @@ class Worker(Generic[T]):
         if gpus:
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
         limit_threads_to_cpu_quota()
-        job = _Job(pickled_work=_pickle(work), output=output, environment=environment, threads=torch.get_num_threads())
+        # With another number of threads than a run alone has, the process would round its sums differently.
+        settings = ProcessSettings(environment=environment, threads=torch.get_num_threads())
+        job = _Job(pickled_work=_pickle(work), output=output, settings=settings)
 
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(PRELOAD)
@@ -123,9 +123,7 @@ def _run_job(job: _Job, sweep: Connection) -> None:
     """Do the job's work, and send its result or its exception to the sweep."""
     os.setpgid(0, 0)  # Otherwise Ctrl-C would come twice: from the terminal, and from the sweep.
     threading.Thread(target=end_with_launcher, args=(sweep,), daemon=True).start()
-    os.environ.clear()
-    os.environ.update(job.environment)
-    torch.set_num_threads(job.threads)
+    job.settings.apply()
     outcome: object
     try:
         if job.output:

@@ -1,13 +1,10 @@
 """Runs a trial, which is the user's run cut down to a few steps on a few examples, in a folder of its own."""
 
 import gc
-import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -15,6 +12,7 @@ import torch
 from treadle.commands.verify.observer import Kill, Observation, Observer
 from treadle.distributed.launch import launch
 from treadle.distributed.layout import Layout, choose_layout
+from treadle.distributed.pickling import main_script_hidden
 from treadle.engine.hardware import choose_device, choose_dtype, full_precision
 from treadle.errors import TreadleError
 from treadle.loop.callback import Callback
@@ -101,7 +99,7 @@ class Trial:
             return
         # The launcher forks from a server that has never touched CUDA. A single process needs no NCCL.
         backend_device = "cpu" if self.is_one_process else self.device.type
-        with _main_script_hidden():
+        with main_script_hidden():
             launch(size=self.layout.size, device=backend_device, timeout=options.parallel.timeout, work=work)
 
 
@@ -114,15 +112,3 @@ def _train_without_tf32(
         train(options, objective=objective, callbacks=callbacks)
 
 
-@contextmanager
-def _main_script_hidden() -> Iterator[None]:
-    """Hide the caller's script, which each new process would otherwise run again.
-
-    Whatever the process needs from that script is pickled by value.
-    """
-    script = sys.modules["__main__"]
-    sys.modules["__main__"] = ModuleType("__main__")
-    try:
-        yield
-    finally:
-        sys.modules["__main__"] = script

@@ -12,6 +12,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from treadle.distributed.pickling import pickler
 from treadle.engine.engine import Engine
+from treadle.engine.hardware import gpu_names
 from treadle.errors import require
 from treadle.inference.options import SyncOptions, WorkerOptions
 from treadle.inference.ray.cluster import connected
@@ -89,11 +90,7 @@ def _sharing_cores(options: WorkerOptions) -> Iterator[int]:
 
 def _spare_gpus(*, ranks: int, workers: int) -> list[str]:
     """Return a GPU for each worker, as CUDA_VISIBLE_DEVICES names it. The trainer's ranks have the first ones."""
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if visible:
-        names = visible.split(",")
-    else:
-        names = [str(number) for number in range(torch.cuda.device_count())]
+    names = gpu_names()
     require(
         ranks + workers <= len(names),
         f"{ranks} ranks and {workers} workers need a GPU each, and this machine has {len(names)}. "

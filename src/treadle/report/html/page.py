@@ -4,10 +4,11 @@ import json
 import time
 from collections import Counter
 from collections.abc import Mapping
-from pathlib import PurePath
+from pathlib import Path, PurePath
 
 from jinja2 import Environment, PackageLoader
 
+from treadle.checkpoint.sweep_record import SweepRecord
 from treadle.report import units
 from treadle.report.html.charts import arrange_charts
 from treadle.report.html.groups import excerpt, read_groups
@@ -25,8 +26,13 @@ _SHORT_CHARACTERS = 60
 Table = dict[str, list[str | None]]
 
 
-def render(named: Mapping[str, StoredRun], defaults: Mapping[str, Mapping[str, object]]) -> str:
-    """Return the page about these runs. `defaults` has each task's default settings, by flag."""
+def render(
+    named: Mapping[str, StoredRun], defaults: Mapping[str, Mapping[str, object]], *, sweeps: Mapping[Path, SweepRecord]
+) -> str:
+    """Return the page about these runs.
+
+    `defaults` has each task's default settings, by flag. `sweeps` has those that the runs belong to, by their folders.
+    """
     runs = list(named.values())
     settings = _side_by_side([_settings_column(run) for run in runs])
     differing = _differing_rows(settings)
@@ -41,6 +47,8 @@ def render(named: Mapping[str, StoredRun], defaults: Mapping[str, Mapping[str, o
     template = _templates().get_template("report.html")
     return template.render(
         runs=named,
+        folders=[run.folder.resolve() for run in runs],
+        sweeps=sweeps,
         now=time.time(),
         changed=changed,
         totals=totals,
