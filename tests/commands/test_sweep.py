@@ -121,9 +121,9 @@ def test_a_changed_sweep_is_refused(swept, flags, grid, halving, message):
 
 
 def test_a_folder_in_use_or_of_another_kind_is_refused(swept, tmp_path):
-    with FileLock(f"{swept.out}.test-lock"), FileLock(swept.out / ".lock"):
-        with pytest.raises(treadle.InputError, match="Another sweep is using"):
-            treadle.sweep(swept, EIGHT)
+    refused = pytest.raises(treadle.InputError, match="Another sweep is using")
+    with FileLock(f"{swept.out}.test-lock"), FileLock(swept.out / ".lock"), refused:
+        treadle.sweep(swept, EIGHT)
     with pytest.raises(treadle.InputError, match="holds a sweep"):
         treadle.train(swept)
     (tmp_path / "model").mkdir()
@@ -180,7 +180,7 @@ def test_a_trial_that_diverges_or_is_killed_loses_only_itself(llama, tmp_path):
 @pytest.mark.wide
 def test_failed_trials_are_tried_again_and_a_finished_sweep_only_restores_its_model(llama, tmp_path):
     options = sft(llama, tmp_path / "sweep", lora={"rank": 2})
-    with pytest.raises(treadle.TreadleError, match="Every trial has failed.*ZeroDivisionError"):
+    with pytest.raises(treadle.TreadleError, match=r"Every trial has failed.*ZeroDivisionError"):
         treadle.sweep(options, TWO, halving=False, callbacks=[Act(2, lambda trainer: 1 / 0)])
     first = treadle.sweep(options, TWO, halving=False)
     assert [trial.steps for trial in first.trials] == [8, 8]

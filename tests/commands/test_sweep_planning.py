@@ -82,7 +82,9 @@ def parsed(monkeypatch):
 
     def parse(*arguments):
         settings = []
-        monkeypatch.setattr(treadle, "sweep", lambda options, grid, halving: settings.extend(settings_of(options, grid)))
+        monkeypatch.setattr(
+            treadle, "sweep", lambda options, grid, halving: settings.extend(settings_of(options, grid))
+        )
         assert main(["sweep", "sft", "--data.train", "D", *arguments]) == 0
         return settings
 

@@ -43,7 +43,7 @@ def sweep(arguments: Sequence[str]) -> None:
 def _read_grid(parser: Parser, options_class: type[LanguageOptions], parsed: Namespace) -> None:
     """Replace the grid in `parsed` by a list of its settings, whose values are parsed as their flags' would be.
 
-    The flags also get the first setting's values, since they may not be valid without any, as when the grid has `model`.
+    The flags also get the first setting's values, since they may be invalid without any, as when the grid has `model`.
     """
     require(parsed.grid is not None, f"--grid is missing. Name the values to try, as in {EXAMPLE}.")
     combinations = combinations_of(parsed.grid, options_class)

@@ -1,16 +1,17 @@
-"""Checks every setting as the start of a run would, but without loading weights or making a folder."""
+"""Checks every setting as the start of a run would, but without loading weights or making its folder."""
 
 import hashlib
 import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from treadle.commands.sweep.grid import Setting, naming_the_setting
 from treadle.distributed.mesh import Mesh
 from treadle.engine.hardware import choose_device, choose_dtype
 from treadle.engine.patterns import matching
-from treadle.errors import require
 from treadle.model.loading.source import ModelSource
 from treadle.report.run_log import console_log
 from treadle.report.secrets import redact
@@ -72,8 +73,15 @@ def _check(options: LanguageOptions, resources: ExitStack) -> CheckedSetting:
     options = with_loaded_objective(options, user_files)
     source, tokenizer, corpus = open_inputs(options)
     require_effects(options, input_needs(options, source, corpus))
+    scratch = resources.enter_context(TemporaryDirectory(prefix="treadle-"))
     context = Context(
-        tokenizer=tokenizer, corpus=corpus, device=device, mesh=Mesh(), resources=resources, files=user_files
+        tokenizer=tokenizer,
+        corpus=corpus,
+        device=device,
+        mesh=Mesh(),
+        resources=resources,
+        folder=Path(scratch),  # A task that has no folder takes itself for an evaluation.
+        files=user_files,
     )
     task = new_task(options, context, source)
     check_best_metric(task)

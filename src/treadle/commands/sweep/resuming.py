@@ -40,7 +40,9 @@ _FREE_FLAGS = (
 )
 
 
-def in_recorded_order(record: SweepRecord, settings: Sequence[Setting], *, halving: bool, folder: Path) -> list[Setting]:
+def in_recorded_order(
+    record: SweepRecord, settings: Sequence[Setting], *, halving: bool, folder: Path
+) -> list[Setting]:
     """Return the settings in the order of the record's trials. Refuse another task, another grid or other flags."""
     task = settings[0].options.task
     if task != record.task:

@@ -110,5 +110,3 @@ def _train_without_tf32(
         torch.set_num_threads(threads)
     with full_precision():
         train(options, objective=objective, callbacks=callbacks)
-
-
