@@ -27,7 +27,7 @@ class Reader:
             if end == len(sample.tokens) or sample.scored[end] != sample.scored[start]:
                 part = self.tokenizer.decode(sample.tokens[start:end].tolist())
                 text, start = text + (f"«{part}»" if sample.scored[start] else part), end
-        return text.replace("<|im_start|>", "[").replace("<|im_end|>", "]")
+        return text.replace("<|im_start|>", "[").replace("<|im_end|>", "]").replace("<|endoftext|>", "¶")
 
 
 @pytest.fixture

@@ -161,6 +161,7 @@ def batch_size_reward(completion_ids, **columns):
 
 VALID = {"data.valid": "{data}.jsonl"}
 EVALUATING = {**VALID, "eval.every_steps": 1}
+DOCUMENTS = {"data.train": ByTask("{data}.jsonl", {"sft": "texts.jsonl", "distill": "texts.jsonl"})}
 LORA = {"lora.rank": 2}
 REPLAY = {"replay.episodes": 2}
 TWO_PASSES = {"rollout.passes": 2}
@@ -280,6 +281,8 @@ TRIALS = {
     "data.skip_bad_rows": Trial(True, stage={"data.train": "{data}-broken.jsonl"}),
     "data.max_length": Trial(16),
     "data.overlong": Trial("cut", stage={"data.max_length": ByTask(40, {"grpo": 20, "ppo": 20, "on-policy": 20})}),
+    "data.window": Trial(8, stage=DOCUMENTS),
+    "data.document_end": Trial("<|im_end|>", stage=DOCUMENTS),
     "data.template": Trial("Well. " + tiny.CHATML),
     "data.template_kwargs": Trial({"word": "Well."}, stage={"data.template": "{{ word }}" + tiny.CHATML}),
     "data.system": Trial("Be brief."),

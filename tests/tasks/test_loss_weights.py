@@ -83,7 +83,7 @@ def test_a_documents_weight_follows_it_into_every_window(llama, tmp_path):
     rows = [{"text": "abcdefghijkl", "weight": 0.5}, {"text": "mno"}, {"text": "pqrstu", "weight": 2}]
     model, gradient = last_step(Pretrain, llama, tmp_path, rows, data={"max_length": 8})
     # The 24 tokens make three windows, each of which begins with the last token of the one before.
-    pieces = [(0.5, [*b"abcdefghi"]), (0.5, [*b"ijkl", 258]), (1, [*b"mno", 258]), (2, [*b"pqrstu", 258])]
+    pieces = [(0.5, [*b"abcdefghi"]), (0.5, [*b"ijkl", 256]), (1, [*b"mno", 256]), (2, [*b"pqrstu", 256])]
     terms = [weight * reference.logprobs(model, reference.sample(ids[:1], ids[1:])) for weight, ids in pieces]
     check(model, gradient, -torch.cat(terms).mean())
 

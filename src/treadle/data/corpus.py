@@ -14,8 +14,9 @@ from numpy.typing import NDArray
 
 from treadle.data.findings import Findings
 from treadle.data.formats.chat import Renderer
+from treadle.data.formats.document_end import find_document_end
 from treadle.data.loader.feed import Cursor, Feed, ShuffledCursor
-from treadle.data.loader.splits import indices_with_gaps, split_documents, split_rows
+from treadle.data.loader.splits import alternating, indices_with_gaps, split_documents, split_rows
 from treadle.data.loader.stream import StreamCursor, first_block
 from treadle.data.options import NO_TEMPLATE, DataOptions
 from treadle.data.readers.sources import Shard, describe, find_shards, named_sources, weighted_sources
@@ -56,6 +57,11 @@ class TokenizedSource:
     def findings(self) -> Findings:
         return self.table.findings
 
+    @property
+    def has_document_windows(self) -> bool:
+        """Return whether the source has documents that were cut into windows one by one, as they are among chats."""
+        return bool(self.table.is_document.any())
+
 
 @dataclass(frozen=True)
 class Corpus:
@@ -79,6 +85,19 @@ class Corpus:
     @property
     def has_images(self) -> bool:
         return any(source.findings.images for source in self.sources)
+
+    @property
+    def has_mixed_validation(self) -> bool:
+        """Return whether a validation set has both documents and chats. They alternate, so its first two tell."""
+        starts = [examples[:2] for examples in self.valid.values()]
+        return any(start[0].is_document != start[-1].is_document for start in starts)
+
+    @property
+    def trained_document_end(self) -> int | None:
+        """Return the token that ends the training data's documents, or None if there are none."""
+        if self.kind == "text" or any(source.has_document_windows for source in self.train):
+            return self.config.document_end
+        return None
 
     @property
     def longest(self) -> int:
@@ -105,6 +124,10 @@ class Corpus:
         }
         if is_chat:
             identity["chat template"] = _digest(self.config.renderer.template.original)
+        if self.config.takes_documents:
+            identity["the token that ends a document (see --data.document_end)"] = str(self.config.document_end)
+        if self.config.document_window:
+            identity["--data.window"] = str(self.config.options.window or "--data.max_length")
         if self.config.images:
             identity["the image processor (see --data.image_kwargs)"] = _digest(self.config.images.settings)
         return identity
@@ -157,6 +180,7 @@ def open_corpus(
 ) -> Corpus:
     """Read the data as windows of "text", or as "chat", "pair" or "prompt" rows, for a model of that context length.
 
+    Chats may have documents among them, unless each row needs a verdict.
     `stop_tokens` are the ids that the model's generation config stops at. With `keep_places`, a training row that
     the data marks as unwanted becomes an example with no samples, so that the others keep their places in the order.
     `columns` name the numbers that each row must have, and that its example keeps for the loss.
@@ -166,6 +190,10 @@ def open_corpus(
     require(
         context is None or max_length <= context,
         f"--data.max_length {max_length} is longer than the model's context of {context} tokens. Lower it.",
+    )
+    require(
+        (options.window or 0) <= max_length,
+        f"--data.window {options.window} is longer than a sample may be, which is {max_length} tokens. Lower it.",
     )
 
     # Find every file before the first is tokenized, which can take hours.
@@ -186,6 +214,13 @@ def open_corpus(
     limit = max_length
     if kind == "prompt" and context:
         limit = min(max_length, context - 1)  # a prompt that fills the context would leave no space for a reply
+    # Under the earlier rules, a text among chats was one sample, and every text ended with the EOS.
+    document_window = None
+    if kind == "chat" and not needs_verdict and not earlier_rules:
+        document_window = options.window or max_length
+    document_end = tokenizer.eos_token_id
+    if (kind == "text" and not earlier_rules) or document_window:
+        document_end = find_document_end(renderer, options.document_end)
     config = PreprocessConfig(
         kind=kind,
         options=options,
@@ -195,6 +230,8 @@ def open_corpus(
         columns=tuple(columns),
         needs_verdict=needs_verdict,
         has_rewards=has_rewards and kind == "prompt",
+        document_end=document_end,
+        document_window=document_window,
         earlier_rules=earlier_rules,
     )
 
@@ -268,12 +305,15 @@ def _hold_out_shares(
         split = split_documents(source.table, config.window, valid_share=valid_share, test_share=test_share)
     else:
         split = split_rows(source.table, indices, valid_share=valid_share, test_share=test_share)
+    remedy = ""
+    if source.has_document_windows:
+        remedy = ", or cut its documents into more windows with --data.window"
     held_out: dict[str, Sequence[Example]] = {}
     for role, share, examples in (("valid", valid_share, split.valid), ("test", test_share, split.test)):
         if share:
             require(
                 split.train and examples,
-                f"{source.name} is too small for --data.{role}_share {share}. Pass --data.{role} instead.",
+                f"{source.name} is too small for --data.{role}_share {share}. Pass --data.{role} instead{remedy}.",
             )
             held_out[role] = examples
     return replace(source, examples=split.train), held_out
@@ -285,6 +325,8 @@ def _read_source(
     """Tokenize a source or find it in the cache, refuse it if nothing of it can be used, and log what was read."""
     table = first_block(shards, config) if streamed else cached_table(shards, config)
     examples = all_examples(table, config.window)
+    if role != "train" and table.is_document.any():
+        examples = alternating(table, np.arange(len(examples)))
     source = TokenizedSource(role=role, shards=shards, table=table, examples=examples, weight=weight, streamed=streamed)
     warnings = list(table.findings.warnings().values())
     if not examples:

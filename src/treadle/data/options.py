@@ -87,6 +87,10 @@ class DataOptions:
     """Read a row's images from this column. By default the column is recognised by its name."""
     image_root: str | None = option(None, holds="path", token_cache=True, chat_only=True)
     """Start relative image paths from this folder. The default is the folder of the data file."""
+    window: int | None = option(None, token_cache=True, chat_only=True)
+    """In sft and distill, cut a longer document into windows of this many tokens. The default is --data.max_length."""
+    document_end: str | None = option(None, token_cache=True, prose=True)
+    """End each document with this token, such as <|endoftext|>. The default is the model's end-of-text token."""
 
     def __post_init__(self) -> None:
         self.template_kwargs = self.template_kwargs or {}
@@ -96,6 +100,7 @@ class DataOptions:
             self.max_length is None or self.max_length >= 2,
             f"--data.max_length must be at least 2, not {self.max_length}.",
         )
+        require(self.window is None or self.window >= 2, f"--data.window must be at least 2, not {self.window}.")
         check_choices(self, prefix="data.")
         for key in RESERVED_VARIABLES:
             require(

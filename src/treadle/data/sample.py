@@ -68,7 +68,8 @@ class Example:
 
     A prompt is one sample. A pair is two, of which the chosen comes first. A window of pretraining text has one sample
     for each document in it, so that the documents do not see each other. A chat is one sample, or several if the
-    template rewrites earlier turns, so that each reply is scored in the context that it is written in.
+    template rewrites earlier turns, so that each reply is scored in the context that it is written in. Among chats, a
+    document is one example for each of its windows, and all of those have the id of its row.
     """
 
     id: int  # the row's index in its data set, from 0 (a window's index in pretraining)
@@ -77,6 +78,7 @@ class Example:
     columns: dict[str, Any] = field(default_factory=dict)  # the row's columns for the reward functions or the loss
     messages: list[dict[str, Any]] | None = None  # in RL, the conversation that the template made of a string `prompt`
     tools: list[dict[str, Any]] | None = None  # in RL, the schemas of the row's own tools
+    is_document: bool = False  # whether it is a window of plain text, which has no prompt and no reply
 
     @property
     def conversation(self) -> list[dict[str, Any]] | None:

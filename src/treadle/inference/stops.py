@@ -26,17 +26,19 @@ def stop_tokens_with(configured: Sequence[int], tokenizer: PreTrainedTokenizerBa
 
 
 def exported_stop_tokens(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, *, chats: bool = True
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, *, chats: bool = True, document_end: int | None = None
 ) -> tuple[int, ...]:
-    """Return the EOS tokens of an export: those of the generation config, and the one that training ended a text with.
+    """Return the EOS tokens of an export: those of the generation config, and those that training ended a text with.
 
-    That is the chat template's end-of-turn token if the model trained on `chats`, and else the tokenizer's EOS token.
+    They are the chat template's end-of-turn token if the model trained on `chats`, and else the tokenizer's EOS token,
+    and also `document_end` if it trained on documents.
     """
-    configured = configured_stop_tokens(model)
-    trained = reply_end_token(model, tokenizer) if chats else tokenizer.eos_token_id
-    if trained is None or trained in configured:
-        return tuple(configured)
-    return (*configured, trained)
+    stops = configured_stop_tokens(model)
+    usual_end = reply_end_token(model, tokenizer) if chats else tokenizer.eos_token_id
+    for token in (usual_end, document_end):
+        if token is not None and token not in stops:
+            stops = [*stops, token]
+    return tuple(stops)
 
 
 def reply_end_token(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> int | None:

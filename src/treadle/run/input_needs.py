@@ -1,10 +1,12 @@
 """Says what flags need of a run's model and data in order to have an effect. tasks/needs.py has all other needs."""
 
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 from treadle.data.corpus import Corpus
 from treadle.data.readers.files import DataFile, format_of
+from treadle.data.tokenized.preprocessing import PLAIN_TEXT
 from treadle.model.loading.hub import locate, read_json
 from treadle.model.loading.source import ModelSource
 from treadle.tasks.needs import Need, needs_of, plain_text_need
@@ -12,7 +14,8 @@ from treadle.tasks.options import LanguageOptions, ReinforcementOptions
 from treadle.tasks.registry import DPO, SFT, Pretrain, RewardModel
 
 _IMAGE_FLAGS = ["data.image_kwargs", "data.max_image_pixels", "data.fetch_images", "data.image_root"]
-_UNTEMPLATED_SHAPES = ("text", "token ids")  # These begin the descriptions of rows that get no chat template.
+_DOCUMENT_FLAGS = ["data.window", "data.document_end"]
+_UNTEMPLATED_SHAPES = ("text", PLAIN_TEXT, "token ids")  # These begin the descriptions of rows that get no template.
 
 
 def input_needs(options: LanguageOptions, source: ModelSource, corpus: Corpus) -> Iterator[Need]:
@@ -20,6 +23,11 @@ def input_needs(options: LanguageOptions, source: ModelSource, corpus: Corpus) -
     yield from needs_of(options)
     if corpus.kind == "text":
         yield plain_text_need(options)
+    yield Need(
+        flags=_DOCUMENT_FLAGS,
+        met=not corpus.config.earlier_rules,
+        what="a new run, since this one reads its data as the release that began it did",
+    )
     # Only the start of a stream has been read, and a model that is loaded with its vision tower keeps its processor.
     may_have_images = corpus.has_images or source.towers or any(data.streamed for data in corpus.sources)
     yield Need(flags=_IMAGE_FLAGS, met=may_have_images, what="data with images")
@@ -33,10 +41,17 @@ def input_needs(options: LanguageOptions, source: ModelSource, corpus: Corpus) -
     )
     if corpus.kind == "chat":
         yield Need(
-            flags=["data.system", "data.last_reply_only"],
+            flags=[
+                "data.system",
+                "data.last_reply_only",
+                "data.prompt_field",
+                "data.response_field",
+                "data.context_field",
+            ],
             met=_may_have_chats(corpus),
             what="chats, or prompts with replies, and the data has only whole texts or token ids",
         )
+        yield from _document_needs(corpus)
     if isinstance(options, ReinforcementOptions):
         yield Need(
             flags=["rollout.skip_settled"],
@@ -46,6 +61,23 @@ def input_needs(options: LanguageOptions, source: ModelSource, corpus: Corpus) -
     # A reward model merges the adapter that it starts from, and trains a new one.
     if source.adapter_rank and options.lora.rank and not isinstance(options, RewardModel):
         yield from _adapter_needs(options, source)
+
+
+def _document_needs(corpus: Corpus) -> Iterator[Need]:
+    """Yield the needs of the flags that act only on the documents among chats, or only on the chats."""
+    may_have_documents = any(data.streamed or data.has_document_windows for data in corpus.sources)
+    yield Need(
+        flags=_DOCUMENT_FLAGS,
+        met=may_have_documents,
+        what="documents, which are text files or rows with only a `text`, and the data has none",
+    )
+    if corpus.valid or corpus.test:
+        held_out = chain(*corpus.valid.values(), *corpus.test.values())
+        yield Need(
+            flags=["eval.replies"],
+            met=not all(example.is_document for example in held_out),
+            what="held-out chats, and the held-out data has only documents",
+        )
 
 
 def _may_repeat_prompts(options: ReinforcementOptions, corpus: Corpus) -> bool:

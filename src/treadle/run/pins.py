@@ -58,6 +58,7 @@ class Pins:
         self._batcher = batcher
         self._budget_flag = budget_flag
         self._commits = task.context.commits
+        self._document_end = task.context.corpus.trained_document_end
         self._origin = base_model.pin(task.options, source, run)
         self._hardware = _describe_hardware(task.context)
         self._uses_kernels = _uses_cpu_kernels(task.context)
@@ -71,6 +72,7 @@ class Pins:
             "hardware": self._hardware,
             "kernels": self._uses_kernels,
             "commits": self._commits,
+            "document_end": self._document_end,  # An export must stop at this token.
             **corrected_data.pin(self._run),
             **self.given_up.pin(),
             "micro_batch_tokens": [self._budget_flag, self._batcher.budget],

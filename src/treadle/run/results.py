@@ -50,4 +50,5 @@ def write_adapter(
 
 def _stop_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, checkpoint: Checkpoint) -> Sequence[int]:
     trained_on_chats = checkpoint.record["identity"]["task"] != "pretrain"
-    return exported_stop_tokens(model, tokenizer, chats=trained_on_chats)
+    document_end = checkpoint.record["pinned"].get("document_end")
+    return exported_stop_tokens(model, tokenizer, chats=trained_on_chats, document_end=document_end)

@@ -41,8 +41,9 @@ def _added_tokens_in(corpus: Corpus, tokenizer: PreTrainedTokenizerBase) -> set[
     for data_source in corpus.train:
         found = np.intersect1d(data_source.table.tokens[:_TOKENS_SEARCHED], added_ids)
         used.update(int(token) for token in found)
-    if corpus.kind == "text" and tokenizer.eos_token_id in added_ids:
-        used.add(tokenizer.eos_token_id)
+    document_end = corpus.trained_document_end
+    if document_end is not None and document_end in added_ids:
+        used.add(document_end)
     return used
 
 

@@ -171,6 +171,11 @@ def _model_needs(options: LanguageOptions) -> Iterator[Need]:
 def _data_needs(options: LanguageOptions) -> Iterator[Need]:
     if isinstance(options, Pretrain):
         yield plain_text_need(options)
+    yield Need(
+        flags=["data.window", "data.document_end"],
+        met=isinstance(options, Pretrain | SFT | Distill) and not is_reinforcement(options),
+        what="a task that trains on documents, such as sft",
+    )
     yield Need(flags=["data.chat_prompts"], met=is_reinforcement(options), what="a task that samples rollouts")
     if options.data.chat_prompts is False:
         yield Need(

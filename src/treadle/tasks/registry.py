@@ -24,7 +24,7 @@ class Pretrain(LanguageOptions):
 
 @dataclass(kw_only=True)
 class SFT(LanguageOptions):
-    """Fine-tune on chats, or on prompts with their replies."""
+    """Fine-tune on chats or on prompts with their replies, with or without documents among them."""
 
     task = "sft"
     implementation = "treadle.tasks.sft:SftTask"

@@ -27,7 +27,9 @@ class SampleReplies:
 
     def __call__(self, examples: Sequence[Example]) -> list[JsonObject]:
         """Return a row for each of the first examples. Its `answer` is the data's reply, or a pair's chosen one."""
-        examples = examples[: self._count]
+        examples = [example for example in examples if not example.is_document][: self._count]
+        if not examples:
+            return []
         requests = []
         answers = []
         for example in examples:

@@ -21,7 +21,7 @@ class CrossEntropy:
 
 
 class SftTask(Task[LanguageOptions]):
-    """Trains on the assistant's replies in chats."""
+    """Trains on the assistant's replies in chats, and on every token of any documents among them."""
 
     data_kind: ClassVar[Kind] = "chat"
     default_lr = 5e-5

@@ -88,6 +88,9 @@ class Task(Generic[Options]):
         self.has_reference: bool = getattr(self.objective, "reference", False)
         self._reference_source: ModelSource | None = None  # None stands for the starting model.
         self._reference_flag = ""
+        if context.corpus.has_mixed_validation:
+            by_kind = [f"{kind}/{metric}" for kind in ("documents", "chats") for metric in self.eval_metrics]
+            self.eval_metrics = (*self.eval_metrics, *by_kind)
         if self.scalar_head:
             reads_logits = getattr(self.objective, "from_logits", None)
             require(
@@ -212,7 +215,7 @@ class Task(Generic[Options]):
 
     def evaluator(self, models: LoadedModels) -> Evaluator:
         """Return the function that measures the model on one validation or test set."""
-        return partial(self._evaluate, models)
+        return partial(self._evaluate_by_kind, models)
 
     def batch(self, models: LoadedModels, examples: Sequence[Example]) -> TokenBatch:
         """Return the examples as the objective gets them: with the data's columns and the reference's log-probs."""
@@ -238,6 +241,25 @@ class Task(Generic[Options]):
     def _step_batch(self, models: LoadedModels, examples: Sequence[Example]) -> TokenBatch:
         shared = self.shared_columns(models, examples)
         return _with_constant_columns(self.batch(models, examples), shared)
+
+    def _evaluate_by_kind(self, models: LoadedModels, examples: Sequence[Example]) -> Measured:
+        """Evaluate a set. If it has both documents and chats, also report each kind apart, as in `chats/loss`."""
+        documents = [example for example in examples if example.is_document]
+        chats = [example for example in examples if not example.is_document]
+        if not documents or not chats:
+            return self._evaluate(models, examples)
+        token_count = sum(map(_scored_token_count, examples))
+        whole: dict[str, float] = {}
+        by_kind = {}
+        for kind, part in (("documents", documents), ("chats", chats)):
+            share = sum(map(_scored_token_count, part)) / token_count
+            for name, value in self._evaluate(models, part).metrics.items():
+                by_kind[f"{kind}/{name}"] = value
+                whole[name] = whole.get(name, 0.0) + share * value
+        whole["examples"] = len(examples)
+        if self.options.objective is not None:  # Unlike a task's own loss, the user's may not be a mean over tokens.
+            whole = self._evaluate(models, examples).metrics
+        return Measured(whole | by_kind)
 
     def _evaluate(self, models: LoadedModels, examples: Sequence[Example]) -> Measured:
         """Return the objective's loss and metrics over all the examples, without gradients."""

@@ -108,7 +108,7 @@ def test_a_reply_closes_the_reasoning_that_its_generation_prompt_opens(read, cap
 def test_an_eos_that_closes_the_conversation_is_not_the_end_of_the_turn(read):
     read.tokenizer.eos_token = "<|endoftext|>"
     marked = read("chat", [{"messages": [user("Q"), reply("A")]}], template=CLOSES_WITH_EOS)
-    assert marked == ["[user\nQ]\n[assistant\n«A]»\n<|endoftext|>"]
+    assert marked == ["[user\nQ]\n[assistant\n«A]»\n¶"]
 
 
 @pytest.mark.parametrize("template", [NO_SYSTEM, DROPS_SYSTEM])
@@ -156,14 +156,14 @@ def test_sharegpt_tool_calls_and_arguments_as_text_render_like_openai_ones(read)
 def test_bos_appears_once(read):
     bos, row = "<|endoftext|>", {"prompt": "Q", "completion": "A"}
     read.tokenizer = with_bos(tiny.tokenizer("{{ bos_token }}" + tiny.CHATML))
-    assert read("chat", [row]) == [f"{bos}[user\nQ]\n[assistant\n«A]»\n"]
+    assert read("chat", [row]) == ["¶[user\nQ]\n[assistant\n«A]»\n"]
     assert prompt_tokens(read.tokenizer, [user("Q")]).count(256) == 1
-    assert read("text", [{"text": "ab"}, {"text": f"{bos}cd<|im_end|>"}]) == [f"{bos}«ab]»", f"{bos}«cd]»"]
-    assert read("prompt", [row]) == [f"{bos}[user\nQ]\n[assistant\n"]
-    assert read("prompt", [row], template="none") == [f"{bos}Q"]
-    assert read("chat", [row], template="none") == [f"{bos}Q«A]»"]
+    assert read("text", [{"text": "ab"}, {"text": f"{bos}cd<|im_end|>"}]) == ["¶«ab¶»", "¶«cd]»"]
+    assert read("prompt", [row]) == ["¶[user\nQ]\n[assistant\n"]
+    assert read("prompt", [row], template="none") == ["¶Q"]
+    assert read("chat", [row], template="none") == ["¶Q«A]»"]
     read.tokenizer = with_bos(tiny.tokenizer(None))
-    assert read("chat", [row]) == [f"{bos}Q«A]»"]
+    assert read("chat", [row]) == ["¶Q«A]»"]
 
 
 def test_the_eos_is_scored_though_it_is_also_the_pad_token(read):
@@ -180,7 +180,7 @@ def test_a_tokenizer_without_offsets_gets_the_same_mask(read):
 
 def test_a_tokenizer_saved_with_truncation_cuts_nothing(read):
     read.tokenizer.backend_tokenizer.enable_truncation(3)
-    assert read("text", [{"text": "abcdef"}]) == ["a«bcdef]»"]
+    assert read("text", [{"text": "abcdef"}]) == ["a«bcdef¶»"]
 
 
 def test_the_date_in_a_template_does_not_change_between_starts(read):

@@ -197,7 +197,7 @@ PUBLIC_TEXTS = {
 
 def test_public_data_sets_need_no_flag(read):
     assert read("chat", list(PUBLIC_CHATS.values())) == [chat(QUESTION)] * len(PUBLIC_CHATS)
-    assert read("chat", list(PUBLIC_TEXTS.values())) == [f"Z«{PASSAGE[1:]}]»"] * len(PUBLIC_TEXTS)
+    assert read("chat", list(PUBLIC_TEXTS.values())) == [f"Z«{PASSAGE[1:]}¶»"] * len(PUBLIC_TEXTS)
     for name, row in {**PUBLIC_CHATS, **PUBLIC_TEXTS}.items():  # alone, no row can be tolerated as a rare case
         assert len(read("chat", [row])) == 1, name
     for name in ("ultrafeedback", "orca-pairs"):
@@ -333,7 +333,7 @@ def test_texts_with_classes_are_refused_in_fine_tuning_and_not_in_pretraining(re
     assert "treadle classify" in message
     assert "--data.prompt_field text --data.response_field label" in message
     assert read("chat", rows, prompt_field="text", response_field="label") == [chat("Fine", "1")]
-    assert read("text", rows) == ["F«ine]»"]
+    assert read("text", rows) == ["F«ine¶»"]
 
 
 def test_ktos_labels_are_all_checked_before_training(read):

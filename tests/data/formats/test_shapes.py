@@ -76,7 +76,7 @@ def test_a_reply_that_is_json_stays_text(read, text):
 
 
 def test_whole_texts_are_scored_whole_with_one_eos(read):
-    assert read("chat", [{"text": "abc"}, {"text": "abc<|im_end|>"}]) == ["a«bc]»"] * 2
+    assert read("chat", [{"text": "abc"}, {"text": "abc<|im_end|>"}]) == ["a«bc¶»", "a«bc]»"]
 
 
 @pytest.mark.parametrize(
@@ -140,7 +140,7 @@ def test_flags_name_the_columns(read):
     row = {"Ask Me": "Q", "solution": "B", "answer": "A", "talk": [Q, A]}
     assert read("chat", [row], prompt_field="ask me", response_field="answer") == [ASKED + "«A]»\n"]
     assert read("chat", [row], text_field="talk") == [ASKED + "«A]»\n"]
-    assert read("text", [row], text_field="answer") == ["A«]»"]
+    assert read("text", [row], text_field="answer") == ["A«¶»"]
 
 
 @pytest.mark.parametrize(

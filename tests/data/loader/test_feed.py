@@ -126,7 +126,7 @@ def test_a_streamed_book_scores_what_a_cached_one_does(read, tmp_path, small_blo
         windows = read.open("text", tmp_path / "book.txt", max_length=50, shuffle=False, **options).feed(999).next()
         return [token for window in windows for s in window.samples for token in s.tokens[s.scored].tolist()]
 
-    assert scored(stream=True) == scored() == [*(tmp_path / "book.txt").read_bytes()[1:], 258]
+    assert scored(stream=True) == scored() == [*(tmp_path / "book.txt").read_bytes()[1:], 256]
 
 
 def test_a_stream_reports_a_bad_row_when_it_gets_there(read, small_blocks, caplog):

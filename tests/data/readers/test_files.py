@@ -167,11 +167,11 @@ def test_cells_under_no_name_are_shown_as_unused(read, tmp_path):
 
 @pytest.mark.parametrize("text", ["Content\t5\nMore", '{"a": 1} is JSON.', "Text\nMore"])
 def test_prose_is_not_taken_for_rows(read, tmp_path, text):
-    assert read("text", saved(tmp_path, "book.txt", text)) == [f"{text[0]}«{text[1:]}]»"]
+    assert read("text", saved(tmp_path, "book.txt", text)) == [f"{text[0]}«{text[1:]}¶»"]
 
 
 def test_json_lines_named_as_text_are_not_pretrained_on_as_syntax(read, tmp_path):
-    assert read("text", saved(tmp_path, "web.txt", jsonl([{"text": "ab"}, {"text": "cd"}]))) == ["a«b]»", "c«d]»"]
+    assert read("text", saved(tmp_path, "web.txt", jsonl([{"text": "ab"}, {"text": "cd"}]))) == ["a«b¶»", "c«d¶»"]
 
 
 def test_an_unused_column_may_hold_what_python_cannot(read, tmp_path):
@@ -182,7 +182,7 @@ def test_an_unused_column_may_hold_what_python_cannot(read, tmp_path):
 
 def test_a_lone_row_with_a_named_column_is_not_a_wrapper(read, tmp_path):
     path = saved(tmp_path, "one.json", jsonl([{"body": "ab", "comments": [{"body": "cd"}]}]))
-    assert read("text", path, text_field="body") == ["a«b]»"]
+    assert read("text", path, text_field="body") == ["a«b¶»"]
 
 
 def test_items_of_an_array_keep_their_lines_across_reads(read, tmp_path, monkeypatch):
@@ -234,7 +234,6 @@ UNREADABLE = {
     "cut.parquet": (FILES["rows.parquet"][:-20], "cannot be read as Parquet"),
     "book.xlsx": (b"PK\x03\x04rest", "is not text"),
     "pointer.parquet": ("version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
-    "notes.txt": ("Just text.", "treadle pretrain"),
 }
 
 
@@ -243,6 +242,11 @@ def test_an_unreadable_file_is_refused_even_when_skipping(read, tmp_path, name):
     content, message = UNREADABLE[name]
     with pytest.raises(InputError, match=f"{name}.*{message}"):
         read("chat", saved(tmp_path, name, content), skip_bad_rows=True)
+
+
+def test_plain_text_is_refused_in_a_task_that_needs_rows(read, tmp_path):
+    with pytest.raises(InputError, match=r"notes.txt is plain text.*treadle pretrain"):
+        read("pair", saved(tmp_path, "notes.txt", "Just text."), skip_bad_rows=True)
 
 
 @pytest.mark.parametrize("name", ["rows.jsonl", "rows.json"])
@@ -275,4 +279,4 @@ def test_a_lone_conversation_is_not_taken_for_a_wrapper_of_rows(read, tmp_path):
 
 def test_a_table_that_was_copied_with_its_code_fence_gains_no_row(read, tmp_path):
     (tmp_path / "rows.csv").write_text("```csv\ntext,id\nab,1\n```\n")
-    assert read("chat", tmp_path / "rows.csv") == ["a«b]»"]
+    assert read("chat", tmp_path / "rows.csv") == ["a«b¶»"]

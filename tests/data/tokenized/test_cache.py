@@ -42,8 +42,8 @@ def test_the_same_content_is_tokenized_once_wherever_it_lies(read, tmp_path, bui
 
 
 def test_another_window_length_needs_no_new_tokens(read, builds):
-    assert read("text", [{"text": "abcd"}], max_length=2) == ["a«bc»", "c«d]»"]
-    assert read("text", [{"text": "abcd"}], max_length=4) == ["a«bcd]»"]
+    assert read("text", [{"text": "abcd"}], max_length=2) == ["a«bc»", "c«d¶»"]
+    assert read("text", [{"text": "abcd"}], max_length=4) == ["a«bcd¶»"]
     assert len(builds) == 1
 
 
@@ -51,7 +51,7 @@ def test_an_edit_of_the_same_size_is_noticed(read, tmp_path, monkeypatch):
     monkeypatch.setattr(cache_files, "_REMEMBER_FROM_BYTES", 0)
     for text in ("ab", "cd"):
         (tmp_path / "book.txt").write_text(text)
-        assert read("text", tmp_path / "book.txt") == [f"{text[0]}«{text[1]}]»"]
+        assert read("text", tmp_path / "book.txt") == [f"{text[0]}«{text[1]}¶»"]
 
 
 def test_an_untouched_file_is_not_hashed_again(read, tmp_path, monkeypatch):
@@ -90,7 +90,7 @@ def test_another_tokenizer_gets_its_own_tokens(read):
 
 
 def test_the_digest_that_checkpoints_keep_is_of_the_ids_and_bounds_alone(read):
-    by_hand = hashlib.sha256(struct.pack("<3Iq", 97, 98, 258, 3)).hexdigest()[:16]
+    by_hand = hashlib.sha256(struct.pack("<3Iq", 97, 98, 256, 3)).hexdigest()[:16]
     assert read.open("text", [{"text": "ab"}]).train[0].table.digest == by_hand
 
 

@@ -27,14 +27,14 @@ def expected(documents):
 def test_every_token_but_a_documents_first_is_scored_once_within_its_document(shared_read, texts, length):
     corpus = shared_read.open("text", [{"text": text} for text in texts], max_length=length, shuffle=False)
     windows = corpus.feed(1000).next()
-    assert predictions(windows) == expected([*text.encode(), 258] for text in texts)
+    assert predictions(windows) == expected([*text.encode(), 256] for text in texts)
     assert all(0 < sum(len(sample.tokens) - 1 for sample in window.samples) <= length for window in windows)
 
 
 def test_a_window_across_documents_has_a_sample_for_each(read):
     first, second = read.open("text", [{"text": "ab"}, {"text": "cdef"}], max_length=4, shuffle=False).feed(9).next()
-    assert [read.marked(sample) for sample in first.samples] == ["a«b]»", "c«d»"]
-    assert [read.marked(sample) for sample in second.samples] == ["d«ef]»"]
+    assert [read.marked(sample) for sample in first.samples] == ["a«b¶»", "c«d»"]
+    assert [read.marked(sample) for sample in second.samples] == ["d«ef¶»"]
 
 
 def test_the_share_of_plain_text_is_its_tail(read, tmp_path):
@@ -42,7 +42,7 @@ def test_the_share_of_plain_text_is_its_tail(read, tmp_path):
     corpus = read.open("text", tmp_path / "book.txt", max_length=8, valid_share=0.2, test_share=0.1)
     assert predictions(corpus.feed(99).next()) == [(97, 97)] * 69
     assert predictions(corpus.valid[""]) == [(98, 98)] * 19
-    assert predictions(corpus.test[""]) == [(99, 99)] * 8 + [(99, 258)]
+    assert predictions(corpus.test[""]) == [(99, 99)] * 8 + [(99, 256)]
 
 
 def test_the_share_of_documents_holds_out_whole_ones(read):

@@ -68,6 +68,7 @@ def show(
         saved = _share_saved_by_prefixes(batches)
         line = f"Prefix sharing saves {saved:.1%} of the tokens in the first {len(batches)} batches of {batch_size}."
         print_line(console, line)
+        _print_share_of_documents(console, batches)
 
 
 def distinct_prefixes(batch: Sequence[Example]) -> int:
@@ -86,6 +87,20 @@ def _share_saved_by_prefixes(batches: list[list[Example]]) -> float:
         all_tokens += sum(len(sample.tokens) for sample in example.samples)
     computed_tokens = sum(distinct_prefixes(batch) for batch in batches)
     return 1 - computed_tokens / all_tokens
+
+
+def _print_share_of_documents(console: Console, batches: list[list[Example]]) -> None:
+    """Print how much of the loss is the documents', if the batches have both documents and chats."""
+    in_documents = 0
+    in_all = 0
+    for example in chain.from_iterable(batches):
+        scored = sum(int(sample.scored.sum()) for sample in example.samples)
+        in_all += scored
+        if example.is_document:
+            in_documents += scored
+    if 0 < in_documents < in_all:
+        share = in_documents / in_all
+        print_line(console, f"Documents have {share:.0%} of the scored tokens in those batches, and chats the rest.")
 
 
 def _data_sets(corpus: Corpus) -> _DataSets:
@@ -123,6 +138,10 @@ def _print_source(console: Console, source: TokenizedSource, corpus: Corpus) -> 
         print_line(console, f"  {count:,} rows read as {shape}")
     if corpus.kind == "text":
         print_line(console, f"  {len(source.examples):,} windows of {corpus.max_length:,} tokens")
+    if source.has_document_windows:
+        rows = source.table.row_ids[source.table.is_document]
+        windows = f"{len(rows):,} windows of up to {corpus.config.document_window:,} tokens"
+        print_line(console, f"  {len(np.unique(rows)):,} documents in {windows}")
     for warning in source.findings.warnings().values():
         print_line(console, f"  {warning}", style="yellow")
     if not source.findings.counts:

@@ -14,7 +14,7 @@ import torch
 from treadle.commands.verify import checks, tiny
 from treadle.commands.verify.checks import Outcome
 from treadle.commands.verify.first_layers import cut_to_fit
-from treadle.commands.verify.shorten import shortened
+from treadle.commands.verify.shorten import shortened, with_short_windows
 from treadle.commands.verify.table import Check, print_table
 from treadle.commands.verify.trial import ObservedRun, Trial
 from treadle.distributed.layout import given_ranks
@@ -109,8 +109,8 @@ def _check_users_run(options: LanguageOptions, objective: Objective | None, fold
     logger.info("Checking a few steps of %s, in %s.", options.task, folder)
     samples_remotely = is_reinforcement(options) and options.rollout.remote
     options = shortened(with_loaded_objective(options, UserFiles()))
-    open_inputs(options)  # this says what was read, and refuses bad data
-    trial = Trial(options, objective)
+    inputs = open_inputs(options)  # this says what was read, and refuses bad data
+    trial = Trial(with_short_windows(options, inputs.corpus), objective)
     cut = cut_to_fit(trial, folder)
     if cut is not None:
         trial = cut.trial

@@ -3,6 +3,7 @@
 import zlib
 from dataclasses import replace
 
+from treadle.data.corpus import Corpus
 from treadle.inference.options import SyncOptions
 from treadle.loop.options import EvalOptions, SaveOptions
 from treadle.model.options import ExportOptions
@@ -16,7 +17,7 @@ QUIET = LogOptions(level="error", progress=False, tensorboard=False, peak_tflops
 # The second step is observed. New adapters and heads start at zero, so in the first they would hide other gradients.
 _STEPS = 3
 _EXAMPLES_PER_STEP = 4
-_MAX_WINDOW = 512  # tokens, in pretraining
+_MAX_WINDOW = 512  # tokens of a document
 _PROMPTS_PER_STEP = 2
 _MAX_GROUP_SIZE = 4
 _MAX_NEW_TOKENS = 32
@@ -54,6 +55,14 @@ def shortened(options: LanguageOptions) -> LanguageOptions:
     if is_reinforcement(options):
         return _with_short_episodes(options)
     return options
+
+
+def with_short_windows(options: LanguageOptions, corpus: Corpus) -> LanguageOptions:
+    """Return the options with any documents among the corpus's chats cut into windows that a trial can afford."""
+    window = corpus.config.document_window
+    if window is None or not any(source.streamed or source.has_document_windows for source in corpus.train):
+        return options
+    return replace(options, data=replace(options.data, window=min(window, _MAX_WINDOW)))
 
 
 def _with_short_episodes(options: ReinforcementOptions) -> ReinforcementOptions:

@@ -1,13 +1,13 @@
 """Recognises what each of a row's columns is for. That is done once for all rows that have the same columns."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
 from treadle.data.formats.api_logs import as_conversation
 from treadle.data.formats.cells import is_empty, nested
-from treadle.data.formats.columns import Columns, RowShape, UnknownShape, listed
+from treadle.data.formats.columns import KNOWN, TEXT, Columns, RowShape, UnknownShape, listed
 from treadle.data.formats.context import is_reference
 from treadle.data.formats.fields import FIELDS, WEIGHTS
 from treadle.data.formats.items import is_token_ids
@@ -43,8 +43,11 @@ class Schema:
 class SchemaFinder:
     """Finds the schemas of the rows of one kind of corpus."""
 
-    def __init__(self, kind: str, options: DataOptions, *, numbers: tuple[str, ...], earlier_rules: bool) -> None:
-        """`numbers` are the columns that the loss reads."""
+    def __init__(
+        self, kind: str, options: DataOptions, *, numbers: tuple[str, ...], mixes_documents: bool, earlier_rules: bool
+    ) -> None:
+        """`numbers` are the columns that the loss reads. With `mixes_documents`, there may be documents among chats."""
+        self._mixes_documents = mixes_documents
         self._kind = kind
         self._options = options
         self._numbers = numbers
@@ -109,7 +112,8 @@ class SchemaFinder:
         # A column that the user named as an addition to the row may be empty.
         additions = [*self._options.context_names, *self.image_columns]
         names = [name for name, key in keys.items() if key not in empty_keys or name in additions]
-        shape = Columns(names, self._options, earlier_rules=self._earlier_rules).shape(self._kind)
+        options = self._options_for(names)
+        shape = Columns(names, options, earlier_rules=self._earlier_rules).shape(self._kind)
         all_names = [plain_name(key) for key in row_keys]
         for name in shape.columns():
             if all_names.count(name) > 1:
@@ -130,10 +134,23 @@ class SchemaFinder:
             keys=keys,
             number_columns=number_columns,
             field_names=field_names,
-            unread=UnreadColumns(self._columns_to_judge(unused, shape), shape, self._options),
+            unread=UnreadColumns(self._columns_to_judge(unused, shape), shape, options),
             possible_inputs=self._possible_inputs(unused, shape),
             description=self._describe(shape, weights=weights, unused=unused + ignored),
         )
+
+    def _options_for(self, names: list[str]) -> DataOptions:
+        """Return the options for a row with these columns. The flags that name a chat's parts pass a document by."""
+        options = self._options
+        parts_of_chat = [options.prompt_field, options.response_field, *options.context_names]
+        named = {plain_name(name) for name in parts_of_chat if name}
+        if not self._mixes_documents or not named:
+            return options
+        known = KNOWN.intersection(names)
+        is_document = bool(known) and known.issubset(TEXT) and named.isdisjoint(names)
+        if not is_document:
+            return options
+        return replace(options, prompt_field=None, response_field=None, context_field=[])
 
     def _possible_inputs(self, unused: list[str], shape: RowShape) -> list[str]:
         # Sampled replies, and those that a loss judges one by one, share their prompt on purpose.

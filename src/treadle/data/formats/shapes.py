@@ -53,6 +53,7 @@ class RowReader:
         numbers: tuple[str, ...],
         needs_verdict: bool,
         has_rewards: bool,
+        mixes_documents: bool,
         template: Template,
         earlier_rules: bool,
     ) -> None:
@@ -67,7 +68,9 @@ class RowReader:
         self._message_rules = MessageRules(
             ignored=options.ignored_names, template_reads=TemplateKeys(template).reads, earlier_rules=earlier_rules
         )
-        self._schemas = SchemaFinder(kind, options, numbers=numbers, earlier_rules=earlier_rules)
+        self._schemas = SchemaFinder(
+            kind, options, numbers=numbers, mixes_documents=mixes_documents, earlier_rules=earlier_rules
+        )
 
     def read(self, row: Row, add_image: AddImage | None = None) -> Record:
         """Return a row's record. `add_image` is given if the model takes images."""

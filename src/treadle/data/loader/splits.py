@@ -29,6 +29,8 @@ def indices_with_gaps(table: Table) -> NDArray[np.int64]:
 
 def split_rows(table: Table, indices: NDArray[np.int64] | None, *, valid_share: float, test_share: float) -> Split:
     """Hold out random rows. `indices` may come from `indices_with_gaps`, and only the training part keeps the gaps."""
+    if table.is_document.any():
+        return _split_documents_and_chats(table, valid_share=valid_share, test_share=test_share)
     if indices is None:
         indices = np.arange(len(table.row_ids))
     parts = _random_parts(len(indices), valid_share=valid_share, test_share=test_share)
@@ -40,11 +42,50 @@ def split_rows(table: Table, indices: NDArray[np.int64] | None, *, valid_share: 
     )
 
 
+def _split_documents_and_chats(table: Table, *, valid_share: float, test_share: float) -> Split:
+    """Hold out the shares of the documents and also of the chats, so that an evaluation has both."""
+    chats = np.flatnonzero(~table.is_document)
+    chat_parts = [chats[part] for part in _random_parts(len(chats), valid_share=valid_share, test_share=test_share)]
+    window_parts = _parts_of_windows(table, valid_share=valid_share, test_share=test_share)
+    by_role = zip(_keeping_some_to_train(chat_parts), _keeping_some_to_train(window_parts), strict=True)
+    train, valid, test = (np.union1d(of_chats, of_documents) for of_chats, of_documents in by_role)
+    return Split(train=TableExamples(table, train), valid=alternating(table, valid), test=alternating(table, test))
+
+
+def _parts_of_windows(table: Table, *, valid_share: float, test_share: float) -> list[NDArray[np.int64]]:
+    """Deal the documents among chats into the three parts as `split_documents` does, but without cutting a window."""
+    windows = np.flatnonzero(table.is_document)
+    rows = table.row_ids[windows]
+    documents = np.unique(rows)
+    has_too_few = _has_too_few(len(documents), valid_share=valid_share, test_share=test_share)
+    if has_too_few or PLAIN_TEXT in table.findings.shapes:
+        parts = _consecutive_parts(len(windows), valid_share=valid_share, test_share=test_share)
+        return [windows[part] for part in parts]
+    document_parts = _random_parts(len(documents), valid_share=valid_share, test_share=test_share)
+    return [windows[np.isin(rows, documents[part])] for part in document_parts]
+
+
+def _keeping_some_to_train(parts: list[NDArray[np.int64]]) -> list[NDArray[np.int64]]:
+    """Return the three parts as they are, or with nothing held out if that would leave nothing to train on."""
+    train, valid, test = parts
+    if len(train):
+        return parts
+    nothing = np.arange(0)
+    return [np.union1d(valid, test), nothing, nothing]
+
+
+def alternating(table: Table, indices: NDArray[np.int64]) -> TableExamples:
+    """Return the examples at these indices with chats and documents in turn, so that the first few have both."""
+    is_document = table.is_document[indices]
+    place_in_own_kind = np.where(is_document, np.cumsum(is_document), np.cumsum(~is_document))
+    return TableExamples(table, indices[np.argsort(place_in_own_kind, kind="stable")])
+
+
 def split_documents(table: Table, window: int, *, valid_share: float, test_share: float) -> Split:
     """Hold out random documents of pretraining text. Of plain text files, or too few documents, hold out the end."""
     bounds = table.sample_bounds
     document_count = len(bounds) - 1
-    has_too_few = any(0 < share * document_count < 1 for share in (valid_share, test_share))
+    has_too_few = _has_too_few(document_count, valid_share=valid_share, test_share=test_share)
     is_plain_text = list(table.findings.shapes) == [PLAIN_TEXT]
     parts = []
     if has_too_few or is_plain_text:
@@ -56,6 +97,11 @@ def split_documents(table: Table, window: int, *, valid_share: float, test_share
             parts.append(Windows.between(table, starts=bounds[documents], ends=bounds[documents + 1], length=window))
     train, valid, test = parts
     return Split(train=train, valid=valid, test=test)
+
+
+def _has_too_few(document_count: int, *, valid_share: float, test_share: float) -> bool:
+    """Return whether a share is less than one of the documents."""
+    return any(0 < share * document_count < 1 for share in (valid_share, test_share))
 
 
 def _random_parts(count: int, *, valid_share: float, test_share: float) -> list[NDArray[np.int64]]:

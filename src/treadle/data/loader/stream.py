@@ -176,7 +176,7 @@ def _render_from(
     row_id = start.row_id
     for shard_index in range(start.shard, len(shards)):
         shard = shards[shard_index]
-        rows = enumerate(shard.rows(documents=preprocessor.kind == "text"))
+        rows = enumerate(shard.rows(preprocessor.config.expected))
         for row_index, row in islice(rows, rows_to_skip, None):
             chunks = enumerate(preprocessor.render(row, row_id, shard.folder))
             for chunk_index, example in islice(chunks, chunks_to_skip, None):

@@ -13,7 +13,7 @@ from treadle.data.options import DataOptions
 from treadle.data.readers.csv_rows import csv_rows
 from treadle.data.readers.decoding import as_text, decompressed, detect_encoding
 from treadle.data.readers.json_rows import is_json_lines, json_lines_rows, json_rows
-from treadle.data.readers.rows import BadRow, PlainText, Row, check_text, plain_name
+from treadle.data.readers.rows import BadRow, Expected, PlainText, Row, check_text, plain_name
 from treadle.errors import InputError
 
 FORMATS = {
@@ -44,6 +44,7 @@ _MAGIC_BYTES = 64
 
 _HEAD_CHARACTERS = 1 << 20  # this much of a file decides its format, separator and header
 _TEXT_BLOCK = 1 << 14
+_COLUMN_NAME = re.compile(r"[^\W\d][\w.-]*")
 
 
 def format_of(path: Path) -> str | None:
@@ -80,8 +81,8 @@ class DataFile:
             return self.size
         return self._raw.tell()
 
-    def rows(self, documents: bool = False) -> Iterator[Row]:
-        """Yield the file's rows. `documents` says whether the task can train on a plain text file."""
+    def rows(self, expected: Expected = "rows") -> Iterator[Row]:
+        """Yield the file's rows. What the task has `expected` decides how a file that is named as text is read."""
         with self._explain_read_errors(), self.path.open("rb") as raw:
             self._raw = raw
             magic = decompressed(raw).read(_MAGIC_BYTES)
@@ -94,7 +95,7 @@ class DataFile:
                 return
 
             encoding = self._find_encoding(magic)
-            rows = self._text_rows(raw, file_format, encoding=encoding, documents=documents)
+            rows = self._text_rows(raw, file_format, encoding=encoding, expected=expected)
             if self._options.encoding or encoding == "utf-8":
                 yield from rows
                 return
@@ -109,7 +110,9 @@ class DataFile:
                 return self._encoding
         raise InputError(f"{self.name} is not text, Parquet or Arrow. Save it as JSON Lines or CSV.")
 
-    def _text_rows(self, raw: IO[bytes], file_format: str | None, *, encoding: str, documents: bool) -> Iterator[Row]:
+    def _text_rows(
+        self, raw: IO[bytes], file_format: str | None, *, encoding: str, expected: Expected
+    ) -> Iterator[Row]:
         """Yield the rows of a JSON Lines, JSON, CSV or TSV file, or a plain text file as one row."""
         with self.path.open("rb") as second_handle:
             head = as_text(second_handle, encoding).read(_HEAD_CHARACTERS)
@@ -117,7 +120,7 @@ class DataFile:
         known_columns = known_names(self._options)
         if file_format in (None, "text"):
             file_format = _format_from_content(
-                head, named_as_text=file_format == "text", documents=documents, known_columns=known_columns
+                head, named_as_text=file_format == "text", expected=expected, known_columns=known_columns
             )
 
         if file_format == "text":
@@ -189,21 +192,31 @@ def _format_from_magic(magic: bytes) -> str | None:
     return None
 
 
-def _format_from_content(head: str, *, named_as_text: bool, documents: bool, known_columns: Collection[str]) -> str:
+def _format_from_content(head: str, *, named_as_text: bool, expected: Expected, known_columns: Collection[str]) -> str:
     """Return the format of a file with an unknown suffix, or with a suffix like `.txt`, which tables have too."""
     start = "".join(head[:200].split())
     if start.startswith(('{"', '[{"')):
         # A document may open with a JSON example, so it takes JSON Lines to overrule the file's name.
-        if named_as_text and documents and not is_json_lines(head, named_as_json_lines=False):
+        if named_as_text and expected == "documents" and not is_json_lines(head, named_as_json_lines=False):
             return "text"
         return "json"
-    if documents:  # a document's first line can look like a header by chance
+    if expected == "documents":  # a document's first line can look like a header by chance
         return "text"
 
     first_line = head.lstrip().partition("\n")[0]
-    cells = re.split("[\t,;|]", first_line[:1000])
-    if not any(plain_name(cell.strip('"')) in known_columns for cell in cells):
+    cells = [cell.strip('" ') for cell in re.split("[\t,;|]", first_line[:1000])]
+    known_count = len([cell for cell in cells if plain_name(cell) in known_columns])
+    if not known_count:
+        return "text"
+    if expected == "either" and named_as_text and known_count == 1 and _is_prose(cells):
         return "text"
     if "\t" in first_line:
         return "tsv"
     return "csv"
+
+
+def _is_prose(cells: list[str]) -> bool:
+    """Return whether a first line is a heading such as "Question", or a sentence, and not the names of columns."""
+    if len(cells) == 1:
+        return not cells[0].islower()
+    return not all(_COLUMN_NAME.fullmatch(cell) for cell in cells if cell)

@@ -3,6 +3,9 @@
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Literal
+
+Expected = Literal["rows", "documents", "either"]  # what a task can train on
 
 MAX_ROW_CHARACTERS = 64_000_000
 MAX_NESTING = 64

@@ -15,7 +15,7 @@ from treadle.data.options import DataOptions
 from treadle.data.readers.files import DataFile, format_of
 from treadle.data.readers.folders import SPLIT_NAMES, folder_files, glob_files
 from treadle.data.readers.frames import frame_rows, is_frame
-from treadle.data.readers.rows import Row
+from treadle.data.readers.rows import Expected, Row
 from treadle.data.readers.seeds import SEEDS_PREFIX, seed_rows
 from treadle.errors import InputError, require
 from treadle.internals.datasets import fingerprint_of
@@ -46,8 +46,8 @@ class ObjectRows:
         """Return how many of the shard's `size` rows have been read."""
         return self._rows_read
 
-    def rows(self, documents: bool = False) -> Iterator[Row]:
-        """Yield the rows. `documents` has no effect here, and is taken so that all shards are read alike."""
+    def rows(self, expected: Expected = "rows") -> Iterator[Row]:
+        """Yield the rows. `expected` has no effect here, and is taken so that all shards are read alike."""
         records = self._records
         columnar = _is_dataset(records)
         try:

@@ -31,7 +31,7 @@ from treadle.flags import token_cache_key_of
 
 logger = logging.getLogger(__name__)
 
-_VERSION = 8  # raise it with any change to what a row becomes, or to how it is stored
+_VERSION = 9  # raise it with any change to what a row becomes, or to how it is stored
 _QUIET_WAIT_SECONDS = 5  # a longer wait for another process is explained to the user
 _PROGRESS_SECONDS = 0.1  # between updates of the progress bar
 
@@ -83,6 +83,7 @@ def _cache_key(shards: list[Shard], config: PreprocessConfig, root: Path) -> str
     content = [_content_key(shard, root) for shard in shards]
     flags = token_cache_key_of(config.options, chat=is_chat)
     parts: list[object] = [_VERSION, config.kind, config.encoder.cache_key, content, flags, config.earlier_rules]
+    parts += [config.document_end, config.document_window]
     if is_chat:
         renderer = config.renderer
         parts += [config.limit, renderer.template.texts, renderer.stop_tokens, renderer.tokenizer.special_tokens_map]
@@ -192,7 +193,7 @@ def _render_rows(shards: list[Shard], preprocessor: Preprocessor, progress: Prog
     finished_size = 0  # of the shards that have been read to their ends
     last_update = 0.0
     for shard in shards:
-        for row in shard.rows(documents=preprocessor.kind == "text"):
+        for row in shard.rows(preprocessor.config.expected):
             row_id = preprocessor.findings.rows
             for example in preprocessor.render(row, row_id, shard.folder):
                 yield example

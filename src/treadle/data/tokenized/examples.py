@@ -1,4 +1,4 @@
-"""Tokenizes rendered examples into samples, which get their BOS and EOS and are held to the length limit."""
+"""Tokenizes rendered examples into samples, which get their BOS and end token and are held to the length limit."""
 
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,6 +15,7 @@ from treadle.data.tokenized.tokenizer import MaskedIds
 
 _BATCH_CHARACTERS = 1 << 20
 _BATCH_EXAMPLES = 2048
+_NO_IDS = np.empty(0, np.uint32)
 
 
 @dataclass(slots=True)
@@ -53,6 +54,54 @@ def batched(
 def tokenize(examples: Iterable[RenderedExample], preprocessor: Preprocessor) -> Iterator[TokenizedExample]:
     """Yield the examples with their samples, and leave out those that are dropped.
 
+    A document comes as its chunks in pretraining, and as its windows among chats.
+    """
+    tokenized = _tokenize_in_batches(examples, preprocessor)
+    config = preprocessor.config
+    if config.document_window is None:
+        return tokenized
+    return _with_windows(tokenized, config, length=config.document_window)
+
+
+def _with_windows(
+    examples: Iterable[TokenizedExample], config: PreprocessConfig, *, length: int
+) -> Iterator[TokenizedExample]:
+    """Replace each document's chunks by windows of at most `length` tokens.
+
+    A window begins with the last token of the one before, which it does not score. So every token but the document's
+    first is scored once.
+    """
+    rest = _NO_IDS  # the end of the current document so far, which does not fill a window yet
+    for example in examples:
+        chunk = example.rendered
+        if not chunk.is_document:
+            yield example
+            continue
+        repeated = chunk.overlap
+        if repeated and not len(rest):
+            repeated -= 1  # a stream's block begins within this document, and needs the token before its first
+        rest = np.concatenate([rest, example.samples[0].ids[repeated:]])
+        while len(rest) > length:
+            yield _window(rest[:length], chunk, config)
+            rest = rest[length - 1 :]
+        if chunk.is_last_chunk:
+            if len(rest) > 1:
+                yield _window(rest, chunk, config)
+            rest = _NO_IDS
+    if len(rest) > 1:  # a stream's block ends within a document
+        yield _window(rest, chunk, config)
+
+
+def _window(ids: NDArray[np.uint32], chunk: RenderedExample, config: PreprocessConfig) -> TokenizedExample:
+    """Return the example of one window of the document to which this chunk belongs."""
+    sample = MaskedIds(ids, mask=np.arange(len(ids)) > 0)
+    sample.weights = _loss_weights(sample, chunk, config)
+    return TokenizedExample(chunk, [sample])
+
+
+def _tokenize_in_batches(examples: Iterable[RenderedExample], preprocessor: Preprocessor) -> Iterator[TokenizedExample]:
+    """Yield the examples that are not dropped, with their samples.
+
     The tokenizer releases the interpreter's lock, so it works on one batch while this thread stores the batch before
     and renders the batch after.
     """
@@ -88,7 +137,7 @@ def _finish_batch(batch: _PendingBatch, preprocessor: Preprocessor) -> Iterator[
                 sample.mask[:] = False
             else:
                 sample.mask[:1] = False  # nothing predicts the first token
-        if preprocessor.kind != "text":
+        if preprocessor.kind != "text" and not example.is_document:
             samples = _within_limit(samples, example, preprocessor)
         elif _is_single_token_document(example, samples[0]):
             preprocessor.findings.note("were dropped because they have no token to score", example.where)
@@ -130,7 +179,7 @@ def _take_samples(
         if preprocessor.kind == "pair":
             text_samples = text_samples[-1:]  # each side of a pair is one sample
         for sample in text_samples:
-            samples.append(_with_bos_and_eos(sample, part, example, preprocessor.config))
+            samples.append(_with_bos_and_end(sample, part, example, preprocessor.config))
     if is_split:
         outcome = (
             "have earlier replies that are not scored" if preprocessor.kind == "pair" else "became several samples"
@@ -139,10 +188,10 @@ def _take_samples(
     return samples
 
 
-def _with_bos_and_eos(
+def _with_bos_and_end(
     sample: MaskedIds, text: MaskedText, example: RenderedExample, config: PreprocessConfig
 ) -> MaskedIds:
-    """Return the sample with the BOS that a text without a template gets, and the EOS that ends a document."""
+    """Return the sample with the BOS that a text without a template gets, and the token that ends a document."""
     bos = config.encoder.bos
     needs_bos = len(bos) > 0 and not text.templated and not example.overlap
     if needs_bos and not np.array_equal(sample.ids[: len(bos)], bos):
@@ -152,12 +201,12 @@ def _with_bos_and_eos(
         if weights is not None:
             weights = np.concatenate([np.ones(len(bos), np.float32), weights])
         sample = MaskedIds(ids, mask, weights)
-    eos = config.encoder.eos
-    if config.kind == "text" and example.is_last_chunk and eos is not None:
-        has_eos = len(sample.ids) > 0 and sample.ids[-1] == eos
-        if not has_eos:
-            ids = np.append(sample.ids, np.uint32(eos))
-            sample = MaskedIds(ids, sample.mask)  # pretraining stores no mask, so it need not grow
+    end = config.document_end
+    if example.is_document and example.is_last_chunk and end is not None:
+        has_end = len(sample.ids) > 0 and int(sample.ids[-1]) in (end, config.encoder.eos)
+        if not has_end:
+            ids = np.append(sample.ids, np.uint32(end))
+            sample = MaskedIds(ids, sample.mask)  # a chunk's mask is never read, so it need not grow
     return sample
 
 

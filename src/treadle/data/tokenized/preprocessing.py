@@ -20,6 +20,7 @@ from treadle.data.images.reader import ImageReader, images_of
 from treadle.data.options import DataOptions
 from treadle.data.readers.rows import (
     BadRow,
+    Expected,
     LeftOut,
     PlainText,
     Refusal,
@@ -60,6 +61,21 @@ class PreprocessConfig:
     # This is true for a run that began under earlier rules for reading rows. It keeps them, and no `Refusal` stops it.
     earlier_rules: bool = False
     has_rewards: bool = False  # whether the rows are prompts whose other columns go to rewards or to an environment
+    document_end: int | None = None  # the token that ends each document
+    # This is set if chats may have documents among them. Each of those is cut into windows of so many tokens.
+    document_window: int | None = None
+
+    @property
+    def takes_documents(self) -> bool:
+        """Return whether a plain text is read as a document, all of which is scored however long it is."""
+        return self.expected != "rows"
+
+    @property
+    def expected(self) -> Expected:
+        """Return what the readers should expect of a file that is named as text."""
+        if self.kind == "text":
+            return "documents"
+        return "either" if self.document_window else "rows"
 
     @property
     def window(self) -> int | None:
@@ -102,6 +118,7 @@ class Preprocessor:
             numbers=config.columns,
             needs_verdict=config.needs_verdict,
             has_rewards=config.has_rewards,
+            mixes_documents=config.document_window is not None,
             template=config.renderer.template,
             earlier_rules=config.earlier_rules,
         )
@@ -152,21 +169,18 @@ class Preprocessor:
         return image.key
 
     def _render_text_file(self, file: PlainText, row_id: int, where: str) -> Iterator[RenderedExample]:
-        if self.kind != "text":
-            raise InputError(f"{where} is plain text, which has no rows. Use `treadle pretrain`, or JSON Lines or CSV.")
+        if not self.config.takes_documents or self.config.columns:
+            raise InputError(
+                f"{where} is plain text, and this run needs rows. Give it JSON Lines or CSV, or train on the text with "
+                "`treadle pretrain` or `treadle sft`."
+            )
         self.findings.shapes[PLAIN_TEXT] = self.findings.shapes.get(PLAIN_TEXT, 0) + 1
         yield from self._render_document(file.blocks, row_id, where)
 
     def _render_record(self, record: Record, row_id: int, where: str) -> Iterator[RenderedExample]:
         first = record.items[0]
-        if self.kind == "text" and isinstance(first, Text):
-            text = first.text
-            check_text(text)
-            self.screening.count_notes(record.notes, where)
-            blocks = (text[start : start + CHUNK_CHARACTERS] for start in range(0, len(text), CHUNK_CHARACTERS))
-            for chunk in self._render_document(blocks, row_id, where):
-                chunk.weight = record.weight
-                yield chunk
+        if isinstance(first, Text) and self._is_document(first):
+            yield from self._render_document_row(first.text, record, row_id, where)
             return
         contents = _contents_of(record.items)
         if self.options.overlong != "cut" and self._is_far_too_long(contents, item_count=len(record.items)):
@@ -177,6 +191,28 @@ class Preprocessor:
             example.parts[-1] = self._without_end_token(example.parts[-1])
             self.findings.note("were cut off while they were sampled, and get no end token", where)
         yield example
+
+    def _is_document(self, item: Text) -> bool:
+        """Return whether a row's text is a document. Among chats, it may also be a chat that is written out already."""
+        if self.kind == "text":
+            return True
+        has_prompt = item.start > 0
+        if has_prompt or not self.config.takes_documents:
+            return False
+        return not self.config.renderer.rendered.reply_start(item.text, "")
+
+    def _render_document_row(self, text: str, record: Record, row_id: int, where: str) -> Iterator[RenderedExample]:
+        """Yield the chunks of a row's text, each with the row's weight and with the columns that the loss reads."""
+        check_text(text)
+        self.screening.count_notes(record.notes, where)
+        if self.kind == "chat":  # white space after an end token that the row has written itself would hide that token
+            text = self.config.renderer.endings.ended(text, "")
+        blocks = (text[start : start + CHUNK_CHARACTERS] for start in range(0, len(text), CHUNK_CHARACTERS))
+        for chunk in self._render_document(blocks, row_id, where):
+            chunk.weight = record.weight
+            if record.columns:
+                chunk.extras = self._extras(record)
+            yield chunk
 
     def _without_end_token(self, part: MaskedText | Tokens) -> MaskedText | Tokens:
         """Return a sample without the token that ends its last reply, which would teach the model to stop there."""
@@ -190,7 +226,7 @@ class Preprocessor:
         return replace(part, text=part.text[:reply_end], spans=[*earlier_spans, (start, reply_end)])
 
     def _render_document(self, blocks: Iterator[str], row_id: int, where: str) -> Iterator[RenderedExample]:
-        """Yield the chunks of the pretraining document that consists of these blocks."""
+        """Yield the chunks of the document that consists of these blocks."""
         has_special_token = False
         for chunk in cut_into_chunks(blocks, self.config.encoder.ids):
             is_whole_document = chunk.is_last and not chunk.overlap
@@ -200,7 +236,9 @@ class Preprocessor:
             if not has_special_token:  # a document is counted only once
                 has_special_token = self._note_special_token(chunk.text, where)
             parts: list[MaskedText | Tokens] = [MaskedText(chunk.text)]
-            yield RenderedExample(row_id, where, parts, overlap=chunk.overlap, is_last_chunk=chunk.is_last)
+            yield RenderedExample(
+                row_id, where, parts, is_document=True, overlap=chunk.overlap, is_last_chunk=chunk.is_last
+            )
 
     def _is_far_too_long(self, contents: list[str], *, item_count: int) -> bool:
         max_tokens = item_count * max(self.config.limit, _MIN_LIMIT_FOR_ESTIMATE)

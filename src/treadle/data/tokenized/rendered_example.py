@@ -52,13 +52,14 @@ class Extras:
 
 @dataclass
 class RenderedExample:
-    """An example that is ready for the tokenizer. In pretraining, it is a document or one chunk of a long document."""
+    """An example that is ready for the tokenizer. A long document comes as several of these, which are its chunks."""
 
     id: int  # the row's index in its source
     where: str  # such as "train.jsonl, line 37"
     parts: list[MaskedText | Tokens]  # each part becomes at least one sample
     extras: Extras | None = None
     is_split: bool = False  # whether the replies of one conversation needed more than one text
+    is_document: bool = False  # whether it is a document, or a chunk of one
     overlap: int = 0  # how many of a chunk's first ids repeat the end of the chunk before
     is_last_chunk: bool = True
     weight: float = 1.0  # the row's weight in the loss, by which those of its replies are multiplied

@@ -20,10 +20,11 @@ from treadle.data.tokenized.tokenizer import MaskedIds
 from treadle.data.tokenized.weight_spans import WEIGHT_SPAN, spans_of
 
 # These name the files of a cache entry. `Table.from_buffers` shows which array each one holds.
-COLUMNS = ("tokens", "scored", "weights", "samples", "examples", "ids", "extra", "extras")
+COLUMNS = ("tokens", "scored", "weights", "samples", "examples", "ids", "documents", "extra", "extras")
 ColumnBytes = bytes | mmap.mmap
 
 _INT64 = struct.Struct("<q")
+_BOOL = struct.Struct("?")
 _MEMORY_ADDRESS = re.compile(r" at 0x\w+")  # an object's `str` may hold one, which differs from process to process
 
 
@@ -48,6 +49,7 @@ class Table:
     sample_bounds: NDArray[np.int64]  # in `tokens`
     example_bounds: NDArray[np.int64]  # in the samples
     row_ids: NDArray[np.int64]  # the index of each example's row in the source
+    is_document: NDArray[np.bool_]  # whether each example is a window of a document
     extras_json: NDArray[np.uint8]  # each example's `Extras`, unless it has none or JSON would change them
     extras_bounds: NDArray[np.int64]  # in `extras_json`
     digest: str
@@ -67,6 +69,7 @@ class Table:
             sample_bounds=np.frombuffer(buffers["samples"], "<i8"),
             example_bounds=np.frombuffer(buffers["examples"], "<i8"),
             row_ids=np.frombuffer(buffers["ids"], "<i8"),
+            is_document=np.frombuffer(buffers["documents"], np.bool_),
             extras_json=np.frombuffer(buffers["extra"], np.uint8),
             extras_bounds=np.frombuffer(buffers["extras"], "<i8"),
             digest=summary.digest,
@@ -126,6 +129,7 @@ class _TableWriter:
         self._files["examples"].write(example_end)
         self._digest.update(example_end)
         self._files["ids"].write(_INT64.pack(example.rendered.id))
+        self._files["documents"].write(_BOOL.pack(example.rendered.is_document))
         if example.rendered.extras:
             self._write_extras(example.rendered.extras)
         self._files["extras"].write(_INT64.pack(self._extras_size))

@@ -56,9 +56,10 @@ class TableExamples(LazyExamples):
         first_sample, end_sample = self._table.example_bounds[index : index + 2]
         samples = tuple(self._sample(number) for number in range(first_sample, end_sample))
         row_id = int(self._table.row_ids[index])
+        is_document = bool(self._table.is_document[index])
         extras = self._extras(index, row_id)
         if extras is None:
-            return Example(id=row_id, samples=samples)
+            return Example(id=row_id, samples=samples, is_document=is_document)
         if extras.images:
             for sample in samples:
                 with_image_ids(sample.tokens, extras.images.placeholder, extras.images.counts)
@@ -69,6 +70,7 @@ class TableExamples(LazyExamples):
             columns=extras.columns,
             messages=extras.messages,
             tools=extras.tools,
+            is_document=is_document,
         )
 
     def _sample(self, number: int) -> Sample:
@@ -139,7 +141,7 @@ class Windows(LazyExamples):
                 samples.append(Sample(tokens=tokens, scored=np.arange(size) > 0, weights=weights))
             position = sample_end
             document += 1
-        return Example(id=index, samples=tuple(samples))
+        return Example(id=index, samples=tuple(samples), is_document=True)
 
 
 def all_examples(table: Table, window: int | None) -> LazyExamples:
