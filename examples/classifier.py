@@ -1,6 +1,9 @@
 """Train a text classifier, which is a new head on a frozen encoder, and judge it by F1.
 
 python examples/classifier.py [ENCODER] [OUT]
+
+This shows `treadle.fit` with a module and a metric of your own. To train a classifier on a file of labelled texts,
+`treadle classify` needs no code.
 """
 
 import sys

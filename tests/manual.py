@@ -23,7 +23,7 @@ from treadle.cli.main import main
 from treadle.tasks.registry import TASKS
 
 ROOT = Path(__file__).parents[1]
-HUB_MODEL = re.compile(r"(?:HuggingFaceTB|Qwen)/[\w.-]*\w")
+HUB_MODEL = re.compile(r"(?:HuggingFaceTB|Qwen|sentence-transformers)/[\w.-]*\w")
 # These commands need a server, a GPU, another program or the user's own files, so only their flags are checked.
 NEEDS_MORE = re.compile(
     r"^(serve|demo)\b|^verify$|://|verifiers:|openenv:|mcp:"
@@ -99,7 +99,7 @@ def has_slow_commands(page):
     return any(block.is_shell and SLOW.search(block.text) for block in blocks_of(page))
 
 
-def prepare_folder(folder, page, *, chat_model, vision_model):
+def prepare_folder(folder, page, *, chat_model, vision_model, encoder):
     """Fill a folder with the files that the page's reader has. Each hub model's name becomes a tiny model's folder."""
     if page.suffix == ".ipynb":  # Jupyter runs a notebook in the notebook's own folder.
         shutil.copytree(page.parent / "data", folder / "data")
@@ -110,7 +110,10 @@ def prepare_folder(folder, page, *, chat_model, vision_model):
     for name in set(HUB_MODEL.findall(page.read_text())):
         link = folder / name
         link.parent.mkdir(exist_ok=True)
-        link.symlink_to(vision_model if "VL" in name else chat_model)
+        if name.startswith("sentence-transformers/"):
+            link.symlink_to(encoder)
+        else:
+            link.symlink_to(vision_model if "VL" in name else chat_model)
 
 
 def run_page(page, *, wide):

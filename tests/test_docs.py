@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import pytest
+import tiny_encoders
 
 import treadle
 from treadle.cli.main import COMMANDS, main
@@ -39,6 +40,7 @@ def models(tmp_path_factory):
     """These stand in for every hub model. Their tokens are bytes, so prompts need a long context."""
     return {
         "chat_model": tiny.save(tmp_path_factory.mktemp("chat"), max_position_embeddings=4096),
+        "encoder": tiny_encoders.save(tmp_path_factory.mktemp("encoder")),
         "vision_model": tiny_vision.save(tmp_path_factory.mktemp("vision"), "idefics3", max_position_embeddings=4096),
     }
 

@@ -2,6 +2,7 @@ from .commands.export.command import export as export
 from .commands.generate import Generator as Generator
 from .commands.inspection.command import inspect as inspect
 from .commands.plan import plan as plan
+from .commands.predict.command import predict as predict
 from .commands.report import write_report as write_report
 from .commands.serve.command import serve as serve
 from .commands.sweep.command import sweep as sweep
@@ -39,6 +40,7 @@ from .tasks.registry import (
     KTO as KTO,
     PPO as PPO,
     SFT as SFT,
+    Classify as Classify,
     Distill as Distill,
     DistillOptions as DistillOptions,
     DpoOptions as DpoOptions,

@@ -18,6 +18,7 @@ TASKS = {
     "dpo": (treadle.DPO, "pairs", {}),
     "kto": (treadle.KTO, "labelled", {}),
     "reward": (treadle.RewardModel, "pairs", {}),
+    "classify": (treadle.Classify, "labelled", {}),
     "grpo": (treadle.GRPO, "prompts", {**RL, "reward": runs.high_tokens}),
     "ppo": (treadle.PPO, "prompts", {**RL, "reward": runs.high_tokens}),
     "distill": (treadle.Distill, "chats", {"distill.teacher": "teacher"}),
@@ -49,6 +50,7 @@ def write_inputs(folder):
         "texts": [{"text": f"Document {number} fills one window."} for number in range(4)],
         "chats": chats,
         "labelled": [{**row, "label": number % 2 == 0} for number, row in enumerate(chats)],
+        "tagged": [{**row, "label": label} for row, label in zip(chats, ("a", "c", "a,b", "c"), strict=True)],
         "pairs": [
             *runs.pairs(3),
             {"chosen": [*turns[:1], {"role": "assistant", "content": "good"}, *turns[2:]], "rejected": turns},
@@ -272,6 +274,7 @@ TRIALS = {
     "data.text_field": NO_COLUMN,
     "data.context_field": NO_COLUMN,
     "data.label_field": NO_COLUMN,
+    "data.label_separator": Trial(",", stage={"data.train": ByTask("{data}.jsonl", {"classify": "tagged.jsonl"})}),
     "data.weight_field": NO_COLUMN,
     "data.chosen_field": NO_COLUMN,
     "data.rejected_field": NO_COLUMN,

@@ -5,7 +5,7 @@ Each of those parses its flags and then calls the Python API. Nothing heavy is i
 
 from collections.abc import Callable, Sequence
 
-from treadle.cli import generate, other_commands, sweep, task_commands
+from treadle.cli import generate, other_commands, predict, sweep, task_commands
 from treadle.report.run_log import console_log
 from treadle.tasks.registry import TASKS
 
@@ -16,6 +16,7 @@ _FUNCTIONS: dict[str, Callable[[Sequence[str]], None]] = {
     "inspect": task_commands.inspect,
     "eval": task_commands.evaluate,
     "generate": generate.generate,
+    "predict": predict.predict,
     "demo": other_commands.demo,
     "serve": other_commands.serve,
     "export": other_commands.export,

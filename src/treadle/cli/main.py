@@ -26,6 +26,7 @@ COMMANDS = {
     "inspect": "Show a task's data as the model will see it.",
     "eval": "Evaluate a model on a task.",
     "generate": "Continue a prompt, or chat.",
+    "predict": "Label a file with a classifier, or score it with a reward model.",
     "serve": "Answer requests in the APIs of OpenAI and Anthropic.",
     "export": "Write a model as a Hugging Face folder or a GGUF file.",
     "report": "Write one HTML page about some runs.",

@@ -1,9 +1,12 @@
 """Adds the flags that several subcommands have in common. A task's flags come from its options class instead."""
 
+from collections.abc import Collection, Sequence
 from typing import get_args
 
 from treadle.cli.parsing import Parser
+from treadle.data.options import DataOptions
 from treadle.engine.options import Device, Precision
+from treadle.internals.jsonargparse import actions_of, type_of
 
 
 def add_device(parser: Parser) -> None:
@@ -33,3 +36,25 @@ def add_sampling_model(parser: Parser) -> None:
         choices=("int8",),
         help="Hold the weights in 8 bits on a CPU. That takes less memory, and is faster for one reply at a time.",
     )
+
+
+def add_data_flags(parser: Parser, names: Collection[str]) -> None:
+    """Add these `--data.*` flags to a command that has `--data`, with their types and their help from training."""
+    training = Parser()
+    training.add_class_arguments(DataOptions)
+    for action in actions_of(training):
+        name = action.dest
+        if name in names:
+            # `--data` is a flag itself, so these cannot be stored under it.
+            parser.add_argument(
+                f"--data.{name}", dest=name, type=type_of(action), default=action.default, help=action.help
+            )
+
+
+def refuse_unknown_data_flags(parser: Parser, arguments: Sequence[str], names: Collection[str]) -> None:
+    """Refuse any `--data.X` but those with these names, which jsonargparse would take as a new value of `--data`."""
+    known = [f"--data.{name}" for name in names]
+    for argument in arguments:
+        flag = argument.partition("=")[0]
+        if flag.startswith("--data.") and flag not in known:
+            parser.error(f"Unrecognized arguments: {flag}")

@@ -22,7 +22,7 @@ from treadle.data.options import NO_TEMPLATE, DataOptions
 from treadle.data.readers.sources import Shard, describe, find_shards, named_sources, weighted_sources
 from treadle.data.sample import Example
 from treadle.data.tokenized.cache import cached_table
-from treadle.data.tokenized.preprocessing import Kind, PreprocessConfig
+from treadle.data.tokenized.preprocessing import CLASSIFIER_KINDS, Kind, PreprocessConfig
 from treadle.data.tokenized.table import Table
 from treadle.data.tokenized.tokenizer import BatchTokenizer
 from treadle.data.tokenized.views import TableExamples, all_examples
@@ -36,6 +36,11 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _LENGTH_WITHOUT_CONTEXT = 4096  # the default --data.max_length for a model whose config gives no context length
+_WANTED = {
+    "prompt": "prompt",
+    "labelled": "labelled text",
+    "unlabelled": "text",
+}  # what a source of each kind must have
 
 
 @dataclass(frozen=True)
@@ -178,7 +183,7 @@ def open_corpus(
     earlier_rules: bool = False,
     has_rewards: bool = True,
 ) -> Corpus:
-    """Read the data as windows of "text", or as "chat", "pair" or "prompt" rows, for a model of that context length.
+    """Read the data as windows of "text", or as rows of another `Kind`, for a model of that context length.
 
     Chats may have documents among them, unless each row needs a verdict.
     `stop_tokens` are the ids that the model's generation config stops at. With `keep_places`, a training row that
@@ -285,6 +290,10 @@ def _read_training_source(
         not (streamed and _has_shares(options)),
         "A share cannot be held out of a stream. Pass --data.valid or --data.test instead.",
     )
+    require(
+        not (streamed and config.kind in CLASSIFIER_KINDS),
+        "A classifier needs all its rows before it starts, so its data cannot be a stream. Pass a file or a data set.",
+    )
     source = _read_source("train", shards, config, streamed=streamed, weight=weight)
     indices = None
     if keep_places and source.findings.left_out and not streamed:
@@ -330,7 +339,7 @@ def _read_source(
     source = TokenizedSource(role=role, shards=shards, table=table, examples=examples, weight=weight, streamed=streamed)
     warnings = list(table.findings.warnings().values())
     if not examples:
-        wanted = "prompt" if config.kind == "prompt" else "scored token"
+        wanted = _WANTED.get(config.kind, "scored token")
         cause = " ".join(warnings) or "It has no rows."
         raise InputError(f"--data.{role}: {source.name} has no {wanted}. {cause}")
 

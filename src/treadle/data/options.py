@@ -43,7 +43,7 @@ class DataOptions:
     overlong: Literal["drop", "cut", "refuse"] | None = option(
         None, token_cache=True, chat_only=True, identity=lambda choice: choice or "drop"
     )
-    """Choose what happens to a row longer than --data.max_length. By default up to a tenth of the rows are dropped."""
+    """Choose what happens to a row longer than --data.max_length. By default a few are dropped, or in classify cut."""
     template: str | None = option(None, holds="path", names=(NO_TEMPLATE,), prose=True)
     """Use this chat template: a Jinja file, Jinja text, another tokenizer, or `none` to train on plain text."""
     template_kwargs: dict[str, Any] = option({}, token_cache=True, chat_only=True, identity=json_text, prose=True)
@@ -74,9 +74,11 @@ class DataOptions:
     ignore_columns: str | list[str] = option([], token_cache=True)
     """Train as if the data lacked these columns, as in notes,label. Unknown keys in a message may be named too."""
     context_field: str | list[str] = option([], token_cache=True, chat_only=True)
-    """Put the text of these columns before the prompt. By default such columns are recognised by their names."""
+    """Put these columns before the prompt, or before a classifier's text. By default they are recognised by name."""
     label_field: str | None = option(None, token_cache=True, chat_only=True)
-    """Read from this column whether a row is a good example (true or 1) or a bad one (false or 0)."""
+    """Read a classifier's label from this column, or in other tasks whether a row is a good example (true or 1)."""
+    label_separator: str | None = option(None, token_cache=True, chat_only=True)
+    """Split a classifier's label at this text, such as a comma, so that a row can have several labels."""
     weight_field: str | None = option(None, token_cache=True)
     """Read a row's weight in the loss from this column, however large. By default it is recognised by its name."""
     chosen_field: str | None = option(None, token_cache=True, chat_only=True)

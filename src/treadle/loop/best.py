@@ -17,6 +17,7 @@ class Best:
     mode: str = "auto"  # the value of `--save.best_mode`
     exported: bool = False  # whether the run's result is the best checkpoint, and not the last
     patience: int | None = None  # the value of `--eval.patience`
+    preferred: str | None = None  # a metric such as "f1", which the task follows by default in place of its loss
     metric: str | None = None  # the metric that is followed, once an evaluation has decided it
     step: int | None = None
     value: float | None = None
@@ -35,7 +36,7 @@ class Best:
 
     def add(self, step: int, evaluated: Mapping[str, float | None]) -> bool:
         """Take in one step's validation metrics, and return whether they are the best so far."""
-        metric = self.asked or self.metric or default_metric(evaluated)
+        metric = self.asked or self.metric or default_metric(evaluated, preferred=self.preferred)
         self.metric = metric
         if metric is None or metric not in evaluated:
             # A callback may record metrics of its own at any step, and those need not include the one that is followed.
@@ -90,7 +91,11 @@ def _share_left_out(metric: str, evaluated: Mapping[str, float | None]) -> float
     return 0.0
 
 
-def default_metric(evaluated: Iterable[str]) -> str | None:
-    """Return the first loss or reward among those with the fewest parts to their name, such as eval/loss."""
-    candidates = [name for name in evaluated if name.endswith(("/loss", "/reward"))]
+def default_metric(evaluated: Iterable[str], *, preferred: str | None = None) -> str | None:
+    """Return the first loss or reward among those with the fewest parts to their name, such as eval/loss.
+
+    A task's `preferred` metric takes their place.
+    """
+    endings = (f"/{preferred}",) if preferred else ("/loss", "/reward")
+    candidates = [name for name in evaluated if name.endswith(endings)]
     return min(candidates, key=lambda name: name.count("/"), default=None)

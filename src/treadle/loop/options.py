@@ -28,7 +28,7 @@ class SaveOptions:
     keep: int = 3
     """How many of the newest checkpoints to keep; 0 keeps all."""
     best: str | None = None
-    """Also keep the best checkpoint by this evaluation metric. Early stopping defaults to eval/loss or eval/reward."""
+    """Also keep the best checkpoint by this evaluation metric. The default is eval/loss, eval/reward or eval/f1."""
     best_mode: Literal["auto", "min", "max"] = "auto"
     """Whether the best metric is the lowest or the highest; auto takes the lowest loss, error or perplexity."""
     background: bool = True

@@ -5,13 +5,14 @@ from itertools import chain
 from typing import Any
 
 from treadle.data.corpus import Corpus
+from treadle.data.formats.labelled.columns import has_chats
 from treadle.data.readers.files import DataFile, format_of
 from treadle.data.tokenized.preprocessing import PLAIN_TEXT
 from treadle.model.loading.hub import locate, read_json
 from treadle.model.loading.source import ModelSource
 from treadle.tasks.needs import Need, needs_of, plain_text_need
 from treadle.tasks.options import LanguageOptions, ReinforcementOptions
-from treadle.tasks.registry import DPO, SFT, Pretrain, RewardModel
+from treadle.tasks.registry import DPO, SFT, Classify, Pretrain, RewardModel
 
 _IMAGE_FLAGS = ["data.image_kwargs", "data.max_image_pixels", "data.fetch_images", "data.image_root"]
 _DOCUMENT_FLAGS = ["data.window", "data.document_end"]
@@ -52,14 +53,20 @@ def input_needs(options: LanguageOptions, source: ModelSource, corpus: Corpus) -
             what="chats, or prompts with replies, and the data has only whole texts or token ids",
         )
         yield from _document_needs(corpus)
+    if corpus.kind == "labelled":
+        yield Need(
+            flags=["data.system", "data.template", "data.template_kwargs"],
+            met=not corpus.sources or any(has_chats(data.findings) for data in corpus.sources),
+            what="conversations, since a classifier reads a text or a pair of texts without a chat template",
+        )
     if isinstance(options, ReinforcementOptions):
         yield Need(
             flags=["rollout.skip_settled"],
             met=_may_repeat_prompts(options, corpus),
             what="a run in which a prompt comes up again: --epochs 2 or more, or --steps for more than one epoch",
         )
-    # A reward model merges the adapter that it starts from, and trains a new one.
-    if source.adapter_rank and options.lora.rank and not isinstance(options, RewardModel):
+    # A reward model or a classifier merges the adapter that it starts from, and trains a new one.
+    if source.adapter_rank and options.lora.rank and not isinstance(options, RewardModel | Classify):
         yield from _adapter_needs(options, source)
 
 
@@ -105,7 +112,7 @@ def _may_have_frozen_model(options: LanguageOptions) -> bool:
         return True
     if isinstance(options, DPO):
         return options.dpo.needs_reference
-    return not isinstance(options, SFT | Pretrain | RewardModel)
+    return not isinstance(options, SFT | Pretrain | RewardModel | Classify)
 
 
 def _may_have_chats(corpus: Corpus) -> bool:

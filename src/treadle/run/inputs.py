@@ -90,9 +90,11 @@ def open_inputs(options: LanguageOptions, run: Run | None = None, source: ModelS
         set_images(tokenizer, None)
     # The sampler and the exported model must format chats as the training data was formatted.
     with_prelude = _needs_prelude(options, corpus)
-    tokenizer.chat_template = corpus.config.renderer.saved_template(
-        scorer=task_type.scalar_head, with_prelude=with_prelude
-    )
+    renderer = corpus.config.renderer
+    if corpus.kind == "labelled":  # A classifier reads a chat just as its template writes it.
+        tokenizer.chat_template = renderer.template.for_export(fixed_date=True, with_prelude=with_prelude)
+    else:
+        tokenizer.chat_template = renderer.saved_template(scorer=task_type.scalar_head, with_prelude=with_prelude)
 
     if run is not None and blueprint is not None:
         corrected_data.allow_corrections(run, corpus)
@@ -184,7 +186,7 @@ def task_class(options: LanguageOptions) -> type[Task[LanguageOptions]]:
 def new_task(options: LanguageOptions, context: Context, source: ModelSource) -> Task[LanguageOptions]:
     """Create the task, and refuse a `--model` that does not suit it."""
     task_type = task_class(options)
-    task = task_type(options, context)
+    task = task_type(options, replace(context, model_labels=source.labels))
     check_loss_weights(context.corpus, task.objective, one_term_per_row=options.task in ("dpo", "kto", "reward"))
     if source.scalar:
         require(task.scalar_head, f"--model {source.name} is a reward model, which predicts no tokens.")

@@ -160,7 +160,13 @@ def _best_tracker(options: RunOptions) -> Best:
     exports_best = options.export.best
     if exports_best is None:  # With early stopping, the best checkpoint is the run's result by default.
         exports_best = bool(patience)
-    return Best(asked=options.save.best, mode=options.save.best_mode, exported=exports_best, patience=patience)
+    return Best(
+        asked=options.save.best,
+        mode=options.save.best_mode,
+        exported=exports_best,
+        patience=patience,
+        preferred=options.preferred_metric,
+    )
 
 
 def _name_user_callbacks(callbacks: Sequence[Callback]) -> dict[str, Callback]:

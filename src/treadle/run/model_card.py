@@ -55,7 +55,7 @@ def _metadata(checkpoint: Checkpoint, task: str, *, adapter: bool) -> str:
     metadata = ModelCardData(
         base_model=base_model,
         library_name="peft" if adapter else "transformers",
-        pipeline_tag="text-classification" if task == "reward" else "text-generation",
+        pipeline_tag="text-classification" if task in ("reward", "classify") else "text-generation",
         tags=["treadle", task],
     )
     return metadata.to_yaml()

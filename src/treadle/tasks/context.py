@@ -12,6 +12,7 @@ from treadle.data.corpus import Corpus
 from treadle.distributed.mesh import Mesh
 from treadle.loop.callback import Callback
 from treadle.loop.state import State
+from treadle.model.labels import Labels
 from treadle.rollout.user_code import UserFiles
 from treadle.timers import Timers
 
@@ -37,5 +38,6 @@ class Context:
     files: UserFiles = field(default_factory=UserFiles)
     # This function returns a checksum of all the inputs and settings that decide the run's updates.
     updates_checksum: Callable[[], str] = lambda: ""
+    model_labels: Labels | None = None  # These are the labels of `--model`, if it is a classifier already.
     # `treadle plan` sets this, so that the task loads no reward function and contacts no server.
     planning: bool = False

@@ -20,7 +20,7 @@ from treadle.tasks.options import (
     has_training_data,
     is_reinforcement,
 )
-from treadle.tasks.registry import DPO, GRPO, KTO, PPO, SFT, Distill, Pretrain, RewardModel
+from treadle.tasks.registry import DPO, GRPO, KTO, PPO, SFT, Classify, Distill, Pretrain, RewardModel
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _VALIDATION = "validation data (--data.valid or --data.valid_share)"
@@ -146,8 +146,8 @@ def _held_out_needs(options: LanguageOptions) -> Iterator[Need]:
         yield from evaluation_needs(options, has_valid=_has_valid(options), has_test=_has_test(options))
     yield Need(
         flags=["eval.benchmarks"],
-        met=not isinstance(options, RewardModel),
-        what="a model that predicts tokens, which a reward model does not",
+        met=not isinstance(options, RewardModel | Classify),
+        what="a model that predicts tokens, which a reward model or a classifier does not",
     )
 
 
@@ -176,6 +176,13 @@ def _data_needs(options: LanguageOptions) -> Iterator[Need]:
         met=isinstance(options, Pretrain | SFT | Distill) and not is_reinforcement(options),
         what="a task that trains on documents, such as sft",
     )
+    if isinstance(options, Classify):
+        yield Need(
+            flags=["data.last_reply_only", "data.chosen_field", "data.rejected_field", "data.image_field"],
+            met=False,
+            what="another task, since a classifier reads a text whole, with no preference pairs and no images",
+        )
+    yield Need(flags=["data.label_separator"], met=isinstance(options, Classify), what="`treadle classify`")
     yield Need(flags=["data.chat_prompts"], met=is_reinforcement(options), what="a task that samples rollouts")
     if options.data.chat_prompts is False:
         yield Need(

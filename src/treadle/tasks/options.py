@@ -40,6 +40,7 @@ class RunOptions:
 
     task: ClassVar[str]  # This is the name of the task's command. Checkpoints store it too.
     takes_eval_replies: ClassVar[bool] = False  # If true, --eval.replies can make an evaluation generate replies.
+    preferred_metric: ClassVar[str | None] = None  # The best checkpoint is by default the best by this, not the loss.
 
     out: str | Path | None = option(None, per_start=True)
     """Keep the run here (default runs/TASK-TIMESTAMP). Naming the same folder again resumes the run."""

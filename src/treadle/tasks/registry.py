@@ -122,6 +122,17 @@ class RewardModel(LanguageOptions):
     example = f"--model {SMALL_MODEL} --data.train pairs.jsonl --out runs/judge"
 
 
+@dataclass(kw_only=True)
+class Classify(LanguageOptions):
+    """Train a text classifier, for one label or several, on an encoder such as BERT or on a decoder."""
+
+    task = "classify"
+    implementation = "treadle.tasks.classify:ClassifyTask"
+    example = "--model sentence-transformers/all-MiniLM-L6-v2 --data.train tickets.csv --epochs 5 --out runs/tickets"
+    main_flags = (*LanguageOptions.main_flags, "data.text_field", "data.label_field")
+    preferred_metric = "f1"  # A classifier's loss rises once it grows sure of itself, while its answers still improve.
+
+
 @dataclass
 class GrpoOptions:
     """These flags set the GRPO loss and its variants."""
@@ -282,5 +293,5 @@ class Distill(ReinforcementOptions):
         return self.distill.on_policy
 
 
-_OPTIONS_CLASSES: list[type[LanguageOptions]] = [Pretrain, SFT, DPO, KTO, RewardModel, GRPO, PPO, Distill]
+_OPTIONS_CLASSES: list[type[LanguageOptions]] = [Pretrain, SFT, DPO, KTO, RewardModel, Classify, GRPO, PPO, Distill]
 TASKS = {options_class.task: options_class for options_class in _OPTIONS_CLASSES}

@@ -9,6 +9,7 @@ from rich.console import Console
 
 from treadle.batching.forest import Path, build_forest
 from treadle.commands.inspection.examples import print_example
+from treadle.commands.inspection.labels import print_labels
 from treadle.commands.inspection.printing import print_heading, print_line
 from treadle.commands.inspection.survey import describe_totals, length_histogram, surveyed_unit, take_survey
 from treadle.data.corpus import Corpus, TokenizedSource
@@ -64,7 +65,9 @@ def show(
         print_example(console, example, corpus.kind, tokenizer)
 
     _print_surveys(console, data_sets, corpus)
-    if batches:
+    if corpus.kind == "labelled":
+        print_labels(console, corpus)
+    elif batches:
         saved = _share_saved_by_prefixes(batches)
         line = f"Prefix sharing saves {saved:.1%} of the tokens in the first {len(batches)} batches of {batch_size}."
         print_line(console, line)

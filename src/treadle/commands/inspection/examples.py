@@ -1,8 +1,10 @@
 """Prints one example as text, with the tokens that the loss covers marked."""
 
+from dataclasses import replace
 from itertools import groupby
 from typing import TYPE_CHECKING
 
+import numpy as np
 from rich.console import Console
 from rich.text import Text
 
@@ -21,6 +23,9 @@ _MIN_OMITTED_CHARACTERS = 100  # to omit fewer would save too little space
 
 def print_example(console: Console, example: Example, kind: Kind, tokenizer: "PreTrainedTokenizerBase") -> None:
     """Print each sample of the example, and then its images and columns."""
+    if kind == "labelled":  # A classifier reads its text whole, so no part of it is marked.
+        samples = [replace(sample, scored=np.zeros_like(sample.scored), weights=None) for sample in example.samples]
+        example = replace(example, samples=tuple(samples))
     for index, sample in enumerate(example.samples):
         print_heading(console, _title(example, index, kind))
         console.print(_with_loss_marked(sample, tokenizer), soft_wrap=True)

@@ -76,7 +76,7 @@ def describe_totals(survey: DataCounts, kind: Kind, *, train: DataCounts | None)
     if survey.is_partial:
         size = f"the first {size}"
     parts = [size, f"{survey.tokens:,} tokens"]
-    if kind != "prompt":
+    if kind not in ("prompt", "labelled"):
         parts.append(f"{survey.scored_tokens:,} scored ({survey.scored_tokens / survey.tokens:.0%})")
     duplicates = count - len(set(survey.digests))
     parts.append(f"{duplicates:,} duplicates")

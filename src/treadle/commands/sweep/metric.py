@@ -35,7 +35,7 @@ def choose_metric(settings: Sequence[Setting], checked: Sequence[CheckedSetting]
         not (options.data.valid_share and "data.train" in varied_flags(settings)),
         "With data.train in --grid, --data.valid_share would hold out other rows for each trial. Pass --data.valid.",
     )
-    metric = options.save.best or default_metric(reported)
+    metric = options.save.best or default_metric(reported, preferred=options.preferred_metric)
     assert metric is not None
     objection = _why_incomparable(metric, settings, checked)
     if objection is None:

@@ -12,6 +12,7 @@ from treadle.data.images.reader import ImageReader
 from treadle.data.sample import Sample, is_forced
 from treadle.model.head.forbidden import FORBIDDEN_LOGIT
 from treadle.model.images.vision import Vision
+from treadle.model.loading.scalar_head import is_encoder, labels_of
 from treadle.model.objective import Objective, Scores, TokenBatch
 from treadle.model.recurrent.operations import without_libraries
 from treadle.model.running import Routing, routed
@@ -25,7 +26,7 @@ LOSS_SCALE = 1024.0  # in float16, this is large enough to prevent underflow and
 class _SampleScores:
     """What an objective needs to know of one sample's scored tokens."""
 
-    values: Tensor  # [tokens], or [tokens, 2] where the second column is the result of `from_logits`
+    values: Tensor  # [tokens]; or [tokens, 2] with the result of `from_logits`; or a classifier's [1, labels]
     entropy: Tensor | None = None  # [tokens]
 
 
@@ -57,7 +58,7 @@ class PlainLoop:
         values = torch.cat([score.values for score in scores]).requires_grad_()
         entropies = [score.entropy for score in scores if score.entropy is not None]
         entropy = torch.cat(entropies) if entropies else None
-        loss = _batch_loss(objective, values, entropy, batch)
+        loss = _batch_loss(objective, values, entropy, batch, has_from_logits=self.from_logits is not None)
         (values_gradient,) = torch.autograd.grad(loss, values)
 
         scale = LOSS_SCALE if self.dtype == torch.float16 else 1.0
@@ -73,7 +74,7 @@ class PlainLoop:
 
     def _score(self, sample: Sample) -> _SampleScores:
         outputs = self._forward(sample)
-        if outputs.ndim == 1:  # these are a scalar head's numbers
+        if outputs.ndim == 1 or labels_of(self.model):  # these are a scalar head's numbers
             return _SampleScores(outputs)
         outputs = _under_grammar(outputs, sample)
         logits = outputs / (self.temperature or 1.0)
@@ -112,9 +113,16 @@ class PlainLoop:
         positions = torch.tensor(np.flatnonzero(sample.scored), device=model.device) - self.shift
         positions = positions[positions < length]
         with self._autocast(), routed(self._routing(sample)), without_libraries():
+            if is_encoder(model):
+                inputs = {"input_ids": tokens[None]}
+                if sample.token_types is not None:
+                    inputs["token_type_ids"] = torch.tensor(sample.token_types, device=model.device)[None]
+                return model(**inputs).logits.float()
             if hasattr(model, "score"):
                 hidden = model.base_model(tokens[None], use_cache=False)[0]
-                return model.score(hidden)[0, positions, 0].float()
+                return (
+                    model.score(hidden)[0, positions].squeeze(1).float()
+                )  # a classifier keeps a column for each label
             # A teacher may lack the policy's last tokens. As in training, it reads the id 0 in their place.
             vocabulary_size = len(model.get_input_embeddings().weight)
             tokens = torch.where(tokens < vocabulary_size, tokens, 0)
@@ -155,14 +163,16 @@ def gradient_of(weight: Tensor) -> Tensor:
     return weight.grad
 
 
-def _batch_loss(objective: Objective, values: Tensor, entropy: Tensor | None, batch: TokenBatch) -> Tensor:
+def _batch_loss(
+    objective: Objective, values: Tensor, entropy: Tensor | None, batch: TokenBatch, *, has_from_logits: bool
+) -> Tensor:
     """Return the loss of the whole batch. Cross-entropy is written out again, and any other objective called once."""
     device = values.device
     weights = torch.tensor(np.concatenate([sample.scored_weights() for sample in batch.samples]), device=device)
     if type(objective) is CrossEntropy:
         return -(weights * values).mean()
     from_logits = None
-    if values.ndim > 1:
+    if has_from_logits:
         values, from_logits = values.unbind(1)
     targets = [_scored_tokens(sample, device) for sample in batch.samples]
     sample_indices = [torch.full_like(tokens, index) for index, tokens in enumerate(targets)]

@@ -14,9 +14,11 @@ from treadle.commands.verify.trial import Trial
 from treadle.data.images.reader import ImageReader
 from treadle.data.sample import Example
 from treadle.model.experts.routing import watch_routers
+from treadle.model.labels import Labels
 from treadle.model.loading.copies import with_scalar_head
 from treadle.model.loading.merged_updates import remember_updates
 from treadle.model.loading.quantize import quantize
+from treadle.model.loading.scalar_head import with_labels
 from treadle.model.loading.source import ModelSource, find_model
 from treadle.model.options import LoraOptions
 from treadle.model.preparing.build import Storage, build_model
@@ -25,8 +27,9 @@ from treadle.report.run_log import console_log
 from treadle.rollout.masks import MaskReplay
 from treadle.rollout.rollout import Rollout
 from treadle.run.inputs import Inputs, open_inputs
+from treadle.tasks.label_set import labels_in_training_data
 from treadle.tasks.options import LanguageOptions, is_reinforcement, replays_routing
-from treadle.tasks.registry import DPO, GRPO, KTO, PPO, Distill, RewardModel
+from treadle.tasks.registry import DPO, GRPO, KTO, PPO, Classify, Distill, RewardModel
 
 
 def stock_loop(
@@ -37,7 +40,7 @@ def stock_loop(
     `trained_weights` replace the weights of the same names, and only they get gradients.
     """
     inputs = _open_quietly(trial.options)
-    model = _build_stock_model(trial.options, role, policy=inputs.source, dtype=dtype, is_trained=bool(trained_weights))
+    model = _build_stock_model(trial.options, role, inputs, dtype=dtype, is_trained=bool(trained_weights))
     _load_trained_weights(model, trained_weights or {})
     return _loop_over(trial, model, dtype=dtype, images=inputs.corpus.config.images)
 
@@ -48,7 +51,7 @@ def exported_loop(trial: Trial, folder: Path) -> PlainLoop:
     if folder.name == "model":
         model = find_model(str(folder), towers=inputs.source.towers).load(torch.float32)
     else:
-        model = _load_adapter(trial.options, folder, towers=inputs.source.towers)
+        model = _load_adapter(trial.options, folder, inputs)
     return _loop_over(trial, model, dtype=torch.float32, images=inputs.corpus.config.images)
 
 
@@ -82,10 +85,15 @@ def _open_quietly(options: LanguageOptions) -> Inputs:
         return open_inputs(options)
 
 
+def _labels_of(options: LanguageOptions, inputs: Inputs) -> Labels | None:
+    return labels_in_training_data(inputs.corpus) if isinstance(options, Classify) else None
+
+
 def _build_stock_model(
-    options: LanguageOptions, role: str, *, policy: ModelSource, dtype: torch.dtype, is_trained: bool
+    options: LanguageOptions, role: str, inputs: Inputs, *, dtype: torch.dtype, is_trained: bool
 ) -> PreTrainedModel:
     """Return the role's model as the run starts with it. Weights that the run quantises get the rounded values."""
+    policy = inputs.source
     own_model = other_models(options).get(role)
     source = find_source(own_model, towers=policy.towers) if own_model else policy
     lora = options.lora
@@ -99,7 +107,8 @@ def _build_stock_model(
         source,
         lora,
         seed=options.seed,
-        scalar=isinstance(options, RewardModel) or is_own_critic,
+        scalar=isinstance(options, RewardModel | Classify) or is_own_critic,
+        labels=_labels_of(options, inputs),
         storage=storage,
         frozen=not (lora.rank or is_trained),
     )
@@ -121,12 +130,12 @@ def _load_trained_weights(model: PreTrainedModel, weights: Mapping[str, Tensor])
             parameter.data = by_stock_name[name].to(torch.float32, copy=True)
 
 
-def _load_adapter(options: LanguageOptions, folder: Path, *, towers: bool) -> PreTrainedModel:
+def _load_adapter(options: LanguageOptions, folder: Path, inputs: Inputs) -> PreTrainedModel:
     """Return the base model that the adapter's config names, with the adapter loaded into it by peft."""
     from peft import PeftConfig, PeftModel
 
     config = PeftConfig.from_pretrained(folder)
-    source = find_model(config.base_model_name_or_path, revision=config.revision, towers=towers)
+    source = find_model(config.base_model_name_or_path, revision=config.revision, towers=inputs.source.towers)
     base = source.load(torch.float32)
     adapter = find_source(folder)
     if adapter.adapter_base_format:
@@ -135,7 +144,10 @@ def _load_adapter(options: LanguageOptions, folder: Path, *, towers: bool) -> Pr
         base.requires_grad_(False)
         quantize(base, adapter.adapter_base_format)
     dequantize(base)
-    if isinstance(options, RewardModel) and not source.scalar:
+    labels = _labels_of(options, inputs)
+    if labels:
+        base = with_labels(base, labels, known=None)
+    elif isinstance(options, RewardModel) and not source.scalar:
         base = with_scalar_head(base)
     return PeftModel.from_pretrained(base, folder, torch_device="cpu").get_base_model()
 
@@ -143,6 +155,6 @@ def _load_adapter(options: LanguageOptions, folder: Path, *, towers: bool) -> Pr
 def _loop_over(trial: Trial, model: PreTrainedModel, *, dtype: torch.dtype, images: ImageReader | None) -> PlainLoop:
     options = trial.options
     temperature = options.rollout.temperature if is_reinforcement(options) else None
-    shift = 0 if isinstance(options, RewardModel) else 1
+    shift = 0 if isinstance(options, RewardModel | Classify) else 1
     model = model.to(trial.device).eval()
     return PlainLoop(model=model, dtype=dtype, temperature=temperature, shift=shift, images=images)

@@ -19,7 +19,19 @@ from treadle.model.options import LoraOptions
 from treadle.rollout.options import RolloutOptions
 from treadle.run.language import train
 from treadle.tasks.options import LanguageOptions
-from treadle.tasks.registry import DPO, GRPO, KTO, PPO, SFT, Distill, DistillOptions, GrpoOptions, Pretrain, RewardModel
+from treadle.tasks.registry import (
+    DPO,
+    GRPO,
+    KTO,
+    PPO,
+    SFT,
+    Classify,
+    Distill,
+    DistillOptions,
+    GrpoOptions,
+    Pretrain,
+    RewardModel,
+)
 
 Options = TypeVar("Options", bound=LanguageOptions)
 _Rows = list[dict[str, Any]]
@@ -127,6 +139,7 @@ def cases(setup: TinySetup) -> dict[str, LanguageOptions]:
         "llama kto": setup.options(KTO, "llama", labelled_chats),
         "qwen2 distill": setup.options(Distill, "qwen2", short_chats, distill=distill),
         "llama reward": setup.options(RewardModel, "llama", pairs),
+        "qwen2 classify": setup.options(Classify, "qwen2", labelled_chats),
         "llama grpo": setup.options(
             GRPO, "llama", prompts, reward=reward, rollout=rollout, grpo=GrpoOptions(kl=0.1), compile=None
         ),

@@ -112,4 +112,4 @@ def _ambiguous(name: str, what: str, shape: RowShape, *, is_verdict: bool) -> Re
 def classify_advice(name: str, shape: RowShape) -> str:
     """Return the sentence that says how to learn to predict this column."""
     flags = f"--data.prompt_field {shape.prompt or shape.whole} --data.response_field {name}"
-    return f"To predict it as the reply, pass {flags} (a command for classes, `treadle classify`, is planned)."
+    return f"To train a classifier, use `treadle classify`. To predict it as the reply, pass {flags}."

@@ -6,6 +6,7 @@ from typing import IO
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from treadle.data.readers.class_names import class_names_of_metadata
 from treadle.data.readers.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, Row
 
 _MAX_BATCH_ROWS = 256
@@ -80,13 +81,14 @@ def _batch_rows(batches: Iterable[pa.RecordBatch], name: str, rows_before: int =
     number = rows_before
     for batch in batches:
         column_names = batch.schema.names
+        class_names = class_names_of_metadata(batch.schema.metadata)
         for start in range(0, len(batch), _MAX_BATCH_ROWS):
             part = batch.slice(start, _MAX_BATCH_ROWS)
             columns = [_python_cells(column) for column in part.columns]
             for cells in zip(*columns, strict=True):
                 number += 1
                 value = dict(zip(column_names, cells, strict=True))
-                yield Row(f"{name}, row {number}", value, columnar=True)
+                yield Row(f"{name}, row {number}", value, columnar=True, class_names=class_names)
 
 
 def _python_cells(column: pa.Array) -> list[object]:

@@ -81,8 +81,11 @@ class DataFile:
             return self.size
         return self._raw.tell()
 
-    def rows(self, expected: Expected = "rows") -> Iterator[Row]:
-        """Yield the file's rows. What the task has `expected` decides how a file that is named as text is read."""
+    def rows(self, expected: Expected = "rows", header_names: Collection[str] = ()) -> Iterator[Row]:
+        """Yield the file's rows. What the task has `expected` decides how a file that is named as text is read.
+
+        A table's header is recognised by the usual names of columns, and by the task's own `header_names`.
+        """
         with self._explain_read_errors(), self.path.open("rb") as raw:
             self._raw = raw
             magic = decompressed(raw).read(_MAGIC_BYTES)
@@ -95,7 +98,7 @@ class DataFile:
                 return
 
             encoding = self._find_encoding(magic)
-            rows = self._text_rows(raw, file_format, encoding=encoding, expected=expected)
+            rows = self._text_rows(raw, file_format, encoding=encoding, expected=expected, header_names=header_names)
             if self._options.encoding or encoding == "utf-8":
                 yield from rows
                 return
@@ -111,13 +114,19 @@ class DataFile:
         raise InputError(f"{self.name} is not text, Parquet or Arrow. Save it as JSON Lines or CSV.")
 
     def _text_rows(
-        self, raw: IO[bytes], file_format: str | None, *, encoding: str, expected: Expected
+        self,
+        raw: IO[bytes],
+        file_format: str | None,
+        *,
+        encoding: str,
+        expected: Expected,
+        header_names: Collection[str],
     ) -> Iterator[Row]:
         """Yield the rows of a JSON Lines, JSON, CSV or TSV file, or a plain text file as one row."""
         with self.path.open("rb") as second_handle:
             head = as_text(second_handle, encoding).read(_HEAD_CHARACTERS)
         text = as_text(raw, encoding)
-        known_columns = known_names(self._options)
+        known_columns = known_names(self._options).union(header_names)
         if file_format in (None, "text"):
             file_format = _format_from_content(
                 head, named_as_text=file_format == "text", expected=expected, known_columns=known_columns

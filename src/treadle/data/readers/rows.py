@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
+
+from treadle.data.readers.class_names import ClassNames
 
 Expected = Literal["rows", "documents", "either"]  # what a task can train on
 
@@ -82,6 +84,7 @@ class Row:
     value: object
     columnar: bool = False  # whether it comes from Arrow, which gives each object the keys of all others, as nulls
     detected_encoding: str | None = None  # the file's encoding, if it was detected and is not UTF-8
+    class_names: ClassNames = field(default_factory=dict)  # of the columns that hold the numbers of classes
 
 
 def check_nesting(value: Iterable[object], depth: int = 1) -> None:

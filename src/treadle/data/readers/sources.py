@@ -5,13 +5,14 @@ import math
 import pickle
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sized
 from contextlib import ExitStack, contextmanager
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias, TypeGuard
 
 from treadle.data.options import DataOptions
+from treadle.data.readers.class_names import class_names_of_features
 from treadle.data.readers.files import DataFile, format_of
 from treadle.data.readers.folders import SPLIT_NAMES, folder_files, glob_files
 from treadle.data.readers.frames import frame_rows, is_frame
@@ -46,16 +47,18 @@ class ObjectRows:
         """Return how many of the shard's `size` rows have been read."""
         return self._rows_read
 
-    def rows(self, expected: Expected = "rows") -> Iterator[Row]:
-        """Yield the rows. `expected` has no effect here, and is taken so that all shards are read alike."""
+    def rows(self, expected: Expected = "rows", header_names: Collection[str] = ()) -> Iterator[Row]:
+        """Yield the rows. The arguments have no effect here, and are taken so that all shards are read alike."""
         records = self._records
         columnar = _is_dataset(records)
+        features = getattr(records, "features", None)
+        class_names = class_names_of_features(features.to_dict() if features else None)
         try:
             if _is_untransformed_dataset(records):
                 records = records.with_format(None)  # this gives Python values in place of arrays or tensors
             for number, value in enumerate(records, start=1):
                 self._rows_read = number
-                yield Row(f"{self.name}, row {number}", value, columnar=columnar)
+                yield Row(f"{self.name}, row {number}", value, columnar=columnar, class_names=class_names)
         except (OSError, ImportError) as error:  # decoding an image or audio column needs a library of its own
             raise InputError(f"{self.name} cannot be read: {error}") from None
 
@@ -166,7 +169,7 @@ def _dataset_shard(dataset: "_Dataset | _DatasetDict", role: str) -> ObjectRows:
         require(splits, f"--data.{role} has the splits {', '.join(dataset)}. Pass one of them.")
         dataset = dataset[splits[0]]
     if role != "train" and not isinstance(dataset, Sized):  # only training data can be streamed
-        dataset = datasets.Dataset.from_list(list(dataset))
+        dataset = datasets.Dataset.from_list(list(dataset), features=dataset.features)
     return ObjectRows(f"the {role} data set", dataset)
 
 

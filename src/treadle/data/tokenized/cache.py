@@ -22,7 +22,8 @@ from treadle.data.readers.files import DataFile, format_of
 from treadle.data.readers.sources import Shard, describe
 from treadle.data.tokenized.cache_files import DamagedEntry, complete_entry, evict, file_digest, open_entry
 from treadle.data.tokenized.examples import tokenize
-from treadle.data.tokenized.preprocessing import PreprocessConfig, Preprocessor
+from treadle.data.tokenized.labelled import LabelledPreprocessor
+from treadle.data.tokenized.preprocessing import CLASSIFIER_KINDS, PreprocessConfig, Preprocessor
 from treadle.data.tokenized.rendered_example import Extras, RenderedExample
 from treadle.data.tokenized.table import COLUMNS, Table, TableSummary, is_json, write_table
 from treadle.errors import InputError, require
@@ -157,7 +158,8 @@ def _build(folder: Path, shards: list[Shard], config: PreprocessConfig) -> None:
     for stale in (partial, folder):  # under the lock, whatever is there is damaged or was left by a process that died
         shutil.rmtree(stale, ignore_errors=True)
     partial.mkdir()
-    preprocessor = Preprocessor(config, Findings())
+    preprocessor_class = LabelledPreprocessor if config.kind in CLASSIFIER_KINDS else Preprocessor
+    preprocessor = preprocessor_class(config, Findings())
     try:
         summary = _write_columns(partial, shards, preprocessor)
         for shard in shards:
@@ -178,7 +180,11 @@ def _write_columns(folder: Path, shards: list[Shard], preprocessor: Preprocessor
     with ExitStack() as stack:
         progress = stack.enter_context(Progress(console=console, transient=True, disable=not console.is_terminal))
         files = {column: stack.enter_context((folder / column).open("wb")) for column in COLUMNS}
-        examples = tokenize(_render_rows(shards, preprocessor, progress), preprocessor)
+        rendered = _render_rows(shards, preprocessor, progress)
+        if isinstance(preprocessor, LabelledPreprocessor):
+            examples = preprocessor.tokenize(rendered)
+        else:
+            examples = tokenize(rendered, preprocessor)
         summary = write_table(examples, files, kind=config.kind, vocabulary_size=config.encoder.vocabulary_size)
         preprocessor.screening.require_sound()
         for file in files.values():
@@ -193,7 +199,7 @@ def _render_rows(shards: list[Shard], preprocessor: Preprocessor, progress: Prog
     finished_size = 0  # of the shards that have been read to their ends
     last_update = 0.0
     for shard in shards:
-        for row in shard.rows(preprocessor.config.expected):
+        for row in shard.rows(preprocessor.config.expected, header_names=preprocessor.header_names):
             row_id = preprocessor.findings.rows
             for example in preprocessor.render(row, row_id, shard.folder):
                 yield example

@@ -34,7 +34,9 @@ from treadle.data.tokenized.tokenizer import BatchTokenizer
 from treadle.errors import InputError
 
 PLAIN_TEXT = "plain text"  # the shape of a text file that is one document
-Kind = Literal["text", "chat", "pair", "prompt"]  # what a task reads: documents, chats, preference pairs or RL prompts
+# A task reads documents, chats, preference pairs, RL prompts, or a classifier's texts with or without their labels.
+Kind = Literal["text", "chat", "pair", "prompt", "labelled", "unlabelled"]
+CLASSIFIER_KINDS = ("labelled", "unlabelled")
 
 # No vocabulary averages this many characters a token, so a longer row is known to be over-long without tokenizing it.
 _MAX_CHARACTERS_PER_TOKEN = 100
@@ -101,6 +103,8 @@ class Preprocessor:
     It reads on past a fault, so its user must call `screening.require_sound` before any example is trained on.
     """
 
+    header_names: frozenset[str] = frozenset()  # further names of columns, by which a table's header is recognised
+
     def __init__(self, config: PreprocessConfig, findings: Findings) -> None:
         self.config = config
         self.findings = findings
@@ -132,20 +136,13 @@ class Preprocessor:
         if row.detected_encoding:
             what = f"are not UTF-8, and were read as {row.detected_encoding} (if that is wrong, pass --data.encoding)"
             self.findings.note(what, row.where)
-        record = None
         try:
-            if isinstance(row.value, PlainText):
-                yield from self._render_text_file(row.value, row_id, row.where)
-            else:
-                record = self._read_record(row, folder)
-                yield from self._render_record(record, row_id, row.where)
+            yield from self._render_row(row, row_id, folder)
         except BadRow as error:
             self.screening.skip_or_refuse(error, row.where)
         except LeftOut as error:
             self.findings.note(f"were left out because they {error}", row.where)
             self.findings.corrected = True
-            if record is None:  # a column marks the row as unwanted, which an earlier release did not honour
-                self.findings.left_out.append(row_id)
         except Unrenderable as error:
             self.findings.corrected = True
             self.screening.drop_unrenderable(error, row.where)
@@ -153,6 +150,17 @@ class Preprocessor:
     def drop_overlong(self, where: str, *, length: str) -> None:
         """Count a row that is too long. `length` is for the message."""
         self.screening.drop_overlong(where, length=length, limit=self.config.limit)
+
+    def _render_row(self, row: Row, row_id: int, folder: Path) -> Iterator[RenderedExample]:
+        if isinstance(row.value, PlainText):
+            yield from self._render_text_file(row.value, row_id, row.where)
+            return
+        try:
+            record = self._read_record(row, folder)
+        except LeftOut:  # a column marks the row as unwanted, which an earlier release did not honour
+            self.findings.left_out.append(row_id)
+            raise
+        yield from self._render_record(record, row_id, row.where)
 
     def _read_record(self, row: Row, folder: Path) -> Record:
         images = self.config.images

@@ -21,17 +21,20 @@ class ExampleImages:
 class Extras:
     """What an example holds beside its tokens."""
 
-    prompt: str | list[Message] | None  # in RL, the prompt as reward functions get it
+    prompt: str | list[Message] | None  # in RL, the prompt as reward functions get it; for a classifier, its text
     columns: dict[str, Any]  # the row's columns for the reward functions or the loss
     images: ExampleImages | None = None
     messages: list[Message] | None = None  # the conversation that the template made of a string `prompt`
     tools: Tools = None  # in RL, the row's own tools
+    token_types: list[int] | None = None  # for an encoder, which text of a pair each token belongs to
 
     def to_stored(self) -> list[Any]:
         """Return the form that the token cache stores, and that the digest in a checkpoint covers."""
         images = None
         if self.images:
             images = [self.images.placeholder, self.images.counts]
+        if self.token_types:
+            return [self.prompt, self.columns, images, self.messages, self.tools, self.token_types]
         if self.messages or self.tools:
             return [self.prompt, self.columns, images, self.messages, self.tools]
         if images:
@@ -42,12 +45,14 @@ class Extras:
     def from_stored(cls, stored: list[Any]) -> "Extras":
         """Reverse `to_stored`."""
         padding = [None] * (len(fields(cls)) - len(stored))
-        prompt, columns, stored_images, messages, tools = stored + padding
+        prompt, columns, stored_images, messages, tools, token_types = stored + padding
         images = None
         if stored_images:
             placeholder, counts = stored_images
             images = ExampleImages(placeholder=placeholder, counts=counts)
-        return cls(prompt=prompt, columns=columns, images=images, messages=messages, tools=tools)
+        return cls(
+            prompt=prompt, columns=columns, images=images, messages=messages, tools=tools, token_types=token_types
+        )
 
 
 @dataclass

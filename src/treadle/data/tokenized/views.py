@@ -4,6 +4,7 @@ import json
 from abc import abstractmethod
 from collections.abc import Sequence
 from copy import deepcopy
+from dataclasses import replace
 from typing import overload
 
 import numpy as np
@@ -60,6 +61,8 @@ class TableExamples(LazyExamples):
         extras = self._extras(index, row_id)
         if extras is None:
             return Example(id=row_id, samples=samples, is_document=is_document)
+        if extras.token_types:
+            samples = (replace(samples[0], token_types=np.array(extras.token_types, np.int64)),)
         if extras.images:
             for sample in samples:
                 with_image_ids(sample.tokens, extras.images.placeholder, extras.images.counts)

@@ -11,7 +11,8 @@ from jinja2 import Environment, PackageLoader
 from treadle.checkpoint.sweep_record import SweepRecord
 from treadle.report import units
 from treadle.report.html.charts import arrange_charts
-from treadle.report.html.groups import excerpt, read_groups
+from treadle.report.html.groups import Replies, excerpt, read_groups
+from treadle.report.html.mistakes import read_mistakes
 from treadle.report.html.stored_run import StoredRun
 from treadle.report.jsonl import JsonObject
 from treadle.report.summary import best_text, phases, reward_text
@@ -39,10 +40,16 @@ def render(
     totals = _side_by_side([_totals_column(run) for run in runs])
     changed = {}
     replies = {}
+    mistakes = {}
     chart_data = []
     for name, run in named.items():
         changed[name] = _changed_settings(run, defaults=defaults.get(run.task), differing=differing)
-        replies[name] = read_groups(run.folder, budget=REPLY_CHARACTERS // len(runs))
+        replies[name] = Replies(groups=[], complete=True)
+        mistakes[name] = []
+        if run.task == "classify":  # Its evaluations leave predictions, where those of other tasks leave replies.
+            mistakes[name] = read_mistakes(run.folder, exported_step=run.best.step if run.best.exported else None)
+        else:
+            replies[name] = read_groups(run.folder, budget=REPLY_CHARACTERS // len(runs))
         chart_data.append(_chart_data(name, run))
     template = _templates().get_template("report.html")
     return template.render(
@@ -54,6 +61,7 @@ def render(
         totals=totals,
         charts=arrange_charts(runs),
         replies=replies,
+        mistakes=mistakes,
         phases=_phase_names(runs),
         settings=settings,
         differing=differing,

@@ -93,7 +93,7 @@ def _read_files(folder: Path) -> StoredRun:
     marker = Marker()
     if is_run(folder):  # a copy of a run's metrics may come without the marker
         marker = read_marker(folder)
-    summary, curves, best = _read_metrics(folder / METRICS, settings)
+    summary, curves, best = _read_metrics(folder / METRICS, settings, task=marker.get("task"))
 
     ending = _read_json(folder / SUMMARY)
     if ending.get("step") != summary.step:  # an earlier start left this summary
@@ -149,10 +149,12 @@ def _read_json(path: Path) -> JsonObject:
     return jsonl.decode(path.read_bytes()) or {}
 
 
-def _read_metrics(path: Path, settings: JsonObject) -> tuple[Summary, dict[str, Curve], Best]:
+def _read_metrics(path: Path, settings: JsonObject, *, task: str | None) -> tuple[Summary, dict[str, Curve], Best]:
     """Return the totals, the curves and the best validation, from one pass over metrics.jsonl."""
     summary = Summary()
     best = Best(mode=settings.get("save.best_mode", "auto"), metric=settings.get("save.best"))
+    if task == "classify":
+        best.preferred = "f1"
     curves: dict[str, Curve] = defaultdict(Curve)
     for row in jsonl.read(path):
         step = row.get("step")

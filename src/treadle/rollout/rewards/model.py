@@ -83,7 +83,7 @@ class FrozenRewardModel:
 
         self._config = self._load_config()
         self._context_length = getattr(self._config.get_text_config(), "max_position_embeddings", None) or math.inf
-        self._renderer = Renderer(self._load_tokenizer())
+        self.renderer = Renderer(self._load_tokenizer())
 
     def weight_bytes(self) -> int:
         """Return the size of the weights as they will be held on the device. No weights are loaded for this."""
@@ -98,16 +98,19 @@ class FrozenRewardModel:
         """Return the score of each reply. A chat that is longer than the model's context is read without its start."""
         chats = []
         for example, text in zip(examples, texts, strict=True):
-            tokens = self._renderer.chat_tokens(_chat(example, text))
-            chats.append(self._within_context(tuple(tokens)))
+            chats.append(tuple(self.renderer.chat_tokens(_chat(example, text))))
+        return self.score_tokens(chats, row_numbers=[example.id for example in examples])
 
+    def score_tokens(self, chats: Sequence[ChatTokens], *, row_numbers: Sequence[int]) -> list[float | None]:
+        """Return the score of each chat that `renderer` has tokenized. An error names the chat by its row's number."""
+        chats = [self._within_context(chat) for chat in chats]
         # Equal replies are scored once, so that rounding cannot give one of them an advantage.
         score_by_chat = self._score_chats(set(chats))
 
         scores = [score_by_chat.get(chat) for chat in chats]
-        for example, score in zip(examples, scores, strict=True):
+        for row, score in zip(row_numbers, scores, strict=True):
             if score is not None and not math.isfinite(score):
-                raise TreadleError(f"The reward model {self._source} gave {score} on row {example.id}'s prompt.")
+                raise TreadleError(f"The reward model {self._source} gave {score} on row {row}'s prompt.")
         return scores
 
     def _within_context(self, chat: ChatTokens) -> ChatTokens:
