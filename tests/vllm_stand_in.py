@@ -198,7 +198,8 @@ class StandIn:
             for key in (key for key in tensors if key.endswith(".lora_A.weight")):
                 layer = model.get_submodule(key.removeprefix("base_model.model.").removesuffix(".lora_A.weight"))
                 product = tensors[key.replace("lora_A", "lora_B")] @ tensors[key]
-                layer.weight.data += config["lora_alpha"] / config["r"] * product
+                divisor = config["r"] ** 0.5 if config["use_rslora"] else config["r"]  # as in vLLM's PEFTHelper
+                layer.weight.data += config["lora_alpha"] / divisor * product
             self.adapters[name] = (path, model)
         return model
 

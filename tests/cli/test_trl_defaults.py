@@ -27,7 +27,7 @@ TASKS = {
 UNSET_IN_BOTH = """model_name_or_path model_revision output_dir max_steps fp16 use_cpu chat_template_path use_peft
 chat_template_kwargs eval_steps eval_strategy metric_for_best_model fsdp deepspeed load_best_model_at_end report_to
 run_name reward_weights steps_per_generation load_in_4bit load_in_8bit vllm_server_base_url use_vllm attn_implementation
-lora_r use_liger_kernel completion_only_loss teacher_model_name_or_path"""
+lora_r use_liger_kernel completion_only_loss teacher_model_name_or_path lora_modules_to_save use_dora use_rslora"""
 # TRL's trainers set these by default, but they act only with a setting that is off, or change no result.
 DORMANT = r"""(vllm_(?!importance|mode$|server_timeout)|sapo_|vespo_|entropy_|ref_model_|f_|discopop_|ds3_
 |log_multimodal|pad_to_multiple_of|packing_strategy|bnb_|lora_task_type)"""

@@ -78,6 +78,16 @@ def test_at_staleness_0_workers_give_the_in_process_run_and_ray_stays_at_home(ll
     assert len(started) > 3 and not psutil.wait_procs(started, 30)[1]
 
 
+@pytest.mark.wide
+def test_workers_follow_dora_whole_modules_and_new_tokens(tmp_path, llama):
+    lora = {"rank": 2, "variant": "dora", "also_train": ["lm_head", "layers.1.mlp"]}
+    optim = {"name": "sgd", "lr": 0.1}
+    options = runs.options(GRPO, llama, tmp_path / "here", steps=2, optim=optim, lora=lora, new_tokens=["<new>"])
+    treadle.train(options)
+    treadle.train(with_workers(options, tmp_path / "ray"))
+    assert_same_update(tmp_path / "ray", options.out)
+
+
 def test_workers_serve_a_sharded_pipeline_through_files_under_a_schema(tmp_path, llama):
     schema = {"type": "array", "items": {"type": "integer", "minimum": 0, "maximum": 99}, "maxItems": 2}
     settings = {"steps": 2, "optim": {"name": "sgd", "lr": 0.1}, "rollout": {"schema": schema, "max_new_tokens": 9}}

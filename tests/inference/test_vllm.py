@@ -437,6 +437,14 @@ def test_a_run_samples_from_the_weights_that_it_trains(server, tmp_path, lora, s
     assert not list(Path(tmp_path).glob("sync/*"))
 
 
+@pytest.mark.wide
+@pytest.mark.parametrize("lora", [{"variant": "dora"}, {"variant": "rslora"}, {"also_train": ["lm_head", "mlp"]}])
+def test_a_server_follows_every_kind_of_adapter(server, tmp_path, lora):
+    server.max_lora_rank = 8
+    treadle.train(grpo(server, tmp_path, lora={"rank": 4, **lora}))
+    assert max(runs.column(tmp_path, "logprob_gap")) < 1e-4
+
+
 def test_a_run_trains_only_while_the_server_sleeps(server, tmp_path):
     class Watch(treadle.Callback):
         def after_step(self, state, result):

@@ -9,9 +9,11 @@ import ranks
 import runs
 
 
-def test_on_ray():
+@pytest.mark.parametrize("marks", ["not wide", pytest.param("wide", marks=pytest.mark.wide)], ids=["usual", "more"])
+def test_on_ray(marks):
     """With nothing but loopback, no default of Ray's can reach out."""
-    done = ranks.isolated(sys.executable, "-m", "pytest", "-q", "--tb=short", Path(__file__).with_name("on_ray.py"))
+    file = Path(__file__).with_name("on_ray.py")
+    done = ranks.isolated(sys.executable, "-m", "pytest", "-q", "--tb=short", "-m", marks, file)
     assert " passed" in done.stdout
 
 

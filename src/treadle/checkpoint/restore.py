@@ -35,7 +35,7 @@ from treadle.model.loading.in_memory import source_in_memory
 from treadle.model.loading.lora import keep_with_adapter
 from treadle.model.loading.merged_updates import UPDATES_FILE, Updates, updates_once_merged
 from treadle.model.loading.source import ModelSource, as_token_list, find_model
-from treadle.model.loading.tokenizer import load_tokenizer
+from treadle.model.loading.tokenizer import add_tokens, load_tokenizer
 from treadle.model.loading.vocabulary import TokenNeeds, tables_of
 from treadle.model.options import LoraOptions
 from treadle.model.preparing.build import Storage, build_model, materialize
@@ -278,6 +278,9 @@ def tokenizer_of(checkpoint: Checkpoint) -> PreTrainedTokenizerBase:
     else:
         source = find_source(blueprint["name"], revision=blueprint["revision"], weights=not blueprint["from_scratch"])
         tokenizer = source.tokenizer()
+    new_tokens = checkpoint.record["settings"].get("new_tokens")
+    if new_tokens and not saved_copy.is_dir():
+        add_tokens(tokenizer, new_tokens)
     config = source_without_weights(blueprint).config
     give_images(tokenizer, config, _processor_of(checkpoint))
     return tokenizer

@@ -2,8 +2,15 @@
 
 import difflib
 import re
+from typing import NamedTuple
 
-from treadle.cli.trl_flags import ANSWERS
+from treadle.cli import axolotl_unsloth_flags, trl_flags
+
+# These are the answers for other trainers' settings, by the page that lists them.
+_ANSWERS_BY_PAGE = {
+    "docs/reference/from-trl.md": trl_flags.ANSWERS,
+    "docs/reference/from-axolotl-unsloth.md": axolotl_unsloth_flags.ANSWERS,
+}
 
 # Each of these matches one of jsonargparse's messages.
 _UNKNOWN_FLAG = re.compile(r"[Uu]nrecognized arguments: (?P<flag>--[\w.-]+)")
@@ -29,6 +36,33 @@ def explain_parse_error(message: str, *, command: str, flags: list[str]) -> str:
     return _PARSER_KEY.sub(r"--\1:", _reword(one_line, command, flags))
 
 
+def explain_foreign_keys(keys: list[str], *, file: str, command: str) -> str | None:
+    """Return one message for all of a file's unknown `keys`, if there are several and any is another trainer's."""
+    hints = {key: _hint_for(key) for key in keys}
+    pages = sorted({hint.page for hint in hints.values() if hint})
+    if len(keys) < 2 or not pages:
+        return None
+    lines = [f"{file} has keys that are not settings of {command}. See {' and '.join(pages)}."]
+    for key, hint in hints.items():
+        answer = hint.answer if hint else f"See {command} --help."
+        lines.append(f"  {key}: {answer}")
+    return "\n".join(lines)
+
+
+class _Hint(NamedTuple):
+    answer: str
+    page: str
+
+
+def _hint_for(name: str) -> _Hint | None:
+    """Return the hint for another trainer's setting, or None if the name is none that is known."""
+    setting = name.replace("-", "_")
+    for page, answers in _ANSWERS_BY_PAGE.items():
+        if setting in answers:
+            return _Hint(answer=answers[setting], page=page)
+    return None
+
+
 def _reword(message: str, command: str, flags: list[str]) -> str:
     """Return the message in other words if it is one of those that are known here, and otherwise as it is."""
     if found := _UNKNOWN_FLAG.search(message):
@@ -52,9 +86,11 @@ def _reword(message: str, command: str, flags: list[str]) -> str:
 def _advice(typed: str, command: str, flags: list[str]) -> str:
     """Return a sentence that points from a flag which cannot be used to what was probably meant."""
     name = typed.removeprefix("--")
-    answer_for_trl = ANSWERS.get(name.replace("-", "_"))
-    if answer_for_trl:
-        return f"{answer_for_trl} See docs/reference/from-trl.md."
+    first_part, dot, _ = name.partition(".")
+    is_in_our_group = dot and any(flag.startswith(f"--{first_part}.") for flag in flags)
+    hint = None if is_in_our_group else _hint_for(first_part)  # A setting may be a mapping, as `special_tokens` is.
+    if hint:
+        return f"{hint.answer} See {hint.page}."
     if any(flag.startswith(f"{typed}.") for flag in flags):
         return f"See {command} --help {name}."
     # A flag that was typed without its group, such as --lr, is nearest to the one that ends that way.

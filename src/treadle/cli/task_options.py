@@ -10,6 +10,7 @@ from jsonargparse import Namespace
 
 from treadle.cli.config_file import ConfigFile, read_config_file
 from treadle.cli.help import requested_topic, task_help
+from treadle.cli.parse_errors import explain_foreign_keys
 from treadle.cli.parsing import Parser
 from treadle.cli.typed_flags import TypedFlag, typed_flags
 from treadle.errors import InputError, require
@@ -51,6 +52,8 @@ def parse_options(
 
     names, flags = _split_off_config_files(arguments)
     files = [read_config_file(name, groups=parser.groups_of_flags, text_flags=parser.text_flags) for name in names]
+    for file in files:
+        _refuse_foreign_keys(file, parser)
     # jsonargparse applies arguments from left to right, and flags must win wherever --config stands.
     config_flags = [f"--config={file.yaml_text}" for file in files]
     parsed, mistakes = parser.parse_with_mistakes([*config_flags, *flags])
@@ -77,6 +80,15 @@ def parse_options(
     if problems:
         raise InputError(" ".join([*problems, describe_unused(unused_flags(options))]).strip())
     return _without_unused_records(options, deciding), parsed
+
+
+def _refuse_foreign_keys(file: ConfigFile, parser: Parser) -> None:
+    """Refuse a file that was written for another trainer with a hint for every key. The parser names only the first."""
+    known = {action.dest for action in actions_of(parser)}
+    unknown = [key for key in file.flags if "." not in key and key not in known | parser.groups_of_flags]
+    message = explain_foreign_keys(unknown, file=file.name, command=parser.prog)
+    if message:
+        raise InputError(message)
 
 
 def _continues_unchanged(options: LanguageOptions, earlier: dict[str, Any]) -> bool:

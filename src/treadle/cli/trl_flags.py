@@ -28,7 +28,7 @@ _COUNTERPARTS = {
     "learning_rate": "--optim.lr",
     "lr_scheduler_type": "--optim.schedule",
     "warmup_steps": "--optim.warmup_steps",
-    "warmup_ratio": "--optim.warmup_steps",
+    "warmup_ratio": "--optim.warmup_steps, which takes a number below 1 as a share of the run",
     "weight_decay": "--optim.weight_decay",
     "max_grad_norm": "--optim.clip_norm",
     "adam_beta1": "--optim.betas",
@@ -39,11 +39,14 @@ _COUNTERPARTS = {
     "lora_alpha": "--lora.alpha",
     "lora_dropout": "--lora.dropout",
     "lora_target_modules": "--lora.targets",
+    "lora_modules_to_save": "--lora.also_train",
+    "use_dora": "--lora.variant dora",
+    "use_rslora": "--lora.variant rslora",
     "eval_steps": "--eval.every_steps",
-    "eval_strategy": "--eval.every_steps",
+    "eval_strategy": "--eval.every_steps or --eval.every_epochs",
     "eval_on_start": "--eval.before_training",
     "save_steps": "--save.every_steps",
-    "save_strategy": "--save.every_steps",
+    "save_strategy": "--save.every_steps or --save.every_epochs",
     "save_total_limit": "--save.keep",
     "metric_for_best_model": "--save.best",
     "fsdp": "--parallel.dp",
@@ -79,32 +82,39 @@ _COUNTERPARTS = {
     "importance_sampling_level": "--grpo.ratio",
 }
 
-_BATCH_SIZE = (
+BATCH_SIZE = (
     "--batch_size is the whole step's, over all devices, and treadle splits it by itself. "
     "To use less memory, lower --micro_batch_tokens."
 )
-_PACKING = "Samples are always packed. --batch_size counts examples."
-_LOSS_MASK = "Only the replies are trained on, without a flag."
+PACKING = "Samples are always packed. --batch_size counts examples."
+LOSS_MASK = "Only the replies are trained on, without a flag."
+RESUME = "The same command with the same --out resumes the run."
 _LOGGING = "Every step is logged."
-_KERNELS = "treadle chooses its own attention and loss kernels."
+KERNELS = "treadle chooses its own attention and loss kernels."
 
 # This explains each setting that treadle has no need of, or counts in another way.
 _EXPLANATIONS = {
-    "per_device_train_batch_size": _BATCH_SIZE,
-    "per_device_eval_batch_size": _BATCH_SIZE,
-    "gradient_accumulation_steps": _BATCH_SIZE,
-    "packing": _PACKING,
-    "padding_free": _PACKING,
-    "assistant_only_loss": _LOSS_MASK,
-    "completion_only_loss": _LOSS_MASK,
-    "resume_from_checkpoint": "The same command with the same --out resumes the run.",
+    "per_device_train_batch_size": BATCH_SIZE,
+    "per_device_eval_batch_size": BATCH_SIZE,
+    "gradient_accumulation_steps": BATCH_SIZE,
+    "packing": PACKING,
+    "padding_free": PACKING,
+    "assistant_only_loss": LOSS_MASK,
+    "completion_only_loss": LOSS_MASK,
+    "resume_from_checkpoint": RESUME,
     "log_completions": "Rollouts are always kept, in the run's rollouts/.",
     "max_tool_calling_iterations": "Pass --rollout.max_turns with one more, as it counts the first reply too.",
     "logging_steps": _LOGGING,
     "logging_strategy": _LOGGING,
-    "attn_implementation": _KERNELS,
-    "use_liger_kernel": _KERNELS,
+    "attn_implementation": KERNELS,
+    "use_liger_kernel": KERNELS,
 }
 
-# This is the sentence that the user gets on typing one of those settings.
-ANSWERS = {setting: f"In treadle, that is {flag}." for setting, flag in _COUNTERPARTS.items()} | _EXPLANATIONS
+
+def answers(counterparts: dict[str, str], explanations: dict[str, str]) -> dict[str, str]:
+    """Return the sentence that the user gets on typing each of these settings."""
+    sentences = {setting: f"In treadle, that is {flag}." for setting, flag in counterparts.items()}
+    return sentences | explanations
+
+
+ANSWERS = answers(_COUNTERPARTS, _EXPLANATIONS)

@@ -106,8 +106,11 @@ def identity(options: LanguageOptions, source: ModelSource) -> dict[str, str]:
     lora = options.lora
     adapter = "off"
     if lora.rank:
-        alpha = lora.alpha or 2 * lora.rank
-        adapter = f"rank {lora.rank}, alpha {alpha:g}, on {lora.targets}"
+        adapter = f"rank {lora.rank}, alpha {lora.alpha_or_default:g}, on {lora.targets}"
+    if lora.variant != "plain":
+        adapter += f", as {lora.variant}"
+    if lora.also_train:
+        adapter += f", with all of {' and '.join(sorted(lora.whole_names))}"
     return {
         "the model": source.identity(),
         "the model's revision": source.revision or "none",

@@ -131,6 +131,9 @@ def _adapter_needs(options: LanguageOptions, source: ModelSource) -> Iterator[Ne
         "lora.alpha": lora.alpha == adapter.get("lora_alpha"),
         "lora.dropout": lora.dropout == adapter.get("lora_dropout"),
         "lora.targets": _layer_names(lora.targets) <= _targets_of(adapter),
+        "lora.variant": adapter.get(f"use_{lora.variant}"),
+        "lora.also_train": _layer_names(lora.whole_names) <= _layer_names(adapter.get("modules_to_save") or []),
+        "new_tokens": not (source.tokens.new and adapter.get("trainable_token_indices")),
     }
     for flag, met in is_same.items():
         what = "a new adapter, and --model is one that keeps its own value (`treadle export` merges it into a model)"

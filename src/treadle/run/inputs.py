@@ -17,7 +17,7 @@ from treadle.errors import InputError, import_extra, require
 from treadle.model.images.processor import give_images
 from treadle.model.loading.source import ModelSource
 from treadle.model.loading.tokenizer import names_a_tokenizer, take_template
-from treadle.model.loading.tokenizer_choice import fitted_to, with_tokenizer
+from treadle.model.loading.tokenizer_choice import fitted_to, with_new_tokens, with_tokenizer
 from treadle.rollout.user_code import UserFiles, describe_error, error_location
 from treadle.run import corrected_data
 from treadle.run.base_model import model_source
@@ -53,6 +53,8 @@ def open_inputs(options: LanguageOptions, run: Run | None = None, source: ModelS
     source, tokenizer = with_tokenizer(
         source, tokenizer_name, from_scratch=options.from_scratch, needs_same_ids=needs_same_ids
     )
+    if options.new_tokens:
+        source = with_new_tokens(source, tokenizer, options.new_tokens, from_scratch=options.from_scratch)
 
     data = options.data
     if is_reinforcement(options) and options.rollout.verifiers_name:

@@ -27,9 +27,9 @@ def with_special_tokens(
     if corpus.kind == "prompt":  # RL cannot teach a token that the model never samples.
         return source
     used = _added_tokens_in(corpus, tokenizer)
-    new = set()
+    new = set(source.tokens.new)
     if options.tokenizer or options.data.template:
-        new = _new_chat_tokens(used, source, tokenizer)
+        new |= _new_chat_tokens(used, source, tokenizer)
     tokens = replace(source.tokens, new=tuple(sorted(new)), used=tuple(sorted(used - new)))
     return replace(source, tokens=tokens)
 

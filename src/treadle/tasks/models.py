@@ -96,7 +96,8 @@ class ModelBuilder:
     def reference(self) -> PreTrainedModel | None:
         """Return a frozen copy of the starting model, or None if the policy with its adapters off serves as one."""
         uses_lora = bool(self._options.lora.rank)
-        if self._sharded and uses_lora and not self._source.adapter_rank:
+        only_new_adapter_trains = uses_lora and not (self._source.adapter_rank or self._options.lora.also_train)
+        if self._sharded and only_new_adapter_trains:
             return None
         if self._options.quantize and not uses_lora:
             # The reference model is quantised and the policy is not, so the one cannot be a copy of the other.

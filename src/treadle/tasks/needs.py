@@ -157,9 +157,7 @@ def _model_needs(options: LanguageOptions) -> Iterator[Need]:
     is_recorded = _COMMIT.fullmatch(options.revision or "")
     yield Need(flags=["revision"], met=is_recorded or not is_local, what="a --model on the hub, and this one is local")
 
-    yield Need(
-        flags=["lora.alpha", "lora.targets", "lora.dropout", "lora.tokens"], met=options.lora.rank, what="--lora.rank"
-    )
+    yield Need(flags=["lora.*"], met=options.lora.rank, what="--lora.rank")
     objective_has_reference = getattr(options.objective, "reference", False)
     yield Need(
         flags=["lora.dropout"],

@@ -9,7 +9,7 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, TypeGuard
 
-from treadle.choices import check_choices
+from treadle.choices import Strings, as_list, check_choices
 from treadle.data.options import DataOptions
 from treadle.distributed.options import ParallelOptions
 from treadle.engine.options import Device, OptimOptions, Precision
@@ -134,6 +134,8 @@ class LanguageOptions(RunOptions):
     """Start from random weights."""
     tokenizer: str | Path | InMemory | None = option(None, holds="path", names=("bytes",))
     """Use this tokenizer in place of the model's own. It is a hub id, a folder, or `bytes`."""
+    new_tokens: Strings = option([], prose=True)
+    """Add these tokens to the tokenizer, as in [<think>, </think>]. Their embeddings train, also under LoRA."""
     micro_batch_tokens: int | None = None
     """Put this many tokens in each forward pass. It changes only memory and speed. The default suits the device."""
     activation_checkpointing: bool = False
@@ -150,6 +152,8 @@ class LanguageOptions(RunOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.model, "--model is missing. Give a hub id or a folder.")
+        self.new_tokens = as_list(self.new_tokens)
+        require(all(self.new_tokens), "--new_tokens has an empty token. Remove it.")
         if self.from_scratch:
             require(not self.lora.rank, "LoRA needs trained weights. Leave out either --lora.rank or --from_scratch.")
         require((self.aux_loss_weight or 0) >= 0, "--aux_loss_weight must be 0 or more.")
@@ -162,6 +166,11 @@ class LanguageOptions(RunOptions):
             require(
                 not self.quantize,
                 "--parallel.tp cannot split quantised weights. Shard them with --parallel.dp, or leave out --quantize.",
+            )
+            require(
+                self.lora.variant != "dora",
+                "--lora.variant dora measures a weight's whole rows, and --parallel.tp would cut them. "
+                "Shard the model with --parallel.dp.",
             )
         _require_at_least_one(self, "micro_batch_tokens")
         if self.model_in_memory:
@@ -216,6 +225,11 @@ class ReinforcementOptions(LanguageOptions):
         require(
             self.sync.every <= self.rollout.max_staleness + 1,
             f"--sync.every {self.sync.every} needs a --rollout.max_staleness of at least {self.sync.every - 1}.",
+        )
+        require(
+            not (self.new_tokens and self.rollout.url),
+            "A server keeps the vocabulary that it started with, so it cannot take --new_tokens. Add them in "
+            "`treadle sft`, and start the server and this run from its model/.",
         )
         if self.quantize and self.lora.rank:
             require(

@@ -20,6 +20,7 @@ from treadle.model.loading.merged_updates import remember_updates
 from treadle.model.loading.quantize import quantize
 from treadle.model.loading.scalar_head import with_labels
 from treadle.model.loading.source import ModelSource, find_model
+from treadle.model.loading.vocabulary import vocabulary_size
 from treadle.model.options import LoraOptions
 from treadle.model.preparing.build import Storage, build_model
 from treadle.model.quantized import dequantize
@@ -138,6 +139,9 @@ def _load_adapter(options: LanguageOptions, folder: Path, inputs: Inputs) -> Pre
     source = find_model(config.base_model_name_or_path, revision=config.revision, towers=inputs.source.towers)
     base = source.load(torch.float32)
     adapter = find_source(folder)
+    token_count = len(adapter.tokenizer())
+    if token_count > vocabulary_size(base):  # `AutoPeftModelForCausalLM` grows the model like this.
+        base.resize_token_embeddings(token_count, mean_resizing=False)
     if adapter.adapter_base_format:
         assert adapter.merged_updates
         remember_updates(base, adapter.merged_updates())

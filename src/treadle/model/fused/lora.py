@@ -30,14 +30,20 @@ class Recomputed:
     arguments: tuple[Tensor, ...]
 
 
-def is_plain_lora(layer: Any) -> bool:
-    """Return whether this is peft's LoRA on a stock or quantised linear layer, with no variant such as DoRA."""
+def is_linear_lora(layer: Any) -> bool:
+    """Return whether this is peft's LoRA or DoRA on a stock or quantised linear layer, with no bias of its own."""
     # The class is known by its name, because peft is slow to import.
     if (type(layer).__module__, type(layer).__name__) != ("peft.tuners.lora.layer", "Linear"):
         return False
     if type(layer.base_layer) not in (nn.Linear, QuantizedLinear):
         return False
-    return not layer.lora_variant and not any(layer.lora_bias.values())
+    variants = {type(variant).__name__ for variant in layer.lora_variant.values()}
+    return variants <= {"DoraLinearVariant"} and not any(layer.lora_bias.values())
+
+
+def is_plain_lora(layer: Any) -> bool:
+    """Return whether this is peft's LoRA on a stock or quantised linear layer, with no variant such as DoRA."""
+    return is_linear_lora(layer) and not layer.lora_variant
 
 
 def forward(layer: "LoraLinear", x: Tensor, recomputed: Recomputed | None = None) -> Tensor:

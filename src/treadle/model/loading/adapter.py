@@ -172,6 +172,8 @@ def _aim_at_text_model(config: LoraConfig, model: PreTrainedModel) -> None:
             path for path, module in model.named_modules() if towers & set(module.parameters(recurse=False))
         )
         config.exclude_modules = excluded
+    if config.modules_to_save:
+        config.modules_to_save = [_in_whole_model(path) for path in config.modules_to_save]
     if isinstance(config.trainable_token_indices, dict):
         indices = config.trainable_token_indices
         config.trainable_token_indices = {_in_whole_model(path): ids for path, ids in indices.items()}

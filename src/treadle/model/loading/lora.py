@@ -17,8 +17,10 @@ from transformers import PreTrainedModel
 from treadle.errors import InputError, require
 from treadle.internals.peft import switch_adapter
 from treadle.model.loading.copies import has_scalar_head
-from treadle.model.loading.lora_targets import choose_targets, literal_targets
+from treadle.model.loading.deferred import release, value_of
+from treadle.model.loading.lora_targets import Targets, choose_targets, literal_targets
 from treadle.model.loading.scalar_head import head_modules
+from treadle.model.loading.whole_modules import choose_whole_modules, is_inside, keeps_tables_tied, train_whole
 from treadle.model.options import LoraOptions
 from treadle.model.token_rows import TokenRows
 
@@ -40,6 +42,10 @@ def is_lora_layer(module: nn.Module) -> bool:
     return hasattr(module, "lora_A")
 
 
+def is_dora_layer(module: nn.Module) -> bool:
+    return bool(getattr(module, "lora_magnitude_vector", None))
+
+
 def lora_layers(root: nn.Module) -> dict[str, LoraLayer]:
     """Return peft's layers below `root` by their paths. A layer comes before any layer that it wraps."""
     return {path: module for path, module in root.named_modules() if is_lora_layer(module)}
@@ -54,27 +60,30 @@ def add_lora(
     literal: bool = False,
     unadaptable: Mapping[str, str] | None = None,
 ) -> None:
-    """Add a new adapter, and freeze the rest of the model.
+    """Add a new adapter, and freeze the rest of the model but for the modules of `options.also_train`.
 
     The default targets are the language model's linear layers and its stacked experts. `towers` and `unadaptable` are
     as in `choose_targets`. With `literal`, the targets are those of `literal_targets`, which takes `experts`.
     """
     from peft import LoraConfig
 
+    whole = choose_whole_modules(model, options.whole_names, towers=towers)
+    reasons = dict(unadaptable or {})
+    for path, _ in model.named_modules():
+        if is_inside(path, whole):
+            reasons[path] = "trains whole under --lora.also_train"
     if literal:
         targets = literal_targets(model, options.target_names, towers=towers, experts=experts)
     else:
-        targets = choose_targets(model, options.target_names, towers=towers, unadaptable=unadaptable or {})
-    require(
-        not (options.dropout and targets.stacks),
-        f"--lora.dropout cannot act on stacked experts ({', '.join(targets.stacks[:2])}), because peft's adapter for "
-        "them has no dropout. Pass --lora.dropout 0, or name only other layers, such as "
-        "the attention's, in --lora.targets.",
-    )
+        names = options.target_names
+        targets = choose_targets(model, names, towers=towers, unadaptable=reasons, spelled_out=bool(whole))
+    _require_to_suit_stacks(options, targets)
     config = LoraConfig(
         r=options.rank,
-        lora_alpha=options.alpha or 2 * options.rank,
+        lora_alpha=options.alpha_or_default,
         lora_dropout=options.dropout,
+        use_dora=options.variant == "dora",
+        use_rslora=options.variant == "rslora",
         target_modules=targets.modules or None,
         exclude_modules=targets.excluded or None,
         target_parameters=targets.stacks or None,
@@ -85,6 +94,54 @@ def add_lora(
     except ValueError as error:
         flags = "--lora.targets and --lora.dropout" if options.dropout else "--lora.targets"
         raise InputError(f"peft cannot make the adapter of {flags}: {str(error).splitlines()[0]}") from None
+    if whole:
+        _add_whole_modules(model, whole)
+
+
+def _add_whole_modules(model: PreTrainedModel, paths: list[str]) -> None:
+    """Let these modules train, and make them a part of the model's new adapter."""
+    adapted = [path for path in lora_layers(model) if is_inside(path, paths)]
+    if adapted:
+        raise InputError(
+            f"peft takes --lora.targets to cover {adapted[0]}, which --lora.also_train names too. "
+            "Leave it out of one of the two."
+        )
+    train_whole(model, paths)
+    keep_with_adapter(model, [name for name in model.state_dict() if is_inside(name, paths)])
+    config = model.peft_config[ADAPTER_NAME]
+    config.modules_to_save = paths
+    config.ensure_weight_tying = keeps_tables_tied(model)
+
+
+def _require_to_suit_stacks(options: LoraOptions, targets: Targets) -> None:
+    """Refuse what peft's adapter for stacked experts lacks, if any are among the targets."""
+    if not targets.stacks:
+        return
+    stacks = f"stacked experts ({', '.join(targets.stacks[:2])})"
+    remedy = "name only other layers, such as the attention's, in --lora.targets"
+    require(
+        not options.dropout,
+        f"--lora.dropout cannot act on {stacks}, because peft's adapter for them has no dropout. "
+        f"Pass --lora.dropout 0, or {remedy}.",
+    )
+    require(
+        options.variant != "dora",
+        f"--lora.variant dora cannot act on {stacks}, because peft has no DoRA for them. Leave it out, or {remedy}.",
+    )
+
+
+@torch.no_grad()
+def reset_magnitudes(model: PreTrainedModel) -> None:
+    """Set DoRA's magnitudes to the lengths of the frozen weights' rows, so that a new adapter changes no output.
+
+    peft has measured the weights before they were read from their files or quantised, and in their own type.
+    """
+    for layer in lora_layers(model).values():
+        if is_dora_layer(layer):
+            magnitudes = layer.lora_magnitude_vector[ADAPTER_NAME]
+            frozen = layer.get_base_layer().weight
+            magnitudes.weight.data = magnitudes.get_weight_norm(value_of(frozen).float(), lora_weight=0, scaling=0)
+            release(frozen)
 
 
 def inject(model: PreTrainedModel, config: LoraConfig) -> None:

@@ -29,30 +29,37 @@ class Targets:
 
 
 def choose_targets(
-    model: PreTrainedModel, names: Sequence[str], *, towers: bool, unadaptable: Mapping[str, str]
+    model: PreTrainedModel,
+    names: Sequence[str],
+    *,
+    towers: bool,
+    unadaptable: Mapping[str, str],
+    spelled_out: bool = False,
 ) -> Targets:
     """Return the targets that the names stand for, and refuse every name that would give no adapter that works.
 
     `unadaptable` says by a layer's path why no adapter can work on it, as in "gets no gradient". Names reach a vision
-    or audio tower only with `towers`, and "all-linear" never does.
+    or audio tower only with `towers`, and "all-linear" never does. With `spelled_out`, "all-linear" is not left to
+    peft, which in some families adapts every router and expert, excluded or not.
     """
     reasons = {**unadaptable, **_not_plain_layers(model), **_fused_mamba_layers(model)}
     tower_layers = _tower_layers(model)
     stacks = expert_stacks(model)
+    usable_stacks = [stack for stack in stacks if stack.rpartition(".")[0] not in reasons]
     named = [name for name in names if name != ALL_LINEAR]
-    if not named:
+    if not named and not (spelled_out and stacks):
         return Targets(modules=ALL_LINEAR, excluded=[*reasons, *tower_layers], stacks=_short_names(stacks, stacks))
 
     if not towers:
         reasons |= dict.fromkeys(tower_layers, "is for images or sound, of which the data has none")
     if ALL_LINEAR in names:
-        chosen_stacks = stacks
+        chosen_stacks = usable_stacks
     else:
-        chosen_stacks = [stack for stack in stacks if _names_whole_stack(named, stack)]
-    _require_usable(model, named, reasons=reasons, stacks=stacks, chosen_stacks=chosen_stacks)
+        chosen_stacks = [stack for stack in usable_stacks if _names_whole_stack(named, stack)]
+    _require_usable(model, named, reasons=reasons, stacks=usable_stacks, chosen_stacks=chosen_stacks)
 
     stack_holders = [stack.rpartition(".")[0] for stack in stacks]
-    modules = [name for name in named if not any(_is_named(holder, name) for holder in stack_holders)]
+    modules = [name for name in named if not any(is_named(holder, name) for holder in stack_holders)]
     if ALL_LINEAR in names:
         head = model.get_output_embeddings()
         left_out = {*reasons, *tower_layers}
@@ -106,7 +113,7 @@ def _touches_stack(name: str, stack: str) -> bool:
     paths = [stack, stack.rpartition(".")[0]]
     for parts in joined_matrices(stack):
         paths += parts
-    return any(_is_named(path, name) for path in paths)
+    return any(is_named(path, name) for path in paths)
 
 
 def _require_usable(
@@ -122,7 +129,7 @@ def _require_usable(
     unknown = []
     problems = []
     for name in names:
-        paths = [path for path in module_paths if _is_named(path, name)]
+        paths = [path for path in module_paths if is_named(path, name)]
         touched = [stack for stack in stacks if _touches_stack(name, stack)]
         partly_named = [stack for stack in touched if stack not in chosen_stacks]
         if partly_named:
@@ -150,12 +157,13 @@ def _short_names(chosen: Sequence[str], stacks: Sequence[str]) -> list[str]:
     return names
 
 
-def _is_named(path: str, name: str) -> bool:
+def is_named(path: str, name: str) -> bool:
+    """Return whether the name is the module's path or the end of it, which is how peft matches names."""
     return path == name or path.endswith(f".{name}")
 
 
 def _has_name_in(path: str, names: Sequence[str]) -> bool:
-    return any(_is_named(path, name) for name in names)
+    return any(is_named(path, name) for name in names)
 
 
 def _linear_layers(model: PreTrainedModel) -> dict[str, nn.Module]:

@@ -1,12 +1,13 @@
 """Loads a tokenizer, gives it another's chat template, and makes the byte tokenizer."""
 
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
 from huggingface_hub.errors import HfHubHTTPError
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from treadle.errors import InputError, require
@@ -74,6 +75,17 @@ def take_template(tokenizer: PreTrainedTokenizerBase, name: str) -> None:
     written = [token for token in other.added_tokens_decoder.values() if token.content in template_text]
     tokenizer.add_tokens([token for token in written if token.content.strip() and token.content != other.bos_token])
     tokenizer.add_special_tokens({role: token for role, token in roles.items() if token})
+
+
+def add_tokens(tokenizer: PreTrainedTokenizerBase, tokens: Sequence[str]) -> list[int]:
+    """Make each of these texts one token, and return the ids that the tokenizer did not have before.
+
+    The tokens are not marked as special, since decoding would then hide them from users and from reward functions.
+    """
+    known_ids = set(tokenizer.get_vocab().values())
+    added = tokenizer.get_added_vocab()
+    tokenizer.add_tokens([AddedToken(token, normalized=False) for token in tokens if token not in added])
+    return sorted(set(tokenizer.get_vocab().values()) - known_ids)
 
 
 def keeps_vocabulary(tokenizer: PreTrainedTokenizerBase, own: PreTrainedTokenizerBase) -> bool:

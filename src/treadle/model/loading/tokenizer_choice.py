@@ -1,6 +1,7 @@
 """Chooses a run's tokenizer, which is the model's own unless `--tokenizer` names another, and fits the model to it."""
 
 import copy
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -11,7 +12,7 @@ from treadle.errors import InputError, require
 from treadle.model.loading.from_scratch import deferred_random
 from treadle.model.loading.source import ModelSource
 from treadle.model.loading.stock import build_random
-from treadle.model.loading.tokenizer import keeps_vocabulary, load_tokenizer
+from treadle.model.loading.tokenizer import add_tokens, keeps_vocabulary, load_tokenizer
 from treadle.model.shape import shape_of
 
 
@@ -40,6 +41,20 @@ def with_tokenizer(
     if not from_scratch:
         _check_vocabulary(source, tokenizer, name, needs_same_ids=needs_same_ids)
     return fitted_to(source, tokenizer, from_scratch=from_scratch), tokenizer
+
+
+def with_new_tokens(
+    source: ModelSource, tokenizer: PreTrainedTokenizerBase, tokens: Sequence[str], *, from_scratch: bool
+) -> ModelSource:
+    """Add the tokens to the tokenizer, and return the source of a model that has rows for them and knows them as new.
+
+    Many models have more rows than tokens. A new token then takes one of those rows, and the model does not grow.
+    """
+    ids = add_tokens(tokenizer, tokens)
+    if not ids:
+        return source
+    source = fitted_to(source, tokenizer, from_scratch=from_scratch)
+    return replace(source, tokens=replace(source.tokens, new=tuple(ids)))
 
 
 def fitted_to(source: ModelSource, tokenizer: PreTrainedTokenizerBase, *, from_scratch: bool) -> ModelSource:

@@ -94,13 +94,17 @@ def _untrained_in(table: Tensor, ids: list[int]) -> list[int]:
     return [token for token, distance in zip(ids, nearest, strict=True) if distance < limit]
 
 
-def train_rows(model: PreTrainedModel, ids: Sequence[int]) -> None:
-    """Let the rows of these tokens train, in a model whose tables LoRA has frozen."""
+def train_rows(model: PreTrainedModel, ids: Sequence[int], *, beside_whole_head: bool = False) -> None:
+    """Let the rows of these tokens train, in a model whose tables LoRA has frozen.
+
+    With `beside_whole_head`, the embedding's rows train even if all of an untied head does.
+    """
     tables = tables_of(model)
     frozen = {path: table for path, table in tables.items() if not (_has_adapter(table) or table.weight.requires_grad)}
     last_path = list(tables)[-1]
+    has_whole_head = beside_whole_head and tables[last_path].weight.requires_grad
     # A head that trains in another way can learn the tokens already, and peft could not load rows that are tied to it.
-    if not ids or last_path not in frozen:
+    if not ids or not frozen or not (last_path in frozen or has_whole_head):
         return
     deltas: dict[Tensor, nn.Parameter] = {}
     for path, table in frozen.items():

@@ -115,6 +115,7 @@ class ModelSizes:
     float32_parameters: float  # in one layer's matrices. A 16-bit run casts these for its matmuls
     trained_embedding_parameters: int
     trained_layer_share: float  # the share of the layers' parameters that train
+    dora_width: float  # the outputs of a layer's matrices that have DoRA
 
 
 @dataclass(frozen=True)
@@ -152,7 +153,8 @@ def layer_bytes_per_token(model: ModelSizes, settings: PassSettings) -> float:
     matmul_bytes = settings.itemsize * (norm_outputs + expert_copies + inner / tp)
     if settings.widens:
         matmul_bytes += _widening_bytes(model, settings, inner)
-    return matmul_bytes + norm_bytes / tp
+    dora_bytes = 2 * FLOAT32 * model.dora_width  # The magnitudes' gradient needs the frozen and the adapter's output.
+    return matmul_bytes + dora_bytes + norm_bytes / tp
 
 
 def _widening_bytes(model: ModelSizes, settings: PassSettings, inner_width: float) -> float:

@@ -11,6 +11,7 @@ from treadle.distributed.layout import Layout
 from treadle.model.backbone import has_trained_weights, layers_of
 from treadle.model.head.vocabulary_split import tables_to_split
 from treadle.model.loading.copies import has_scalar_head
+from treadle.model.loading.lora import is_dora_layer, lora_layers
 from treadle.model.loading.scalar_head import output_layer
 from treadle.model.memory.formula import FLOAT32, HeldWeight, ModelSizes
 from treadle.model.parallel.experts import stacks_of
@@ -66,6 +67,7 @@ def model_sizes(model: PreTrainedModel) -> ModelSizes:
         float32_parameters=_count(in_float32) / depth,
         trained_embedding_parameters=embedding.numel() if embedding.requires_grad else 0,
         trained_layer_share=_count(trained) / max(_count(matrices), 1),
+        dora_width=sum(layer.out_features for layer in lora_layers(layers).values() if is_dora_layer(layer)) / depth,
     )
 
 

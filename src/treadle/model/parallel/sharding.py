@@ -13,6 +13,7 @@ from treadle.engine.narrowing import narrowed
 from treadle.errors import require
 from treadle.internals.torch import hide_fsdp_from_the_compiler, replace_fsdp_cast
 from treadle.model.experts.listed import has_listed_experts
+from treadle.model.loading.lora import is_dora_layer
 from treadle.model.quantized import is_quantized
 
 
@@ -67,6 +68,8 @@ def _precision(layer: nn.Module, device: torch.device, dtype: torch.dtype) -> Mi
     if dtype == torch.float32:
         return MixedPrecisionPolicy()
     if is_quantized(layer):  # Its matrices are small already, and torch 2.11 would cast their codes.
+        return MixedPrecisionPolicy()
+    if any(is_dora_layer(module) for module in layer.modules()):  # 16 bits would round its magnitudes' updates away.
         return MixedPrecisionPolicy()
     has_layer_norm = any(isinstance(module, nn.LayerNorm) for module in layer.modules())
     if device.type == "cpu" and has_layer_norm:  # The CPU's LayerNorm takes no weights narrower than its input.

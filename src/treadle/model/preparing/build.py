@@ -16,7 +16,7 @@ from treadle.model.labels import Labels
 from treadle.model.loading.copies import with_scalar_head
 from treadle.model.loading.deferred import release, take_value
 from treadle.model.loading.erasing import quantizing_would_erase
-from treadle.model.loading.lora import add_lora, has_lora, keep_with_adapter
+from treadle.model.loading.lora import add_lora, has_lora, keep_with_adapter, reset_magnitudes
 from treadle.model.loading.merged_updates import remember_updates
 from treadle.model.loading.quantize import keep_in_bfloat16, quantize, stored_method, warn_of_unquantized_weights
 from treadle.model.loading.scalar_head import with_labels
@@ -109,10 +109,11 @@ def build_model(
             model = with_labels(model, labels, known=source.labels)
         elif scalar and not source.scalar:
             model = with_scalar_head(model)
+        adds_adapter = lora.rank and not has_lora(model)
+        if adds_adapter:
+            _add_adapter(model, source, lora)
         if lora.rank:
-            if not has_lora(model):
-                _add_adapter(model, source, lora)
-            train_rows(model, sorted(trained_tokens))
+            train_rows(model, sorted(trained_tokens), beside_whole_head=bool(lora.also_train))
             if added_tokens:
                 _keep_tables_with_adapter(model)
 
@@ -124,6 +125,8 @@ def build_model(
     if storage.quantize:
         _require_training_to_survive(model, source, storage.quantize)
     _apply_storage(model, storage, lazy=lazy)
+    if adds_adapter:
+        reset_magnitudes(model)
     return model
 
 
@@ -166,8 +169,8 @@ def _require_training_to_survive(model: PreTrainedModel, source: ModelSource, ki
     require(
         not quantizing_would_erase(model, kind, source.history),
         f"--quantize {kind} would erase the training of {source.name}. Its weights were trained from {kind} weights, "
-        "and would be rounded back to those. If QLoRA trained it, name that run's folder or its adapter/ instead. "
-        f"Otherwise leave out --quantize{other_format}.",
+        "and would be rounded back to those. If QLoRA trained it, name that run's folder or its adapter/ instead, "
+        f"or after DoRA, its adapter/ with the same --lora.rank. Otherwise leave out --quantize{other_format}.",
     )
 
 

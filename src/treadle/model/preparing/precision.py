@@ -15,16 +15,19 @@ from treadle.internals.torch import put_in_parameter_slot
 from treadle.model.backbone import layers_of
 from treadle.model.experts.grouped import is_expert_stack
 from treadle.model.experts.routers import modules_beside_experts
-from treadle.model.loading.lora import is_lora_layer
+from treadle.model.loading.lora import is_dora_layer, is_lora_layer
 from treadle.model.replacing import Change, Forward, change_forward, changes_of
 
 _Slot = tuple[nn.Module, str]  # a module, and the name of one of its parameters
 
 
 def skip_adapter_casts(model: PreTrainedModel) -> None:
-    """Stop peft from casting each adapter's input up to float32, since autocast would cast it straight back."""
+    """Stop peft from casting each adapter's input up to float32, since autocast would cast it straight back.
+
+    DoRA keeps the cast. It measures its weight in the type of its input, and 16 bits would be too coarse for that.
+    """
     for module in model.modules():
-        if hasattr(module, "cast_input_dtype_enabled"):
+        if hasattr(module, "cast_input_dtype_enabled") and not is_dora_layer(module):
             module.cast_input_dtype_enabled = False
 
 

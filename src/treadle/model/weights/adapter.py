@@ -63,7 +63,7 @@ def _other_weights(model: PreTrainedModel, config: LoraConfig) -> dict[str, Tens
     """Return the whole modules, replaced base weights and token rows of an adapter, and enter them in `config`."""
     weights = kept_with_adapter(model)
     if has_scalar_head(model):
-        config.modules_to_save = list(head_modules(model))
+        config.modules_to_save = sorted({*head_modules(model), *(config.modules_to_save or ())})
         weights |= head_weights(model)
 
     token_ids: dict[str, list[int]] = {}

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from treadle.model.fused.lora import is_plain_lora
+from treadle.model.fused.lora import is_linear_lora
 from treadle.model.loading.deferred import deferred_like, is_mapped, release, replace_weights, value_of
-from treadle.model.loading.lora import ADAPTER_NAME, forget_adapter, has_lora, lora_layers
+from treadle.model.loading.lora import ADAPTER_NAME, forget_adapter, has_lora, is_dora_layer, lora_layers
 from treadle.model.loading.vocabulary import record_if_untied
 from treadle.model.quantized import QuantizedLinear, dequantize
 from treadle.model.replacing import undo_changes
@@ -32,7 +32,7 @@ _CPU = torch.device("cpu")
 
 @torch.no_grad()
 def merged_matrix(layer: LoraLayer, frozen: Tensor) -> Tensor:
-    """Return `frozen + scaling * B @ A` for a linear layer with plain LoRA, as a new float32 tensor.
+    """Return `frozen + scaling * B @ A` for a linear layer, as a new float32 tensor. DoRA then scales each row.
 
     The result has the bits of peft's own merge, which needs a float32 copy of `frozen` as well. Autocast must be off.
     """
@@ -40,7 +40,12 @@ def merged_matrix(layer: LoraLayer, frozen: Tensor) -> Tensor:
     up = layer.lora_B[ADAPTER_NAME].weight.float()
     update = up @ down
     update.mul_(layer.scaling[ADAPTER_NAME])
-    return update.add_(frozen)
+    merged = update.add_(frozen)
+    if is_dora_layer(layer):
+        magnitudes = layer.lora_magnitude_vector[ADAPTER_NAME].weight
+        factors = magnitudes / torch.linalg.norm(merged, dim=1)
+        merged.mul_(factors[:, None])
+    return merged
 
 
 def merge_lora(model: PreTrainedModel) -> None:
@@ -117,10 +122,10 @@ def _merge_layers(root: nn.Module) -> None:
     # The deepest go first, because two adapters on one module's stacked experts are nested.
     for path, layer in reversed(lora_layers(root).items()):
         base = layer.get_base_layer()
-        if is_plain_lora(layer):
+        if is_linear_lora(layer):
             base.weight = nn.Parameter(merged_matrix(layer, base.weight))
         else:
-            # peft knows how to merge DoRA, embeddings and stacked experts. It adds in place, in the base's type.
+            # peft knows how to merge embeddings, convolutions and stacked experts. It adds in the base's type.
             for name, weight in base.named_parameters(recurse=False):
                 setattr(base, name, nn.Parameter(weight.detach().to(torch.float32, copy=True)))
             layer.merge()

@@ -13,7 +13,7 @@ from treadle.inference.sampling.runners.stacking import base_layer
 from treadle.model.backbone import tower_weights
 from treadle.model.cpu import packed
 from treadle.model.cpu.matmul import HALF_TYPES
-from treadle.model.fused.lora import is_plain_lora
+from treadle.model.fused.lora import is_linear_lora
 
 _ACTIVATION_BYTES = 1 << 29  # A micro-batch's activations take at least about so much, even in a small model.
 
@@ -49,7 +49,7 @@ class PlainForm:
     def wants_copy(self, layer: nn.Module, *, is_stacked: bool) -> bool:
         if base_layer(layer).weight in self.towers:
             return False
-        return self.packs or is_plain_lora(layer)
+        return self.packs or is_linear_lora(layer)
 
     def type_of(self, module: nn.Module, weight: nn.Parameter) -> torch.dtype:
         if not weight.is_cpu or weight.dtype not in HALF_TYPES:

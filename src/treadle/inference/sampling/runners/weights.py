@@ -18,7 +18,7 @@ from treadle.engine.narrowing import copy_narrowed, narrowed
 from treadle.inference.sampling.runners.stacking import base_layer, is_one_matmul, stacked_projections
 from treadle.internals.torch import child_slots, parameter_slots, shallow_copy
 from treadle.model.cpu.packed import PackedLinear
-from treadle.model.fused.lora import is_plain_lora
+from treadle.model.fused.lora import is_linear_lora
 from treadle.model.replacing import undo_changes
 from treadle.model.weights.merge import merged_matrix
 from treadle.model.weights.rounding import Rounding, StochasticRounding
@@ -225,4 +225,4 @@ def _plain_clone(
 
 
 def _is_mergeable(layer: nn.Module) -> bool:
-    return is_plain_lora(layer) and is_one_matmul(base_layer(layer))
+    return is_linear_lora(layer) and is_one_matmul(base_layer(layer))

@@ -9,7 +9,7 @@ from transformers.pytorch_utils import Conv1D
 
 from treadle import fallbacks
 from treadle.inference.sampling.runners.weights import SamplingCopy
-from treadle.model.fused.lora import is_plain_lora
+from treadle.model.fused.lora import is_linear_lora
 from treadle.model.loading.lora import has_lora
 
 MERGED = "merged LoRA"
@@ -23,7 +23,7 @@ class CudaForm:
     packs = False
 
     def wants_copy(self, layer: nn.Module, *, is_stacked: bool) -> bool:
-        return is_stacked or is_plain_lora(layer)
+        return is_stacked or is_linear_lora(layer)
 
     def type_of(self, module: nn.Module, weight: nn.Parameter) -> torch.dtype:
         has_stacked_experts = any(own.ndim == 3 for own in module.parameters(recurse=False))
@@ -37,5 +37,5 @@ def report_merging(model: PreTrainedModel, copy: SamplingCopy) -> None:
     if copy.has_merged:
         fallbacks.ran(MERGED)
     elif has_lora(model):
-        reason = "it is not plain LoRA on linear layers" if copy.had_room else "a merged copy would not fit"
+        reason = "it is not on plain linear layers" if copy.had_room else "a merged copy would not fit"
         fallbacks.fell_back(MERGED, f"{reason}, so the sampler runs the adapter beside the weights")
