@@ -16,7 +16,7 @@ from treadle.model.loading.source import ModelSource
 from treadle.model.objective import Objective, Scores, TokenBatch, Unit
 from treadle.tasks.classifier_rate import classifier_rate
 from treadle.tasks.context import Context
-from treadle.tasks.label_set import LabelIds, labels_in_training_data
+from treadle.tasks.label_set import LabelIds, labels_in_training_data, warn_of_rare_labels
 from treadle.tasks.models import LoadedModels
 from treadle.tasks.options import LanguageOptions
 from treadle.tasks.predictions import Predictions
@@ -61,6 +61,8 @@ class ClassifyTask(Task[Classify]):
         if context.corpus.train and not only_evaluates:
             self.labels = labels_in_training_data(context.corpus)
             owner = "the training data"
+            if not context.planning:
+                warn_of_rare_labels(context.corpus)
         else:
             self.labels = context.model_labels or _ASSUMED_LABELS
             owner = "the model"

@@ -1,14 +1,16 @@
 """Finds a classifier's labels in its training data, and turns each row's label into a target for the loss."""
 
+import logging
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
+from itertools import product
 
 import torch
 from torch import Tensor
 
 from treadle.data.corpus import Corpus, TokenizedSource
-from treadle.data.formats.cells import as_number
 from treadle.data.formats.columns import listed
 from treadle.data.formats.labelled.label_cells import label_name
 from treadle.data.sample import Example
@@ -16,7 +18,11 @@ from treadle.data.tokenized.views import TableExamples
 from treadle.errors import InputError, require
 from treadle.model.labels import Labels
 
+logger = logging.getLogger(__name__)
+
 _UNNAMED = re.compile(r"LABEL_(\d+)")  # `transformers` gives a label this name where its trainer gave it none
+_NUMBER = re.compile(r"-?[0-9]{1,18}(?:\.[0-9]+)?")
+_WORDS_FOR_NO_NUMBER = frozenset(["n/a", "na", "nan", "null", "inf", "?", "-"])
 _SEPARATORS = ",;|"
 _FEWEST_ROWS_TO_JUDGE = 20  # With fewer rows, it means little that most of them have a label of their own.
 
@@ -37,7 +43,9 @@ def labels_in_training_data(corpus: Corpus) -> Labels:
         "If the labels are in another column, name it with --data.label_field.",
     )
     if not declared:
-        _require_plausible(counts, data, is_named=bool(corpus.config.options.label_field), multiple=multiple)
+        _refuse_other_than_classes(counts, data, is_named=multiple or bool(corpus.config.options.label_field))
+        _refuse_two_spellings(counts, data)
+        _refuse_joined_labels(counts, data)
     return Labels(names=names, multiple=multiple)
 
 
@@ -49,10 +57,10 @@ def label_counts(sources: Sequence[TokenizedSource]) -> Counter[str]:
     return counts
 
 
-def _sort_key(name: str) -> tuple[bool, int, str]:
-    """Sort whole numbers by their value, so that the labels 0 to 11 get the ids 0 to 11."""
-    if re.fullmatch(r"-?[0-9]{1,18}", name):
-        return False, int(name), name
+def _sort_key(name: str) -> tuple[bool, float, str]:
+    """Sort numbers by their value, so that the labels 0 to 11 get the ids 0 to 11."""
+    if _NUMBER.fullmatch(name):
+        return False, float(name), name
     return True, 0, name
 
 
@@ -60,34 +68,59 @@ def _describe_few(names: list[str]) -> str:
     return f"only the label {names[0]!r}" if names else "no label"
 
 
-def _require_plausible(counts: Counter[str], data: str, *, is_named: bool, multiple: bool) -> None:
-    """Refuse labels that are surely not the classes which the user has in mind."""
-    fractions = [name for name in counts if "." in name]
-    if fractions and all(as_number(name) is not None for name in counts):
+def _refuse_other_than_classes(counts: Counter[str], data: str, *, is_named: bool) -> None:
+    """Refuse quantities, a word for a missing number, and a column of ids. `is_named` vouches for the column."""
+    numbers = [name for name in counts if _NUMBER.fullmatch(name)]
+    words = [name for name in counts if not _NUMBER.fullmatch(name)]
+    fractions = [name for name in numbers if "." in name]
+    if fractions and not words:
         raise InputError(
             f"The labels of {data} are numbers such as {fractions[0]}, and a classifier predicts classes, not "
             "quantities. Give each row the name of a class."
         )
+    if len(numbers) > 1 and words and _WORDS_FOR_NO_NUMBER.issuperset(map(str.lower, words)):
+        raise InputError(
+            f"The labels of {data} are numbers, but {counts[words[0]]:,} of its rows have {words[0]!r}. Give those a "
+            "label, or remove them."
+        )
     rows = counts.total()
-    if not is_named and not multiple and rows >= _FEWEST_ROWS_TO_JUDGE and len(counts) > rows / 2:
+    if not is_named and rows >= _FEWEST_ROWS_TO_JUDGE and len(counts) > rows / 2:
         raise InputError(
             f"The {rows:,} rows of {data} have {len(counts):,} different labels, such as {next(iter(counts))[:60]!r}, "
             "so that column may hold something else. Name the labels' column with --data.label_field."
         )
-    by_lower_case: dict[str, str] = {}
+
+
+def _refuse_two_spellings(counts: Counter[str], data: str) -> None:
+    """Refuse two labels that differ only in their case, in the width of their letters, or by a full stop."""
+    first_spellings: dict[str, str] = {}
     for name in counts:
-        other = by_lower_case.setdefault(name.casefold(), name)
+        if len(name) == 1 and name.isalpha():  # Where the classes are letters, `a` and `A` may well be two of them.
+            continue
+        plain = unicodedata.normalize("NFKC", name).casefold().removesuffix(".")
+        first = first_spellings.setdefault(plain, name)
         require(
-            other == name or len(name) == 1,  # Where the classes are letters, `a` and `A` may well be two of them.
-            f"{data} has the labels {other!r} and {name!r}, which differ only in case. Respell one of them.",
+            first == name,
+            f"{data} has the labels {first!r} and {name!r}, which look like one. Spell them alike, or rename one.",
         )
-        for separator in _SEPARATORS:
-            parts = [label_name(part) for part in name.split(separator)]
-            require(
-                len(parts) == 1 or not all(part in counts for part in parts),
-                f"{data} has the label {name!r}, whose parts are labels too. If a row may have several labels, pass "
-                f"--data.label_separator '{separator}'. Otherwise rename that label.",
-            )
+
+
+def _refuse_joined_labels(counts: Counter[str], data: str) -> None:
+    """Refuse a label such as `a,b` where `a` and `b` are labels too, since such a row probably has both."""
+    for name, separator in product(counts, _SEPARATORS):
+        parts = [label_name(part) for part in name.split(separator)]
+        require(
+            len(parts) == 1 or not all(part in counts for part in parts),
+            f"{data} has the label {name!r}, whose parts are labels too. If a row may have several labels, pass "
+            f"--data.label_separator '{separator}'. Otherwise rename that label.",
+        )
+
+
+def warn_of_rare_labels(corpus: Corpus) -> None:
+    """Warn of the labels that only one row of the training data has, since those are often slips."""
+    rare = [name for name, count in label_counts(corpus.train).items() if count == 1]
+    if rare:
+        logger.warning("Only one training row has each of these labels, which may be a slip: %s.", _quoted(rare))
 
 
 class LabelIds:

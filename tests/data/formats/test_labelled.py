@@ -70,7 +70,7 @@ def test_a_row_gets_the_tokens_that_its_tokenizer_gives_its_texts(read, tokenize
 @pytest.mark.parametrize(
     ("cell", "options", "label"),
     [
-        *((cell, {}, "1") for cell in (1, 1.0, "1", " 1.0 ")),
+        *((cell, {}, "1") for cell in (1, 1.0, "1", " 1.0 ", "1.0E+00")),
         *((cell, {}, "false") for cell in (False, "FALSE", "False")),
         (" card\u00a0lost ", {}, "card lost"),
         ("cafe\u0301", {}, "caf\u00e9"),
@@ -130,7 +130,12 @@ def test_a_spreadsheets_file_gives_what_the_clean_rows_give(read, tmp_path):
         (with_labels([1, 1]), "has a label twice"),
         (with_labels("x", "x"), "only the label 'x', and a classifier needs two"),
         (with_labels(0.5, 1), "predicts classes, not quantities"),
-        (with_labels("Yes", "no", "yes"), "'Yes' and 'yes', which differ only in case"),
+        (with_labels("Yes", "no", "yes"), "'Yes' and 'yes', which look like one"),
+        (with_labels("no", "yes", "no."), "'no' and 'no.', which look like one"),
+        (with_labels(0, 1, "\uff11"), "which look like one"),
+        (with_labels(0, 1, "n/a"), "are numbers, but 1 of its rows have 'n/a'"),
+        (with_labels("x", "#N/A"), "row 2: the label in 'label' is missing"),
+        ([{"sentence2": "a", "label": "x"}], "none is recognised as the text"),
         (with_labels("a", "b", "a, b"), "whose parts are labels too.*--data.label_separator ','"),
         (with_labels(*range(30)), "30 different labels"),
     ],
@@ -138,6 +143,13 @@ def test_a_spreadsheets_file_gives_what_the_clean_rows_give(read, tmp_path):
 def test_rows_that_would_train_something_else_are_refused(read, rows, message):
     with pytest.raises(InputError, match=message):
         labels_in_training_data(read(rows))
+
+
+def test_text_that_the_tokenizer_cannot_read_is_counted(read):
+    [warning] = (
+        read([{"text": "\u732b\u72ac\u9ce5", "label": "x"}, *with_labels("y")]).train[0].findings.warnings().values()
+    )
+    assert warning.startswith("1 of 2 rows are mostly unknown to the tokenizer")
 
 
 def test_a_stream_is_refused(read):

@@ -47,6 +47,7 @@ class LabelledPreprocessor(Preprocessor):
         self._rows = LabelledReader(config.options, findings, has_labels=has_labels, template=config.renderer.template)
         # A tokenizer keeps the limit of its last call, and the run's own is saved with the model.
         self._tokenizer = copy.deepcopy(config.encoder.tokenizer)
+        self._unknown_token = self._tokenizer.unk_token_id
 
     def _render_row(self, row: Row, row_id: int, folder: Path) -> Iterator[RenderedExample]:
         require(
@@ -86,6 +87,7 @@ class LabelledPreprocessor(Preprocessor):
                 for example, whole in zip(alike, self._encode(alike, max_length=None), strict=True):
                     encoded = self._within_limit(example, whole)
                     if encoded is not None:
+                        self._note_unknown_tokens(example, encoded)
                         self._count_labels(example)
                         yield _with_sample(example, encoded)
 
@@ -132,6 +134,11 @@ class LabelledPreprocessor(Preprocessor):
         )
         self.findings.note(f"were cut to {limit:,} tokens (see --data.max_length)", example.where)
         return self._encode([example], max_length=limit)[0]
+
+    def _note_unknown_tokens(self, example: RenderedExample, encoded: _Encoded) -> None:
+        if encoded.ids.count(self._unknown_token) > len(encoded.ids) / 2:
+            what = "are mostly unknown to the tokenizer, so they may need a model for their language"
+            self.findings.note(what, example.where)
 
     def _count_labels(self, example: RenderedExample) -> None:
         assert example.extras is not None

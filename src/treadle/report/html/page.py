@@ -12,7 +12,7 @@ from treadle.checkpoint.sweep_record import SweepRecord
 from treadle.report import units
 from treadle.report.html.charts import arrange_charts
 from treadle.report.html.groups import Replies, excerpt, read_groups
-from treadle.report.html.mistakes import read_mistakes
+from treadle.report.html.mistakes import Mistakes, read_mistakes
 from treadle.report.html.stored_run import StoredRun
 from treadle.report.jsonl import JsonObject
 from treadle.report.summary import best_text, phases, reward_text
@@ -40,7 +40,7 @@ def render(
     totals = _side_by_side([_totals_column(run) for run in runs])
     changed = {}
     replies = {}
-    mistakes = {}
+    mistakes: dict[str, list[Mistakes]] = {}
     chart_data = []
     for name, run in named.items():
         changed[name] = _changed_settings(run, defaults=defaults.get(run.task), differing=differing)

@@ -113,8 +113,8 @@ class LabelledColumns:
         if len(pairs) == 1 and not named:
             return (*context, *pairs[0])
         candidates = [name for name in free if name in _TEXTS]
-        if not candidates:
-            candidates = [name for name in self._informative(free) if name not in _USUAL_LABELS + _OTHER_LABELS]
+        if not candidates:  # Any other known name is that of a label, or of half a pair.
+            candidates = [name for name in self._informative(free) if name not in HEADER_NAMES]
         remedy = "Name its column with --data.text_field. For a pair, name the first text with --data.context_field."
         return (*context, self._only_one(candidates, part="text", remedy=remedy), *named)
 

@@ -12,7 +12,9 @@ from treadle.data.readers.rows import BadRow, check_text
 
 Label = str | list[str]
 
-_WHOLE_NUMBER = re.compile(r"(-?\d+)\.0+")  # pandas writes whole numbers so, once their column has had an empty cell
+# pandas writes 1 as 1.0 once its column has had an empty cell, and a spreadsheet may write 10 as 1.0E+01.
+_FORMATTED_NUMBER = re.compile(r"-?[0-9]{1,15}(?:\.0+|(?:\.[0-9]+)?[eE]\+[0-9]{1,2})")
+_NO_VALUE = re.compile(r"|NaN|#N/A|#NAME\?|#[A-Z/0]+!")  # as programs and spreadsheets write it
 _LIST_AS_TEXT = re.compile(r"""\[\s*(["'\d].*)?\]""", re.DOTALL)
 _SHORTEST_VECTOR = 3  # A shorter list of 0 and 1 may be the labels 0 and 1 themselves.
 
@@ -55,9 +57,8 @@ def label_name(text: str) -> str:
     name = unicodedata.normalize("NFC", " ".join(text.split()))
     if name.lower() in ("true", "false"):
         return name.lower()
-    whole_number = _WHOLE_NUMBER.fullmatch(name)
-    if whole_number:
-        return whole_number[1]
+    if _FORMATTED_NUMBER.fullmatch(name) and float(name).is_integer():
+        return str(int(float(name)))
     return name
 
 
@@ -70,7 +71,7 @@ def _name_of(value: object, column: str, class_names: Sequence[str] | None) -> s
     if isinstance(value, bool):
         value = str(value)
     name = label_name(as_string(value, what))
-    if not name:
+    if _NO_VALUE.fullmatch(name):
         raise BadRow(f"{what} is missing")
     check_text(name)
     return name

@@ -62,7 +62,7 @@ class LabelledReader:
             read_columns += chat_shape.columns()
             content = self._read_chat(chat_shape, columns, notes)
         else:
-            content = _read_texts(shape, columns)
+            content = _read_texts(shape, columns, notes)
 
         label = None
         weight = 1.0
@@ -164,7 +164,7 @@ def _chat_shape(shape: LabelledShape, columns: _Columns) -> RowShape:
     return RowShape(CHATS, prompt=prompt, response=response, system=system, tools=tools)
 
 
-def _read_texts(shape: LabelledShape, columns: _Columns) -> list[str]:
+def _read_texts(shape: LabelledShape, columns: _Columns, notes: list[str]) -> list[str]:
     """Return the row's text, or its pair of texts. One of a pair may be empty."""
     texts = []
     for name in shape.texts:
@@ -176,6 +176,8 @@ def _read_texts(shape: LabelledShape, columns: _Columns) -> list[str]:
     if not first_parts:
         return [last]
     first = "\n\n".join(part for part in first_parts if part)
+    if not (first.strip() and last.strip()):
+        notes.append("have only one of their two texts")
     if not last:  # A tokenizer takes an empty second text as none.
         return [first]
     return [first, last]
