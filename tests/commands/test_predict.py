@@ -48,6 +48,16 @@ def test_pairs_get_the_pipelines_answers(run):
     assert_as_in_a_pipeline(predict(run, pairs), run / "model", pairs)
 
 
+def test_a_decoders_export_reads_a_chat_as_the_run_did(tmp_path):
+    chats = [[{"role": "user", "content": text}, {"role": "assistant", "content": "Yes."}] for text in TEXTS]
+    rows = [{"messages": chat, "safe": number < 2} for number, chat in enumerate(chats)]
+    model = tiny.save(tmp_path / "model", num_hidden_layers=1)
+    treadle.train(runs.options(treadle.Classify, model, tmp_path / "run", rows, steps=1))
+    texts = AutoTokenizer.from_pretrained(tmp_path / "run/model").apply_chat_template(chats, tokenize=False)
+    assert texts == tiny.tokenizer().apply_chat_template(chats, tokenize=False)
+    assert_as_in_a_pipeline(predict(tmp_path / "run", rows), tmp_path / "run/model", texts)
+
+
 @pytest.mark.parametrize("name", ["texts.txt", "texts.csv"])
 def test_the_command_writes_a_line_for_each_row_and_replaces_only_its_own_file(run, tmp_path, name, capsys):
     data = tmp_path / name

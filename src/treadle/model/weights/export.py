@@ -46,7 +46,7 @@ def export_model(
     view = merged_view(model)
     generation_config = _generation_config(view, stop_tokens)
     if _reads_last_token(view):
-        tokenizer = scoring_tokenizer(tokenizer)
+        tokenizer = scoring_tokenizer(tokenizer, is_classifier=bool(labels_of(view)))
         _name_pad_token(view.config, tokenizer)
     elif _is_new_end_token(tokenizer.eos_token_id, stop_tokens, original):
         _name_end_token(view.config.get_text_config(), tokenizer.eos_token_id)
@@ -87,7 +87,7 @@ def export_adapter(
     generation_config = _generation_config(model, stop_tokens)
     config = copy.deepcopy(model.config)
     if _reads_last_token(model):
-        tokenizer = scoring_tokenizer(tokenizer)
+        tokenizer = scoring_tokenizer(tokenizer, is_classifier=bool(labels_of(model)))
         _name_pad_token(config, tokenizer)
     if labels_of(model):
         config.architectures = [type(model).__name__]

@@ -14,15 +14,19 @@ from treadle.errors import InputError
 _CHAT = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi"}]
 
 
-def scoring_tokenizer(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
-    """Return a copy whose chat template stops at the token that ends a reply, and which pads with another token."""
+def scoring_tokenizer(tokenizer: PreTrainedTokenizerBase, *, is_classifier: bool) -> PreTrainedTokenizerBase:
+    """Return a copy whose chat template stops at the token that ends a reply, and which pads with another token.
+
+    A classifier keeps its template whole, since it was trained on all that the template writes.
+    """
     tokenizer = copy.deepcopy(tokenizer)
     try:
         end_token = chat_tokens(tokenizer, _CHAT)[-1]
     except InputError:
         end_token = tokenizer.eos_token_id
     else:
-        _cut_template_after(tokenizer, tokenizer.decode([end_token]))
+        if not is_classifier:
+            _cut_template_after(tokenizer, tokenizer.decode([end_token]))
     if tokenizer.pad_token_id in (None, end_token):
         pad_token = _spare_token(tokenizer, taken={end_token, tokenizer.eos_token_id})
         tokenizer.add_special_tokens({"pad_token": pad_token})
