@@ -231,7 +231,7 @@ TRIALS = {
     "save.keep": Trial(1, stage={"save.every_steps": 1}),
     "save.best": Trial(ByTask("eval/loss", {"grpo": "eval/reward", "ppo": "eval/reward"}), needs=EVALUATING),
     "save.best_mode": Trial(
-        ByTask("max", {"grpo": "min", "ppo": "min"}),
+        ByTask("max", {"grpo": "min", "ppo": "min", "classify": "min"}),
         needs={**EVALUATING, "eval.samples": ByTask(1, {"grpo": 2, "ppo": 2})},
     ),
     "save.background": Trial(False, unseen=SPEED),
@@ -284,7 +284,10 @@ TRIALS = {
     "data.encoding": Trial("utf-16"),
     "data.skip_bad_rows": Trial(True, stage={"data.train": "{data}-broken.jsonl"}),
     "data.max_length": Trial(16),
-    "data.overlong": Trial("cut", stage={"data.max_length": ByTask(40, {"grpo": 20, "ppo": 20, "on-policy": 20})}),
+    "data.overlong": Trial(
+        ByTask("cut", {"classify": "drop"}),
+        stage={"data.max_length": ByTask(40, {"grpo": 20, "ppo": 20, "on-policy": 20})},
+    ),
     "data.window": Trial(8, stage=DOCUMENTS),
     "data.document_end": Trial("<|im_end|>", stage=DOCUMENTS),
     "data.template": Trial("Well. " + tiny.CHATML),
