@@ -80,7 +80,7 @@ def test_inspect_counts_the_windows_and_the_documents_share_of_the_loss(model, c
     in_documents = sum(len(text) for text in TEXTS)
     share = in_documents / (in_documents + sum(len(chat["completion"]) + 1 for chat in CHATS))
     printed = capsys.readouterr().out
-    assert "2 documents in 5 windows of up to 16 tokens" in printed
+    assert "5 windows of documents, each of up to 16 tokens" in printed
     assert f"Documents have {share:.0%} of the scored tokens" in printed
 
 

@@ -346,7 +346,7 @@ def _read_source(
     shapes = table.findings.shapes
     commonest_shapes = sorted(shapes, key=lambda shape: shapes[shape], reverse=True)[:3]
     size = "a stream" if streamed else f"{len(examples):,} examples, {len(table.tokens):,} tokens"
-    logger.info("%s: %s, read as %s.", source.name, size, " and ".join(commonest_shapes))
+    logger.info("%s: %s, read as %s.", source.name, size, ", and as ".join(commonest_shapes))
     for warning in warnings:
         logger.warning("%s", warning)
     return source

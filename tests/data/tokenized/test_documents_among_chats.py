@@ -166,13 +166,22 @@ def test_pretraining_says_which_task_takes_chats_too(read):
         read("text", [CHAT])
 
 
-@pytest.mark.parametrize("text", ["Question\nWhy?", "Content\t5\nMore", "Problem, and how we solved it\nMore"])
+@pytest.mark.parametrize(
+    "text", ["Question\nWhy?", "Content\t5\nMore", "Problem, and its cause\nMore", "# Help\n\n| Problem | Solution |"]
+)
 def test_a_heading_is_not_taken_for_a_tables_header(read, tmp_path, text):
     (tmp_path / "notes.txt").write_text(text)
     assert read("chat", tmp_path / "notes.txt") == [f"{text[0]}«{text[1:]}¶»"]
 
 
-@pytest.mark.parametrize(("text", "shown"), [("Question,Answer\nQ,A", SHOWN_CHAT), ("Id,Text\n1,ab", "a«b¶»")])
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ("Question,Answer\nQ,A", SHOWN_CHAT),
+        ("A report\n\nquestion\tanswer\nQ\tA", SHOWN_CHAT),
+        ("Id,Text\n1,ab", "a«b¶»"),
+    ],
+)
 def test_a_table_that_is_named_as_text_is_still_read_as_rows(read, tmp_path, text, shown):
     (tmp_path / "rows.txt").write_text(text)
     assert read("chat", tmp_path / "rows.txt") == [shown]

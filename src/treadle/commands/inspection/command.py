@@ -142,9 +142,8 @@ def _print_source(console: Console, source: TokenizedSource, corpus: Corpus) -> 
     if corpus.kind == "text":
         print_line(console, f"  {len(source.examples):,} windows of {corpus.max_length:,} tokens")
     if source.has_document_windows:
-        rows = source.table.row_ids[source.table.is_document]
-        windows = f"{len(rows):,} windows of up to {corpus.config.document_window:,} tokens"
-        print_line(console, f"  {len(np.unique(rows)):,} documents in {windows}")
+        count = np.count_nonzero(source.table.is_document)
+        print_line(console, f"  {count:,} windows of documents, each of up to {corpus.config.document_window:,} tokens")
     for warning in source.findings.warnings().values():
         print_line(console, f"  {warning}", style="yellow")
     if not source.findings.counts:

@@ -46,6 +46,8 @@ def _title(example: Example, index: int, kind: Kind) -> str:
     title = f"Example {example.id}"
     if kind == "pair":
         title += ", chosen" if index == 0 else ", rejected"
+    elif kind == "chat" and example.is_document:
+        title += ", a window of a document"
     elif len(example.samples) > 1:
         title += f", part {index + 1} of {len(example.samples)}"
     sample = example.samples[index]

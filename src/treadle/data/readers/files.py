@@ -44,6 +44,7 @@ _MAGIC_BYTES = 64
 
 _HEAD_CHARACTERS = 1 << 20  # this much of a file decides its format, separator and header
 _TEXT_BLOCK = 1 << 14
+_TITLE_LINES = 5  # so many lines may stand above the header of a table that is named as text
 _COLUMN_NAME = re.compile(r"[^\W\d][\w.-]*")
 
 
@@ -212,20 +213,41 @@ def _format_from_content(head: str, *, named_as_text: bool, expected: Expected, 
     if expected == "documents":  # a document's first line can look like a header by chance
         return "text"
 
-    first_line = head.lstrip().partition("\n")[0]
-    cells = [cell.strip('" ') for cell in re.split("[\t,;|]", first_line[:1000])]
-    known_count = len([cell for cell in cells if plain_name(cell) in known_columns])
-    if not known_count:
+    lines = head.lstrip().split("\n", _TITLE_LINES + 1)[: _TITLE_LINES + 1]
+    header = _find_header_line(lines, known_columns, may_be_document=expected == "either" and named_as_text)
+    if header is None:
         return "text"
-    if expected == "either" and named_as_text and known_count == 1 and _is_prose(cells):
-        return "text"
-    if "\t" in first_line:
+    if "\t" in header:
         return "tsv"
     return "csv"
 
 
+def _find_header_line(lines: list[str], known_columns: Collection[str], *, may_be_document: bool) -> str | None:
+    """Return the one among a file's first lines that shows it to be a table, or None if it is plain text.
+
+    If the file `may_be_document`, a mistake either way would go unnoticed, so the lines are judged more closely.
+    """
+    if not may_be_document:
+        has_header = any(plain_name(cell) in known_columns for cell in _cells_of(lines[0]))
+        return lines[0] if has_header else None
+    for index, line in enumerate(lines):
+        cells = _cells_of(line)
+        known_count = len([cell for cell in cells if plain_name(cell) in known_columns])
+        has_several = known_count > 1
+        if index == 0 and (has_several or (known_count and not _is_prose(cells))):
+            return line
+        is_in_markdown = line.lstrip().startswith("|")
+        if has_several and not is_in_markdown and not _is_prose(cells):  # a title stands above this header
+            return line
+    return None
+
+
+def _cells_of(line: str) -> list[str]:
+    return [cell.strip('" ') for cell in re.split("[\t,;|]", line[:1000])]
+
+
 def _is_prose(cells: list[str]) -> bool:
-    """Return whether a first line is a heading such as "Question", or a sentence, and not the names of columns."""
+    """Return whether a line's cells are a heading such as "Question", or a sentence, and not the names of columns."""
     if len(cells) == 1:
         return not cells[0].islower()
     return not all(_COLUMN_NAME.fullmatch(cell) for cell in cells if cell)
