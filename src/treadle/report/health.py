@@ -178,13 +178,15 @@ class Health(Callback):
         # One higher value may be noise, unless the run ends on it. With --export.best, the result is not affected.
         rises_needed = 1 if self.trainer.state.finished else 2
         if rises >= rises_needed and not self.trainer.best.exported:
-            notices.warn(
-                "validation_loss",
+            message = (
                 f"{name} has turned upward, from {number(lowest)} at step {lowest_step} to {number(value)} at step "
                 f"{step}: the model is overfitting, or the learning rate is too high. Pass --eval.patience or "
                 "--export.best true to keep the best model, or train for fewer steps, at a lower --optim.lr or on "
-                "more data.",
+                "more data."
             )
+            if name.endswith("/chats/loss"):
+                message += " If it trains mostly on documents, it is forgetting: mix more chats into --data.train."
+            notices.warn("validation_loss", message)
 
 
 def _steps(count: int) -> str:
