@@ -2,6 +2,7 @@
 
 import csv
 import json
+import random
 from itertools import islice
 
 from benchmarks.beside_peers import tool_task
@@ -77,9 +78,27 @@ def choices(folder, count):
     return rows
 
 
-def intents(folder, count):
+def read_intents(folder):
     with (folder / INTENTS).open(newline="") as file:
-        rows = list(csv.DictReader(file))
+        return list(csv.DictReader(file))
+
+
+def labelled_intents(folder, count):
+    rows = random.Random(0).sample(read_intents(folder), count)
+    return [{"text": row["text"], "label": row["category"]} for row in rows]
+
+
+def labelled_answers(folder, count):
+    """Return GSM8K problems with their answers, labelled by whether the result is even."""
+    rows = []
+    for problem in asked_problems(folder, count):
+        label = "even" if problem["answer"][-1] in "02468" else "odd"
+        rows.append({"text": f"{problem['question']}\n{problem['answer']}", "label": label})
+    return rows
+
+
+def intents(folder, count):
+    rows = read_intents(folder)
     spread = rows[:: len(rows) // count][:count]  # The file is sorted by category.
     return [{"prompt": [user(row["text"])], "completion": [assistant(row["category"])]} for row in spread]
 
@@ -158,6 +177,8 @@ READERS = {
     "long answers": long_answers,
     "choices": choices,
     "intents": intents,
+    "labelled intents": labelled_intents,
+    "labelled answers": labelled_answers,
     "pairs": pairs,
     "chats": chats,
     "labels": labels,

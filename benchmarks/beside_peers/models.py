@@ -8,6 +8,8 @@ HUB_MODELS = {
     "135m-base": "HuggingFaceTB/SmolLM2-135M",
     "360m": "HuggingFaceTB/SmolLM2-360M-Instruct",
     "vision": "HuggingFaceTB/SmolVLM-256M-Instruct",
+    "minilm": "sentence-transformers/all-MiniLM-L6-v2",
+    "distilbert": "distilbert/distilbert-base-uncased",
 }
 TEACHER = "360m"
 RANDOM_CONFIGS = {

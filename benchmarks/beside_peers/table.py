@@ -23,7 +23,8 @@ METHOD = (
     "the steps. No side cuts long rows. TRL trains on one more token in each reply, the line break after its end. "
     "TRL's packing is not tried, since it changes which rows a step has, and "
     "padding-free batches stand for it. TRL always computes its loss in chunks. Kernels for GPUs alone, and vLLM, are "
-    "not tried.",
+    "not tried. In the `classify` rows the Trainer may group texts by length, which changes the rows of a step but not "
+    "those of the trial, and may train without dropout, as treadle does.",
     "The peer's peak is the smallest of its finished trials, in training with float32 master weights. It is left out "
     "where no such trial finished. treadle's peak includes its last checkpoint and its export, which the peers leave "
     "out. The share is of the machine's fastest matmul in any precision, and in training it counts the operations of "

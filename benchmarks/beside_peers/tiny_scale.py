@@ -11,6 +11,7 @@ from benchmarks.beside_peers import inputs
 TESTS = Path(__file__).parents[2] / "tests"  # The tests' own tiny models serve here too.
 CONTEXT = {"max_position_embeddings": 4096}
 LETTER_LOGIT_DEVIATION = 4
+ENCODER_FAMILIES = {"minilm": "bert", "distilbert": "distilbert"}
 
 
 def shrink(workload):
@@ -29,7 +30,7 @@ def shrink(workload):
 def write_data(folder):
     """Write small files in the places and the formats of the real data."""
     numbers = range(60)
-    problems = [{"question": f"Double {number}.", "answer": f"It is {2 * number}"} for number in numbers]
+    problems = [{"question": f"Triple {number}.", "answer": f"It is {3 * number}"} for number in numbers]
     pairs = []
     for problem in problems:
         pair = {
@@ -43,7 +44,7 @@ def write_data(folder):
         inputs.PAIRS: json.dumps(pairs),
         inputs.WEB_TEXT: "\n".join(json.dumps({"text": f"Page {number}"}) for number in numbers),
         inputs.PLAYS: "\n".join(f"Scene {number}" for number in numbers),
-        inputs.INTENTS: "text,category\n" + "\n".join(f"Card {number}?,lost" for number in numbers),
+        inputs.INTENTS: "text,category\n" + "\n".join(f"Card {number}?,kind_{number % 7}" for number in numbers),
     }
     for name, text in texts.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -61,12 +62,16 @@ def tiny_model(name, *, data, files):
 
 def save_tiny_model(name, folder):
     sys.path.append(str(TESTS))
+    import tiny_encoders
     import transformers
     import trl.chat_template_utils
 
     import tiny
     import tiny_vision
 
+    if name in ENCODER_FAMILIES:
+        tiny_encoders.save(folder, ENCODER_FAMILIES[name])
+        return
     if name == "vision":
         model = transformers.AutoModelForImageTextToText.from_pretrained(tiny_vision.save(folder, "idefics3"))
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder)

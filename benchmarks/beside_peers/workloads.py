@@ -137,6 +137,24 @@ WORKLOADS = {
         about="The 4 replies of those pairs", task="kto", data="labels", batch_size=4, micro_batches=(2, 4), target=2
     ),
     "reward": Workload(about="The pairs of `dpo`", task="reward", **_PAIRS, target=2),
+    "classify": Workload(
+        about="MiniLM-L6 on BANKING77, batch 32",
+        task="classify",
+        data="labelled intents",
+        model="minilm",
+        batch_size=32,
+        timed_steps=99,
+        target=2,
+    ),
+    "classify-long": Workload(
+        about="DistilBERT on GSM8K's questions and answers, batch 16",
+        task="classify",
+        data="labelled answers",
+        model="distilbert",
+        batch_size=16,
+        timed_steps=11,
+        held_out=True,
+    ),
     "grpo": Workload(
         about="A two-shot prefix, 2 × 8 samples of 32 tokens", **_GRPO, data="two shots", new_tokens=32, target=10
     ),

@@ -1,6 +1,6 @@
 """Runs a row with treadle or with one of its peers. Each module describes its side with a `Side`."""
 
-from benchmarks.beside_peers.sides import llama_cpp_side, lm_eval_side, transformers_side, trl_side
+from benchmarks.beside_peers.sides import llama_cpp_side, lm_eval_side, trainer_side, transformers_side, trl_side
 
 
 def peers_of(job):
@@ -8,6 +8,8 @@ def peers_of(job):
     workload = job.workload
     if workload.task == "ppo":  # TRL 1.20 has no PPO.
         return []
+    if workload.task == "classify":
+        return [trainer_side.side(job)]
     if workload.task == "choices":
         return [lm_eval_side.side(job)]
     if workload.task == "sample":

@@ -70,6 +70,8 @@ def training_options(job, setup, out):
     if setup == FLOAT32_LORA:
         settings |= {"quantize": None, "precision": "float32"}
 
+    if workload.task == "classify":
+        return treadle.Classify(**settings)
     if workload.task == "distill":
         rollout = treadle.RolloutOptions(group_size=1, max_new_tokens=workload.new_tokens)
         distill = treadle.DistillOptions(teacher=job.teacher, on_policy=True)
