@@ -18,7 +18,7 @@ def gradient(model, loss=None):
     if loss is not None:
         loss.backward()
     trained = [p for p in model.parameters() if p.requires_grad]
-    flat = torch.cat([(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in trained])
+    flat = torch.cat([(torch.zeros_like(p) if p.grad is None else p.grad.to_dense()).flatten() for p in trained])
     flat.tensor_sizes = [p.numel() for p in trained]  # for `relative_error`
     model.zero_grad()
     return flat

@@ -159,7 +159,7 @@ class Gradients(treadle.Callback):
                 grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in optimizer.parameters.values()]
                 model = copy.deepcopy(engine.models[name].model).eval()
                 model.zero_grad()
-                self.steps[-1][name] = (model, torch.cat([grad.flatten() for grad in grads]))
+                self.steps[-1][name] = (model, torch.cat([grad.to_dense().flatten() for grad in grads]))
             return step()
 
         engine.step = spy

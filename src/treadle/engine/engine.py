@@ -247,7 +247,7 @@ class Engine:
         lr = learning_rate(self.optim, self.updates)
         with self.timers("update"):
             for optimizer in self.optimizers.values():
-                optimizer.make_gradients_dense()
+                optimizer.finish_sparse_gradients(must_be_dense=self.mesh.devices is not None)
             self._finish_gradients()
             for name, optimizer in self.optimizers.items():
                 self._drop_unused_gradients(name)

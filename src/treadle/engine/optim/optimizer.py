@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import compress
 from typing import Any
@@ -13,6 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from treadle.distributed.mesh import local
 from treadle.engine.optim.adamw8bit import AdamW8bit, new_state
 from treadle.engine.optim.muon import Muon
+from treadle.engine.optim.used_rows import UsedRows
 from treadle.engine.options import OptimOptions
 from treadle.internals.torch import multiply_each, norms_of
 
@@ -52,6 +54,7 @@ class Optimizer:
         self._names = {parameter: name for name, parameter in self.parameters.items()}
         self._lr_factor = lr_factor
         self._reserved_memory: list[Tensor] = []
+        self._used_rows: dict[nn.Parameter, UsedRows] = {}
 
         muon_weights = _hidden_matrices(model) if options.name == "muon" else set()
         for_muon = {name: weight for name, weight in self.parameters.items() if weight in muon_weights}
@@ -120,23 +123,35 @@ class Optimizer:
 
     def names_with_nonzero_gradients(self) -> set[str]:
         """Return the names of the parameters of whose gradients this rank holds any number other than zero."""
-        flags = {name: local(grad).any() for name, grad in self.grads().items()}
+        flags = {name: _held_numbers(grad).any() for name, grad in self.grads().items()}
         if not flags:
             return set()
         return set(compress(flags, torch.stack(list(flags.values())).tolist()))
 
-    def make_gradients_dense(self) -> None:
-        """Replace sparse gradients, such as an embedding may have, with dense ones."""
+    def finish_sparse_gradients(self, *, must_be_dense: bool) -> None:
+        """Sum the entries of each sparse gradient, such as an embedding may have. Most are made dense."""
         for parameter in self.parameters.values():
-            if parameter.grad is not None and parameter.grad.is_sparse:
+            if parameter.grad is None or not parameter.grad.is_sparse:
+                continue
+            parameter.grad = parameter.grad.coalesce()
+            if must_be_dense or parameter.grad.sparse_dim() != 1 or not self._track_used_rows(parameter):
                 parameter.grad = parameter.grad.to_dense()
+
+    def _track_used_rows(self, table: nn.Parameter) -> bool:
+        """Return whether the update can pass over this weight's unused rows, and if so, keep track of them."""
+        if self.options.name != "adamw" or self.options.weight_decay or not self.options.eps:
+            return False
+        [adamw] = self._torch_optimizers
+        if table not in self._used_rows and table in adamw.state and UsedRows.suits(table):
+            self._used_rows[table] = UsedRows(table, adamw.state[table])
+        return table in self._used_rows
 
     def squared_norm(self, copies: Mapping[str, int] | None = None) -> float:
         """Return the squared norm of this rank's gradients.
 
         `copies` says how many ranks hold each gradient. Its term is divided by that, so that all ranks' results add up.
         """
-        shards = {name: local(grad) for name, grad in self.grads().items() if local(grad).numel()}
+        shards = {name: _held_numbers(grad) for name, grad in self.grads().items() if _held_numbers(grad).numel()}
         if not shards:
             return 0.0
         tensors = list(shards.values())
@@ -152,7 +167,7 @@ class Optimizer:
     def multiply_gradients(self, factor: float) -> None:
         if factor == 1:
             return
-        shards = [local(grad) for grad in self.grads().values()]
+        shards = [_held_numbers(grad) for grad in self.grads().values()]
         if shards:
             multiply_each(shards, factor)
 
@@ -161,10 +176,16 @@ class Optimizer:
         if 0 < self.options.clip_norm < grad_norm:
             self.multiply_gradients(self.options.clip_norm / (grad_norm + 1e-6))
         self.release_reserved_memory()
-        for optimizer in self._torch_optimizers:
-            for group in optimizer.param_groups:
-                group["lr"] = lr * self._lr_factor * group["lr_scale"]
-            optimizer.step()
+        with ExitStack() as tables:
+            for table, used_rows in list(self._used_rows.items()):
+                if table.grad is not None and table.grad.is_sparse:
+                    tables.enter_context(used_rows.only_used())
+                else:  # A dense gradient may bring any row into use.
+                    del self._used_rows[table]
+            for optimizer in self._torch_optimizers:
+                for group in optimizer.param_groups:
+                    group["lr"] = lr * self._lr_factor * group["lr_scale"]
+                optimizer.step()
 
     def state_dict(self) -> dict[str, dict[str, Tensor]]:
         """Return the moments, by parameter name. The learning rate and other settings always come from the options."""
@@ -192,12 +213,18 @@ class Optimizer:
         return states
 
     def load_state_dict(self, state: Mapping[str, Mapping[str, Tensor]]) -> None:
+        self._used_rows.clear()
         for optimizer in self._torch_optimizers:
             optimizer.state.clear()
             for parameter in _parameters_of(optimizer):
                 saved = state.get(self._names[parameter])
                 if saved is not None:
                     optimizer.state[parameter] = {key: tensor.to(parameter.device) for key, tensor in saved.items()}
+
+
+def _held_numbers(grad: Tensor) -> Tensor:
+    """Return the numbers of a gradient that this rank holds: all of them, its shard, or a sparse gradient's rows."""
+    return grad.values() if grad.is_sparse else local(grad)
 
 
 def _parameters_of(optimizer: torch.optim.Optimizer) -> list[nn.Parameter]:

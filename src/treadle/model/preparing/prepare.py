@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
+from torch import nn
 from transformers import PreTrainedModel
 
 from treadle import fallbacks
@@ -25,7 +26,7 @@ from treadle.model.forward.paths import ModelPaths
 from treadle.model.head.chunked import part_rows
 from treadle.model.head.softmax import CompiledSoftmax
 from treadle.model.images.vision import Vision
-from treadle.model.loading.scalar_head import is_encoder
+from treadle.model.loading.scalar_head import is_encoder, labels_of
 from treadle.model.preparing.capability_probe import capabilities_of, require_causal
 from treadle.model.preparing.checkpointing import checkpoint_activations
 from treadle.model.preparing.fusing import fuse_layers
@@ -81,6 +82,8 @@ def prepare_model(model: PreTrainedModel, preparation: Preparation, vision: Visi
     if preparation.dtype != torch.float32:
         _keep_in_16_bits(model, preparation)
 
+    if labels_of(model) and device.type == "cpu" and preparation.mesh.devices is None:
+        _use_sparse_gradient(model.get_input_embeddings())
     if preparation.replay_routing:
         _replay_routing(model, capabilities)
     if preparation.activation_checkpointing:
@@ -186,6 +189,12 @@ def _keep_in_16_bits(model: PreTrainedModel, preparation: Preparation) -> None:
     if not (preparation.is_policy or has_trained_weights(model) or preparation.mesh.layout.splits):
         cast_frozen_matrices(model, preparation.other_models, preparation.dtype)
     read_working_copies(model)
+
+
+def _use_sparse_gradient(embedding: nn.Module) -> None:
+    """Give a classifier's embedding a gradient for only the batch's rows. No output head shares its weight."""
+    if type(embedding) is nn.Embedding and embedding.weight.dtype == torch.float32:
+        embedding.sparse = True
 
 
 def _replay_routing(model: PreTrainedModel, capabilities: Capabilities) -> None:
