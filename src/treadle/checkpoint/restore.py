@@ -244,7 +244,7 @@ def as_first_built(source: ModelSource, blueprint: Blueprint) -> ModelSource:
         rounds_merged_adapters=blueprint["rounds_merged_adapters"],
         tokens=tokens,
     )
-    continues_adapter = source.adapter_rank and blueprint["lora"]["rank"]
+    continues_adapter = source.adapter_rank and blueprint["lora"]["rank"] and not source.scalar
     if continues_adapter and getattr(config, "tie_word_embeddings", False):
         return replace(source, load=partial(_load_with_tied_embeddings, source))
     return source

@@ -160,7 +160,7 @@ def gradient_of(weight: Tensor) -> Tensor:
     """Return a weight's gradient, which is zero if the loss did not reach the weight."""
     if weight.grad is None:
         return torch.zeros_like(weight)
-    return weight.grad
+    return weight.grad.to_dense() if weight.grad.is_sparse else weight.grad
 
 
 def _batch_loss(

@@ -66,12 +66,15 @@ _INITS_THAT_KEEP_BASE = (True, False, "gaussian", "eva", "orthogonal")
 _INITS_THAT_CHANGE_BASE = ("pissa", "olora")
 
 
-def check_adapter(name: str, settings: dict[str, Any]) -> None:
+def check_adapter(name: str, settings: dict[str, Any], *, has_labels: bool = False) -> None:
     """Refuse an adapter whose logits no merged model could give. `settings` are those of its adapter_config.json."""
     remedy = "Use a model that it has been merged into."
     method = settings.get("peft_type")
     require(method == "LORA", f"{name} is a {method} adapter. Only LoRA is supported. {remedy}")
-    require(settings.get("task_type") != "SEQ_CLS", f"{name} is a reward model's adapter, or a classifier's. {remedy}")
+    require(
+        has_labels or settings.get("task_type") != "SEQ_CLS",
+        f"{name} is a reward model's adapter, or that of a classifier whose labels it does not name. {remedy}",
+    )
     require(settings.get("base_model_name_or_path"), f"The adapter {name} does not name its base model.")
     unsupported = _unsupported_settings(settings)
     require(

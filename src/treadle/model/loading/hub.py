@@ -15,6 +15,8 @@ from treadle.errors import InputError, TreadleError
 
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
+# A classifier's adapter has the model's config, with its labels, in this file. A config.json would hide the base model.
+CLASSIFIER_CONFIG = "classifier_config.json"
 GENERATION_CONFIG = "generation_config.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 

@@ -29,6 +29,7 @@ from treadle.model.loading.adapter import changes_base, check_adapter, load_adap
 from treadle.model.loading.history import History, read_history
 from treadle.model.loading.hub import (
     ADAPTER_CONFIG,
+    CLASSIFIER_CONFIG,
     GENERATION_CONFIG,
     TOKENIZER_CONFIG,
     Repository,
@@ -38,6 +39,7 @@ from treadle.model.loading.hub import (
 )
 from treadle.model.loading.merged_updates import Updates, read_updates
 from treadle.model.loading.quantize import require_trainable_method
+from treadle.model.loading.scalar_head import with_labels
 from treadle.model.loading.stacks import deferring_stacks
 from treadle.model.loading.stock import build_random, describes_encoder, describes_scalar_head, load_pretrained
 from treadle.model.loading.tokenizer import load_tokenizer, refuse_missing_tokenizer
@@ -225,7 +227,8 @@ def _adapter_source(
     repository: Repository, settings: dict[str, Any], *, base_revision: str | None, towers: bool
 ) -> ModelSource:
     name = repository.name
-    check_adapter(name, settings)
+    classifier_file = repository.file(CLASSIFIER_CONFIG) if settings.get("task_type") == "SEQ_CLS" else None
+    check_adapter(name, settings, has_labels=classifier_file is not None)
     base_name = settings["base_model_name_or_path"]
     base_revision = base_revision or settings.get("revision")
     _, base_config_file = locate(base_name, base_revision, flag=f"The adapter {name} needs its base model, but")
@@ -236,6 +239,8 @@ def _adapter_source(
     # An adapter that comes with an image processor was trained on images, and so on the whole model.
     has_processor = any(repository.file(file) for file in PROCESSOR_FILES)
     base = find_model(base_name, revision=base_revision, towers=towers or has_processor)
+    if classifier_file:
+        base = _as_classifier(base, _config_from(read_json(classifier_file)))
 
     def load(dtype: torch.dtype | None) -> PreTrainedModel:
         model = base.load(torch.float32 if changes_base(settings) else dtype)
@@ -263,6 +268,18 @@ def _adapter_source(
         base=(base.name, base.revision),
         processor=repository if has_processor else base.processor,
     )
+
+
+def _as_classifier(base: ModelSource, config: PreTrainedConfig) -> ModelSource:
+    """Return the base model of a classifier's adapter with a head for the labels in `config`, for it to fill."""
+    labels = labels_in(config)
+
+    def load(dtype: torch.dtype | None) -> PreTrainedModel:
+        assert labels
+        return with_labels(base.load(dtype), labels, known=None)
+
+    require(labels, f"The adapter's {CLASSIFIER_CONFIG} names fewer than two labels.")
+    return replace(base, config=config, load=load)
 
 
 def _adapter_tokenizer(repository: Repository, base: ModelSource) -> PreTrainedTokenizerBase:

@@ -10,6 +10,7 @@ import torch
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from treadle.model.loading.copies import has_scalar_head
+from treadle.model.loading.hub import CLASSIFIER_CONFIG
 from treadle.model.loading.scalar_head import is_encoder, labels_of
 from treadle.model.loading.source import ModelSource, as_token_list
 from treadle.model.options import Dtype
@@ -22,9 +23,6 @@ from treadle.model.weights.rounding import MeasuredCast, rounded_for_export
 from treadle.model.weights.scoring import scoring_tokenizer
 
 logger = logging.getLogger(__name__)
-
-# An adapter's folder has its classifier's labels in this file. With a config.json, it would pass for a whole model.
-CLASSIFIER_CONFIG = "classifier_config.json"
 
 
 def export_model(
