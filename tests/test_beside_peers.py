@@ -87,6 +87,7 @@ def test_both_sides_of_a_row_do_the_same_work(row, job_of, first_step):
         ("sft", {"padding_free": True, "micro_batch": 2}),
         ("sft", {"attention": "eager", "pad_to": 32, "checkpointing": True}),
         ("sft", {"compile": True}),
+        ("classify", {"precision": "mixed", "no_dropout": True, "attention": "eager", "pad_to": 4}),
         ("sft-experts", {"experts": "eager"}),
         ("sft-experts", {"experts": "grouped_mm"}),
         ("qlora", {"precision": "mixed"}),

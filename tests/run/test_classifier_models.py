@@ -7,7 +7,7 @@ import classifying
 import pytest
 import tiny_encoders
 import torch
-from transformers import AutoModel, AutoModelForMaskedLM, pipeline
+from transformers import AutoConfig, AutoModel, AutoModelForMaskedLM, AutoModelForSequenceClassification, pipeline
 
 import treadle
 from treadle import Classify, InputError
@@ -40,8 +40,12 @@ def our_logits(path):
     return Scorer.load(source, torch.device("cpu"), torch.float32).score(samples)
 
 
-def pipeline_logits(path, names, **settings):
-    classify = pipeline("text-classification", model=str(path), device="cpu", **settings)
+def pipeline_logits(path, names):
+    model = str(path)
+    if (path / "adapter_config.json").exists():
+        config = AutoConfig.from_pretrained(path / "classifier_config.json")
+        model = AutoModelForSequenceClassification.from_pretrained(path, config=config)
+    classify = pipeline("text-classification", model=model, tokenizer=str(path), device="cpu")
     rows = []
     for answers in classify(TEXTS, top_k=None, function_to_apply="none", batch_size=2):
         by_name = {answer["label"]: answer["score"] for answer in answers}
@@ -59,7 +63,7 @@ def test_the_model_and_the_adapter_give_the_checkpoints_logits_in_a_pipeline_and
     expected = our_logits(run)
     for found in (
         pipeline_logits(run / "model", names),
-        pipeline_logits(adapter, names, config=str(adapter / "classifier_config.json")),
+        pipeline_logits(adapter, names),
         our_logits(run / "model"),
         our_logits(adapter),
     ):

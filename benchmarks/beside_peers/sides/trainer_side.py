@@ -8,13 +8,12 @@ from benchmarks.beside_peers.workloads import LR
 
 def side(job):
     """Every set-up pads each batch only to its longest text. Like treadle, the fastest may train without dropout."""
-    fastest_batches = {"group_by_length": True, "no_dropout": True}
-    precisions = [precision | fastest_batches for precision in torch_peers.PRECISIONS]
+    precisions = [precision | {"group_by_length": True} for precision in torch_peers.PRECISIONS]
     return Side(
         name="Trainer",
         run=train,
         start={"precision": "float32"},
-        factors=[precisions, torch_peers.EAGER_ATTENTION, [{"pad_to": 4}], torch_peers.COMPILE],
+        factors=[precisions, [{"no_dropout": True}], torch_peers.EAGER_ATTENTION, [{"pad_to": 4}], torch_peers.COMPILE],
         defaults={"defaults": True, "precision": "float32"},
     )
 
