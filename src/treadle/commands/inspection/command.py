@@ -142,7 +142,7 @@ def _print_source(console: Console, source: TokenizedSource, corpus: Corpus) -> 
     if corpus.kind == "text":
         print_line(console, f"  {len(source.examples):,} windows of {corpus.max_length:,} tokens")
     if source.has_document_windows:
-        count = np.count_nonzero(source.table.is_document)
+        count = int(source.table.is_document.sum())
         print_line(console, f"  {count:,} windows of documents, each of up to {corpus.config.document_window:,} tokens")
     for warning in source.findings.warnings().values():
         print_line(console, f"  {warning}", style="yellow")
