@@ -13,7 +13,7 @@ import statistics
 import sys
 import time
 
-from treadle.commands.generate import LoadedModel
+from treadle.commands.loaded_model import LoadedModel
 from treadle.data.formats.chat import prompt_tokens
 from treadle.inference.grammar import json_grammar
 from treadle.inference.requests import Request, Sampling

@@ -1,5 +1,5 @@
 from .commands.export.command import export as export
-from .commands.generate import Generator as Generator
+from .commands.generate import Generator as Generator, generate as generate
 from .commands.inspection.command import inspect as inspect
 from .commands.plan import plan as plan
 from .commands.predict.command import predict as predict

@@ -1,5 +1,8 @@
 """Defines the errors that end a run with one message and no traceback, and the functions that raise them."""
 
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -39,6 +42,19 @@ def require(condition: object, message: str) -> None:
     """Raise `InputError` with this message unless `condition` holds."""
     if not condition:
         raise InputError(message)
+
+
+@contextmanager
+def renaming_flags(new_names: Mapping[str, str]) -> Iterator[None]:
+    """Give flags other names in the message of an error from the block, where shared code serves another command."""
+    try:
+        yield
+    except TreadleError as error:
+        message = str(error)
+        for flag, new_name in new_names.items():
+            message = re.sub(rf"{re.escape(flag)}\b", new_name, message)
+        error.args = (message, *error.args[1:])
+        raise
 
 
 def import_extra(module: str, name: str, purpose: str) -> ModuleType:

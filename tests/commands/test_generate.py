@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 import treadle
 from treadle import InputError
 from treadle.cli.main import main
-from treadle.commands import generate
+from treadle.commands.replies import writing
 from treadle.inference.sampling.sampler import Sampler
 
 import tiny
@@ -107,18 +107,18 @@ def test_the_command_replies_to_rows_and_to_lines_in_order(llama, generator, tmp
 def test_a_file_that_was_stopped_goes_on_where_it_was(generator, tmp_path, monkeypatch):
     rows, sample, calls = [{"prompt": text} for text in PROMPTS], Sampler.sample, []
 
-    def interrupted(self, requests, sampling):
+    def interrupted(self, requests, sampling, on_completion):
         calls.append(len(requests))
         if len(calls) == 2:
             raise KeyboardInterrupt
         return sample(self, requests, sampling)
 
     whole = generator.write_replies(rows, tmp_path / "whole.jsonl", max_new_tokens=6)
-    monkeypatch.setattr(generate, "_AT_ONCE", 2)
+    monkeypatch.setattr(writing, "_AT_ONCE", 2)
     monkeypatch.setattr(Sampler, "sample", interrupted)
     with pytest.raises(KeyboardInterrupt):
         generator.write_replies(rows, tmp_path / "out.jsonl", max_new_tokens=6)
-    with next(tmp_path.glob(".out*")).open("a") as partial:
+    with next(tmp_path.glob(".out*.partial")).open("a") as partial:
         partial.write('{"torn')
     assert generator.write_replies(rows, tmp_path / "out.jsonl", max_new_tokens=6).read_text() == whole.read_text()
     assert calls == [2, 1, 1] and not list(tmp_path.glob(".out*"))

@@ -8,7 +8,7 @@ import torch
 
 from tests.gpu.cards import skip_unless_experts_are_grouped
 from treadle import fallbacks, notices
-from treadle.commands.generate import LoadedModel
+from treadle.commands.loaded_model import LoadedModel
 from treadle.errors import TreadleError
 from treadle.inference.requests import Request, Sampling
 from treadle.inference.sampling.picking import cut_unlikely

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from treadle import fallbacks, notices
-from treadle.commands.generate import LoadedModel
+from treadle.commands.loaded_model import LoadedModel
 from treadle.errors import TreadleError
 from treadle.inference.requests import Request, Sampling
 from treadle.inference.sampling.active_request import ActiveRequest

@@ -10,7 +10,7 @@ from torch import nn
 import treadle
 from treadle import fallbacks
 from treadle.cli.generate import generate
-from treadle.commands.generate import LoadedModel
+from treadle.commands.loaded_model import LoadedModel
 from treadle.errors import InputError
 from treadle.inference.requests import Request, Sampling
 from treadle.inference.sampling.quantizing import quantize_to_int8

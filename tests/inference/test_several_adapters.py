@@ -10,7 +10,7 @@ from peft import PeftModel
 import treadle
 from treadle import fallbacks, notices
 from treadle.checkpoint.restore import find_source
-from treadle.commands.generate import LoadedModel
+from treadle.commands.loaded_model import LoadedModel
 from treadle.commands.serve.adapters import load_adapter
 from treadle.errors import InputError
 from treadle.inference.requests import Request, Sampling

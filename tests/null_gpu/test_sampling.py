@@ -7,7 +7,7 @@ from tests.null_gpu import blind, card
 from tests.null_gpu.watch import compiled_graphs, recording_syncs
 from tests.null_gpu.workloads import CORE, SAMPLER_PATHS, SAMPLER_SYNCS, TOY
 from treadle import fallbacks, notices
-from treadle.commands.generate import LoadedModel
+from treadle.commands.loaded_model import LoadedModel
 from treadle.inference.requests import Request, Sampling
 from treadle.inference.sampling.runners.cuda.runner import COMPILED, CudaRunner
 from treadle.inference.sampling.sampler import Sampler

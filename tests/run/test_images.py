@@ -18,7 +18,7 @@ from PIL import Image
 
 import treadle
 from treadle import DPO, GRPO, KTO, SFT, Distill, InputError
-from treadle.commands.generate import LoadedModel
+from treadle.commands.loaded_model import LoadedModel
 from treadle.commands.serve.models import load_models
 from treadle.commands.serve.service import ModelService
 from treadle.data.formats.chat import prompt_tokens

@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Auto
 import treadle
 from treadle import DPO, KTO, SFT, Distill, InputError, RewardModel
 from treadle.checkpoint.restore import find_source
-from treadle.commands.generate import LoadedModel
+from treadle.commands.loaded_model import LoadedModel
 from treadle.data.sample import Example
 from treadle.model.loading.erasing import quantizing_would_erase
 from treadle.model.loading.trained import load_trained

@@ -146,7 +146,7 @@ def evaluate_choices(job, setup, folder, clock):
 
 def sample(job, setup, folder, clock):
     """Time the sampling half of a GRPO step, at temperature 1 and with no stop token."""
-    from treadle.commands.generate import LoadedModel
+    from treadle.commands.loaded_model import LoadedModel
     from treadle.inference.requests import Request, Sampling
 
     loaded = LoadedModel(job.model, device="auto", precision="auto")

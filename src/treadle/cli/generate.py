@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from jsonargparse import Namespace
@@ -10,8 +11,12 @@ import treadle
 from treadle.cli.libraries import quieten_libraries
 from treadle.cli.parsing import Parser
 from treadle.cli.shared_flags import add_sampling_model
+from treadle.cli.task_options import build_options, texts_as_typed
+from treadle.cli.typed_flags import typed_flags
+from treadle.commands.replies.options import ReplyOptions
 from treadle.data.options import DataOptions
 from treadle.errors import require
+from treadle.flags import declared_flags
 from treadle.internals.jsonargparse import actions_of, type_of
 from treadle.terminal import printable
 
@@ -33,22 +38,29 @@ def generate(arguments: Sequence[str]) -> None:
     _refuse_unknown_data_flags(parser, arguments)
     flags = parser.parse(arguments)
     _check_flags(flags, defaults=parser.get_defaults())
+    reply_options = _reply_options(parser, arguments, flags)
     quieten_libraries()
-    generator = treadle.Generator(
-        flags.model,
-        device=flags.device,
-        precision=flags.precision,
-        quantize=flags.quantize,
-        template_kwargs=flags.template_kwargs,
-        data_options=DataOptions(**{name: flags[name] for name in (*_PROMPT_FLAGS, *_FILE_FLAGS, "prompt_field")}),
-        **{name: flags[name] for name in _SETTINGS},
-    )
+    keywords = {name: flags[name] for name in ("device", "precision", "quantize", "template_kwargs", *_SETTINGS)}
+    data_flags = {name: flags[name] for name in (*_PROMPT_FLAGS, *_FILE_FLAGS, "prompt_field")}
+    keywords["data_options"] = DataOptions(**data_flags)
     if flags.data is not None:
-        print(generator.write_replies(flags.data, flags.to))
-    elif flags.prompt is not None:
-        _reply_to_turns(generator, [flags.prompt], flags)
-    else:
-        _reply_to_turns(generator, _read_turns(), flags)
+        treadle.generate(flags.model, flags.data, flags.to, **keywords, **vars(reply_options))
+        print(Path(flags.to).expanduser())
+        return
+    generator = treadle.Generator(flags.model, **keywords)
+    turns = _read_turns() if flags.prompt is None else [flags.prompt]
+    _reply_to_turns(generator, turns, flags)
+
+
+def _reply_options(parser: Parser, arguments: Sequence[str], flags: Namespace) -> ReplyOptions:
+    """Return the flags of rejection sampling, whose values are read as a task reads them."""
+    texts = texts_as_typed([], typed_flags(arguments, parser.groups_of_flags), parser.text_flags)
+    for name in texts.keys() & {"reward", "judge.rubric"}:
+        flags[name] = texts[name]
+    problems: list[str] = []
+    options = build_options(ReplyOptions, flags, problems)
+    require(not problems, " ".join(problems))
+    return options
 
 
 def _make_parser() -> Parser:
@@ -97,6 +109,7 @@ def _make_parser() -> Parser:
     parser.add_argument(
         "--seed", type=int, default=0, help="Sample with this seed. The same seed gives the same reply."
     )
+    parser.add_class_arguments(ReplyOptions)
     _add_data_flags(parser)
     return parser
 
@@ -155,7 +168,7 @@ def _check_flags(flags: Namespace, *, defaults: Namespace) -> None:
 
     has_data = flags.data is not None
     has_output_file = flags.to is not None
-    for_files = given("prompt_field", *_FILE_FLAGS)
+    for_files = given("prompt_field", *_FILE_FLAGS, *(name for name, _ in declared_flags(ReplyOptions)))
     for_images = given("image_kwargs", "max_image_pixels", "fetch_images")
     for_sampling = given("top_k", "top_p", "min_p")  # A seed asks for a repeatable reply, which a greedy one is.
     for_chats = given("system", "template_kwargs", "template", "image")

@@ -25,7 +25,7 @@ COMMANDS = {
     "plan": "Say what a run needs, and whether it fits, without loading any weights.",
     "inspect": "Show a task's data as the model will see it.",
     "eval": "Evaluate a model on a task.",
-    "generate": "Continue a prompt, or chat.",
+    "generate": "Reply to a prompt, chat, or sample and score replies to a file of prompts.",
     "predict": "Label a file with a classifier, or score it with a reward model.",
     "serve": "Answer requests in the APIs of OpenAI and Anthropic.",
     "export": "Write a model as a Hugging Face folder or a GGUF file.",

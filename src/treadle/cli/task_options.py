@@ -60,7 +60,7 @@ def parse_options(
     for file in files:
         mistakes.extend(file.mistakes)
     typed = typed_flags(flags, parser.groups_of_flags)
-    texts = _texts_as_typed(files, typed, parser.text_flags)
+    texts = texts_as_typed(files, typed, parser.text_flags)
     mistakes.extend(_none_as_text(typed, parser.text_flags))
     for name, text in texts.items():
         parsed[name] = text
@@ -69,7 +69,7 @@ def parse_options(
 
     deciding = _last_files(files, typed)
     problems: list[str] = []
-    options = _build(options_class, parsed, problems)
+    options = build_options(options_class, parsed, problems)
     earlier = read_config(Path(options.out).expanduser()) if trains and options.out else {}
     problems.extend(_masked_values(deciding, resumes=bool(earlier)))
     if not _continues_unchanged(options, earlier):  # The command that began a run always resumes it.
@@ -115,7 +115,7 @@ def _split_off_config_files(arguments: Sequence[str]) -> tuple[list[str], list[s
     return config_files, others
 
 
-def _texts_as_typed(files: list[ConfigFile], typed: list[TypedFlag], text_flags: set[str]) -> dict[str, str]:
+def texts_as_typed(files: list[ConfigFile], typed: list[TypedFlag], text_flags: set[str]) -> dict[str, str]:
     """Return each value that is meant as text. As YAML, a folder called 2025 is a number, and `a: b` a mapping."""
     texts = {}
     for flag, file in _last_files(files, typed).items():
@@ -179,7 +179,7 @@ def _let_flag_decide_length(parsed: Namespace, typed: list[TypedFlag]) -> None:
         parsed["steps"] = None
 
 
-def _build(options_class: type[Dataclass], parsed: Namespace, problems: list[str]) -> Dataclass:
+def build_options(options_class: type[Dataclass], parsed: Namespace, problems: list[str]) -> Dataclass:
     """Return an options dataclass with the parsed values, in which each group of flags is a dataclass of its own.
 
     A class's refusal of its values is added to `problems`, so that one message can name those of every group.
@@ -192,7 +192,7 @@ def _build(options_class: type[Dataclass], parsed: Namespace, problems: list[str
                 isinstance(value, Namespace),
                 f"In the --config file, {field.name} is a group of settings. Indent its keys below it, or remove it.",
             )
-            value = _build(field.type, value, problems)
+            value = build_options(field.type, value, problems)
         values[field.name] = value
     try:
         return options_class(**values)

@@ -1,11 +1,13 @@
 """The options of the training loop: `--save.*`, `--eval.*` and `--guard.*`."""
 
 from dataclasses import KW_ONLY, dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from treadle.choices import Strings, as_list
 from treadle.errors import require
 from treadle.flags import option
+
+REWARD_NAMES = ("exact", "number", "math", "tests")  # These name built-in rewards, even where a file has that name.
 
 
 def _check_cadence(options: "SaveOptions | EvalOptions", group: str) -> None:
@@ -58,18 +60,22 @@ class EvalOptions:
     max_examples: int | None = None
     """Evaluate on at most this many examples from the start of each validation set, test set or benchmark."""
     samples: int = 1
-    """RL: replies for each prompt. One is greedy; more are sampled as in training, and give eval/pass@K."""
+    """With a reward: replies for each prompt. One is greedy; more are sampled, and give eval/pass@K."""
     pass_reward: float = 1.0
-    """RL: the least reward with which a reply counts as right in pass@K."""
+    """The least reward with which a reply counts as right in pass@K."""
     replies: int = 0
-    """SFT and DPO: also generate replies to this many prompts of each set, and keep them in eval/."""
+    """Outside RL: keep replies to this many prompts of each set in eval/. With --eval.reward the default is all."""
     max_new_tokens: int = 256
-    """The most tokens in one of --eval.replies."""
+    """Outside RL: the most tokens in a reply, for --eval.replies and --eval.reward."""
     benchmarks: Strings = option([], holds="path")
     """lm-eval tasks to run at each evaluation, by name or as YAML files. They are logged as benchmark/NAME/METRIC."""
     patience: int | None = None
     """Early stopping: finish after this many evaluations without a better --save.best, and export the best model."""
     _: KW_ONLY
+    reward: Any = option(None, holds="sources", names=REWARD_NAMES, prose=True)
+    """Generate replies to the held-out prompts, and score them as --reward does in RL. This gives eval/reward."""
+    reward_timeout: float = 600
+    """Time limit in seconds for one call of a function of --eval.reward, or for a judge's outage."""
     benchmark_chat: bool | None = None
     """Prompt the benchmarks through the chat template. By default, only those written for chat models, as IFEval is."""
     benchmark_shots: int | None = None
@@ -86,6 +92,7 @@ class EvalOptions:
             "--eval.patience counts evaluations. Pass --eval.every_steps or --eval.every_epochs too.",
         )
         require(self.max_examples is None or self.max_examples > 0, "--eval.max_examples must be at least 1.")
+        require(self.reward_timeout > 0, "--eval.reward_timeout must be positive.")
         require(self.samples >= 1, "--eval.samples must be at least 1.")
         require(self.replies >= 0, "--eval.replies must be positive, or 0 for none.")
         require(self.max_new_tokens >= 1, "--eval.max_new_tokens must be at least 1.")

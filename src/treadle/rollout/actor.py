@@ -27,6 +27,8 @@ from treadle.rollout.scoring import Scorer, messages_after_prompt, with_rewards
 from treadle.seeds import derive_seed
 from treadle.timers import Timers
 
+EVALUATION_ROLLOUTS = 256  # An evaluation starts at most this many rollouts at a time.
+
 
 @dataclass(frozen=True, kw_only=True)
 class PendingRollouts:

@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import chain
 
-from treadle.rollout.failures import earned_rewards
 from treadle.rollout.rollout import Group, Rollout, rewards_differ, rollouts_in
 
 ENVIRONMENT_NAME = "environment/name"  # the key in a rollout's extras, in a run with several environments
@@ -16,6 +15,22 @@ def summarise(groups: Sequence[Group]) -> dict[str, float]:
     """Return means over the groups' rollouts. `left_out` is the share of them that has no reward."""
     rollouts = rollouts_in(groups)
     return _means(rollouts) | _means_by_environment(rollouts)
+
+
+def summarise_evaluation(groups: Sequence[Group], pass_reward: float) -> dict[str, float]:
+    """Return what `summarise` does, and also pass@k if each prompt has several rollouts."""
+    metrics = summarise(groups)
+    if len(groups[0]) > 1:
+        metrics |= pass_rates(groups, pass_reward)
+    return metrics
+
+
+def evaluation_metric_names(samples: int) -> tuple[str, ...]:
+    """Return the metrics that `summarise_evaluation` gives for any rollouts, with this many for each prompt."""
+    names = ("reward", "left_out", "reward_std", "length", "truncated")
+    if samples > 1:
+        return (*names, "pass@1", f"pass@{samples}")
+    return names
 
 
 def _means_by_environment(rollouts: Sequence[Rollout]) -> dict[str, float]:
@@ -68,15 +83,31 @@ def pass_rates(groups: Sequence[Group], pass_reward: float) -> dict[str, float]:
 
     A failed rollout never passes. A group in which no rollout has a reward is left out.
     """
-    passing_shares = []
+    rewards_by_prompt = []
     for group in groups:
-        if any(rollout.reward is not None for rollout in group):
-            passing = [reward for reward in earned_rewards(group) if reward >= pass_reward]
-            passing_shares.append(len(passing) / len(group))
-    return {
-        "pass@1": _mean(passing_shares),
-        f"pass@{len(groups[0])}": _mean(share > 0 for share in passing_shares),
-    }
+        rewards_by_prompt.append([_reward_unless_failed(rollout) for rollout in group])
+    return {f"pass@{k}": pass_at_k(rewards_by_prompt, k, pass_reward) for k in (1, len(groups[0]))}
+
+
+def _reward_unless_failed(rollout: Rollout) -> float | None:
+    if rollout.error and rollout.reward is not None:
+        return math.nan  # It counts as a reward, and reaches no threshold.
+    return rollout.reward
+
+
+def pass_at_k(rewards_by_prompt: Sequence[Sequence[float | None]], k: int, pass_reward: float) -> float:
+    """Return the unbiased estimate of the chance that any of k replies to a prompt is right (arXiv 2107.03374).
+
+    For n replies of which c are right, that is 1 - C(n - c, k) / C(n, k). A prompt without any reward is left out.
+    """
+    chances = []
+    for rewards in rewards_by_prompt:
+        if any(reward is not None for reward in rewards):
+            right = [reward for reward in rewards if reward is not None and reward >= pass_reward]
+            choices = math.comb(len(rewards), k)
+            wrong_choices = math.comb(len(rewards) - len(right), k)
+            chances.append((choices - wrong_choices) / choices)
+    return _mean(chances)
 
 
 def mean_of_logs(sizes_and_metrics: Sequence[tuple[int, dict[str, float]]]) -> dict[str, float]:

@@ -7,8 +7,11 @@ from itertools import chain
 import torch
 
 from treadle.data.formats.messages import Message
+from treadle.data.images.keys import images_in
 from treadle.data.images.reader import ImageReader
+from treadle.data.sample import Example
 from treadle.engine.randomness import seeded
+from treadle.errors import require
 from treadle.inference.text import Decoder
 from treadle.loop.state import State
 from treadle.report import jsonl
@@ -24,8 +27,8 @@ class Scorer:
     """Computes the rewards of batches of rollouts, on the first rank."""
 
     rewards: Rewards | None  # This is None on the other ranks, and in a run without `--reward`.
-    by_group: bool  # whether each group is scored as soon as it is finished, as `--rollout.reward_each_group` asks
-    dialogue_reward_name: str  # "environment" or "agent": the name under which a dialogue's own reward is logged
+    by_group: bool = False  # whether a group is scored as soon as it is finished (`--rollout.reward_each_group`)
+    dialogue_reward_name: str = "environment"  # or "agent": the name under which a dialogue's own reward is logged
     decode: Decoder
     images: ImageReader | None
     state: State
@@ -79,6 +82,16 @@ class Scorer:
         if not (rollout.turns and self.rewards and self.rewards.judges):
             return None
         return self.decode(rollout.calls[0].prompt_tokens)
+
+
+def check_prompts(rewards: Rewards, prompts: Sequence[Example], images: ImageReader | None) -> None:
+    """Refuse prompts that these rewards cannot score, before any reply is sampled."""
+    rewards.check(with_pictures(prompts[0], images))
+    rewards.check_every_row(prompts)
+    reads_only_text = rewards.has_model or rewards.judges
+    if images is not None and reads_only_text and any(images_in(prompt.samples[0].tokens) for prompt in prompts):
+        require(not rewards.has_model, "The data has images, and a reward model reads text.")
+        require(not rewards.judges, "The data has images, and a judge is shown only text.")
 
 
 def with_rewards(rollouts: Sequence[Rollout], result: RewardResult) -> list[Rollout]:

@@ -2,13 +2,14 @@
 
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 from urllib.parse import quote
 
+from treadle.data.held_out_prompts import Role
 from treadle.data.sample import Example
 from treadle.errors import import_extra, require
 from treadle.files import write_atomically
@@ -16,15 +17,16 @@ from treadle.loop.callback import Callback
 from treadle.loop.evaluation import Evaluators
 from treadle.loop.trainer import Trainer
 from treadle.report import jsonl
+from treadle.rollout.metrics import evaluation_metric_names
+from treadle.rollout.rewards.identity import reward_identity
 from treadle.run.lifecycle import Run, require_validation
 from treadle.tasks.models import LoadedModels
-from treadle.tasks.options import LanguageOptions
+from treadle.tasks.options import GenerativeOptions, LanguageOptions
 from treadle.tasks.sample_replies import SampleReplies
-from treadle.tasks.task import Evaluator, Task
+from treadle.tasks.scored_replies import ScoredReplies
+from treadle.tasks.task import Evaluator, Measured, Task
 
 logger = logging.getLogger(__name__)
-
-Role = Literal["valid", "test"]
 
 _REPLIES_FOLDER = "eval"
 _REPLIES_FILE = re.compile(r"(?:valid|test)-(?:.*-)?step-(?P<step>\d+)\.jsonl")
@@ -34,7 +36,12 @@ class Evaluations(Callback):
     """Measures the model on each validation or test set, and writes any replies that it generates to `folder`/eval/."""
 
     def __init__(
-        self, task: Task[LanguageOptions], models: LoadedModels, evaluator: Evaluator, folder: Path | None
+        self,
+        task: Task[LanguageOptions],
+        models: LoadedModels,
+        evaluator: Evaluator,
+        folder: Path | None,
+        scored_replies: ScoredReplies | None,
     ) -> None:
         options = task.options.eval
         corpus = task.context.corpus
@@ -51,7 +58,19 @@ class Evaluations(Callback):
         self.identity = corpus.valid_identity
         if options.samples > 1:
             self.identity += f" {options.samples} {options.pass_reward}"
-        self._sample_replies = SampleReplies(task.context, models, options) if options.replies else None
+        if isinstance(task.options, GenerativeOptions) and options.reward is not None:
+            self.identity += f" {reward_identity(options.reward, task.options.judge)} {options.max_new_tokens}"
+
+        self.callbacks: dict[str, Callback] = {"replies": self}
+        self._reward_evaluators: dict[tuple[Role, str], Callable[[], Measured]] = {}  # by each set's role and name
+        self._sample_replies = None
+        if scored_replies is not None:
+            evaluate = scored_replies.evaluator(models)
+            for key, prompts in scored_replies.prompts.items():
+                self._reward_evaluators[key] = partial(evaluate, prompts)
+            self.callbacks |= scored_replies.callbacks
+        elif options.replies:
+            self._sample_replies = SampleReplies(task.context, models, options)
         self.benchmarks = _benchmark_evaluators(task, models)
 
     def on_start(self, trainer: Trainer) -> None:
@@ -72,13 +91,18 @@ class Evaluations(Callback):
 
     def _measure(self, role: Role, set_name: str, examples: Sequence[Example]) -> dict[str, float]:
         measured = self._evaluator(examples)
+        metrics = measured.metrics
         replies = measured.replies
+        if (role, set_name) in self._reward_evaluators:
+            scored = self._reward_evaluators[role, set_name]()
+            metrics = scored.metrics | metrics
+            replies = scored.replies
         if self._sample_replies:
             replies = self._sample_replies(examples)
         if replies and self._folder:
             path = self._folder / _REPLIES_FOLDER / self._replies_file_name(role, set_name)
             self._context.mesh.ranks.run_on_first(partial(self._write_replies, path, replies))
-        return measured.metrics
+        return metrics
 
     def _replies_file_name(self, role: Role, set_name: str) -> str:
         parts: list[str] = [role]
@@ -95,6 +119,14 @@ class Evaluations(Callback):
         write_atomically(path, b"".join(lines).decode())
         if self._sample_replies:
             logger.info("The replies are in %s. The first is %.200r", path, replies[0]["text"])
+
+
+def open_scored_replies(task: Task[LanguageOptions]) -> ScoredReplies | None:
+    """Return what `--eval.reward` needs, or None without that flag. A task that samples rollouts applies it itself."""
+    options = task.options
+    if isinstance(options, GenerativeOptions) and options.eval.reward is not None and not options.trains_on_rollouts:
+        return ScoredReplies(options, task.context)
+    return None
 
 
 def _benchmark_evaluators(task: Task[LanguageOptions], models: LoadedModels) -> Evaluators:
@@ -139,8 +171,13 @@ def check_best_metric(task: Task[LanguageOptions]) -> None:
 
 def validation_metric_names(task: Task[LanguageOptions]) -> list[str]:
     """Return the metrics that each validation will report, such as eval/loss."""
+    options = task.options.eval
     names = []
-    for set_name in task.context.corpus.valid:
+    for set_name, examples in task.context.corpus.valid.items():
+        metrics = task.eval_metrics
+        has_prompts = not all(example.is_document for example in examples[:2])  # Documents and chats alternate.
+        if options.reward is not None and has_prompts:
+            metrics += evaluation_metric_names(options.samples)
         prefix = f"eval/{set_name}" if set_name else "eval"
-        names += [f"{prefix}/{metric}" for metric in task.eval_metrics]
+        names += [f"{prefix}/{metric}" for metric in dict.fromkeys(metrics)]
     return names

@@ -25,7 +25,7 @@ from treadle.model.objective import Objective
 from treadle.report.run_log import console_log
 from treadle.rollout.user_code import UserFiles
 from treadle.run import base_model
-from treadle.run.evaluation import Evaluations, check_best_metric, with_stored_benchmark_settings
+from treadle.run.evaluation import Evaluations, check_best_metric, open_scored_replies, with_stored_benchmark_settings
 from treadle.run.evaluation_folder import make_evaluation_folder, write_metrics
 from treadle.run.expert_balance import ExpertFrequencies, ExpertLoads, aux_loss_weight
 from treadle.run.flag_effects import require_effects
@@ -103,6 +103,7 @@ def _train_on_rank(options: LanguageOptions, callbacks: Sequence[Callback], mesh
         )
         task = new_task(task_options, context, source)
         check_best_metric(task)
+        scored_replies = open_scored_replies(task)
 
         # 3. If this is a resume, refuse other data or another model. Then work out how much is left to do.
         run.require_unchanged(task.identity() | base_model.identity(options, source))
@@ -122,7 +123,7 @@ def _train_on_rank(options: LanguageOptions, callbacks: Sequence[Callback], mesh
         # 5. Get the source of the batches, and the evaluations. In RL, this starts the sampler.
         with run.timers("setup/sampler"):
             training = task.training(models)
-            evaluations = Evaluations(task, models, training.evaluate, run.folder.path)
+            evaluations = Evaluations(task, models, training.evaluate, run.folder.path, scored_replies)
 
         # 6. Run the loop. It loads the checkpoint if there is one, trains, evaluates, saves, and at the end exports.
         pins = Pins(run, task, source, batcher, budget_flag=budget.flag)
@@ -144,7 +145,7 @@ def _train_on_rank(options: LanguageOptions, callbacks: Sequence[Callback], mesh
                 "given up": pins.given_up,
                 **_expert_callbacks(policy, mesh),
                 **training.callbacks,
-                "replies": evaluations,
+                **evaluations.callbacks,
             },
         )
         resolved = replace(base_model.resolved(options, source), optim=optim, micro_batch_tokens=batcher.budget)
@@ -226,6 +227,7 @@ def _evaluate_on_rank(options: LanguageOptions, mesh: Mesh) -> dict[str, float]:
             tokenizer=tokenizer, corpus=corpus, device=device, mesh=mesh, resources=resources, files=user_files
         )
         task = new_task(options, context, source)
+        scored_replies = open_scored_replies(task)
         use_expandable_segments(device)
         folder = mesh.ranks.run_on_first(partial(make_evaluation_folder, options.out))
 
@@ -233,7 +235,7 @@ def _evaluate_on_rank(options: LanguageOptions, mesh: Mesh) -> dict[str, float]:
         optim = replace(options.optim, schedule="constant")  # Any other schedule would need the length of a run.
         models, _ = load_models(task, source, optim, options.micro_batch_tokens, aux_loss_weight=0.0)
 
-        evaluations = Evaluations(task, models, task.evaluator(models), folder)
+        evaluations = Evaluations(task, models, task.evaluator(models), folder, scored_replies)
         metrics = measure(models.engine, evaluations.of("valid"), "eval", options.seed)
         metrics |= measure(models.engine, evaluations.of("test"), "test", options.seed)
         metrics |= measure(models.engine, evaluations.benchmarks, "benchmark", options.seed)

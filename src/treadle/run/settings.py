@@ -15,7 +15,7 @@ from treadle.flags import Effects, declared_flags, default_of, json_text
 from treadle.report import jsonl
 from treadle.report.secrets import MASK, redact
 from treadle.rollout.rewards.items import JUDGE
-from treadle.tasks.options import ReinforcementOptions, RunOptions
+from treadle.tasks.options import GenerativeOptions, RunOptions
 
 # In config.yaml, this key lists the flags in whose values a secret was masked. The file has it if any value has the
 # mask's text, which may also be the user's own.
@@ -85,8 +85,10 @@ def stored_settings(options: Any) -> dict[str, Any]:
     for field in fields(options):
         effects = field.metadata.get("effects", Effects())
         settings[field.name] = _plain(getattr(options, field.name), effects)
-    if isinstance(options, ReinforcementOptions) and not options.judge.url:  # A name in an API is never a path.
-        settings["reward"] = _with_absolute_judges(settings["reward"])
+    if isinstance(options, GenerativeOptions) and not options.judge.url:  # A name in an API is never a path.
+        for group in (settings, settings["eval"]):
+            if "reward" in group:
+                group["reward"] = _with_absolute_judges(group["reward"])
     return settings
 
 

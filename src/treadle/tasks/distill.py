@@ -21,7 +21,7 @@ from treadle.model.backbone import POLICY
 from treadle.model.head.teacher import TEACHER, TeacherHead
 from treadle.model.objective import Objective, Scores, TokenBatch, Unit
 from treadle.rollout.experience import ExperienceBatch
-from treadle.rollout.metrics import summarise, without_rewards
+from treadle.rollout.metrics import without_rewards
 from treadle.rollout.rollout import Group, rollouts_in
 from treadle.tasks.context import Context
 from treadle.tasks.models import LoadedModels, ModelBuilder, ModelRole
@@ -146,9 +146,12 @@ class OnPolicyDistillTask(DistillTask, ReinforcementTask[Distill]):
         return ExperienceBatch(rollouts=rollouts, columns=dict(batch.columns))
 
     def evaluation_metrics(self, models: LoadedModels, groups: Sequence[Group]) -> dict[str, float]:
-        """Return the distillation loss on the replies that the evaluation has sampled, and their lengths."""
+        """Return the distillation loss on the replies that the evaluation has sampled, and their own metrics."""
         measured = self._evaluate(models, self.masks(models).examples(rollouts_in(groups)))
-        return measured.metrics | without_rewards(summarise(groups))
+        of_replies = super().evaluation_metrics(models, groups)
+        if self.options.eval.reward is None:
+            of_replies = without_rewards(of_replies)
+        return measured.metrics | of_replies
 
 
 def _is_plain_text(data: DataOptions) -> bool:

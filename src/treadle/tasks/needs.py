@@ -14,6 +14,7 @@ from treadle.rollout.options import PYTHON_TOOL
 from treadle.rollout.rewards.items import judge_models, runs_tests
 from treadle.tasks.options import (
     Fit,
+    GenerativeOptions,
     LanguageOptions,
     ReinforcementOptions,
     RunOptions,
@@ -44,9 +45,10 @@ def needs_of(options: RunOptions) -> Iterator[Need]:
     yield Need(flags=["eval.benchmark_*"], met=options.eval.benchmarks, what="--eval.benchmarks")
     yield Need(
         flags=["eval.max_new_tokens"],
-        met=options.eval.replies,
-        what="--eval.replies (RL has --rollout.max_new_tokens instead)",
+        met=options.eval.replies or (options.eval.reward and not options.trains_on_rollouts),
+        what="--eval.replies or --eval.reward (RL has --rollout.max_new_tokens instead)",
     )
+    yield Need(flags=["eval.reward_timeout"], met=options.eval.reward, what="--eval.reward")
     if isinstance(options, Fit):
         yield Need(flags=["export.merged"], met=False, what="a language task with --lora.rank")
     if isinstance(options, LanguageOptions):
@@ -54,15 +56,11 @@ def needs_of(options: RunOptions) -> Iterator[Need]:
         yield from _model_needs(options)
         yield from _data_needs(options)
         yield from _loss_needs(options)
+    if isinstance(options, GenerativeOptions):
+        yield from _reward_needs(options)
     if isinstance(options, ReinforcementOptions):
         yield from _rollout_needs(options)
         yield from _saved_rollout_needs(options)
-        yield from _judge_needs(options)
-        yield Need(
-            flags=["sandbox.*"],
-            met=runs_tests(options.reward) or PYTHON_TOOL in options.rollout.tool_sources,
-            what="--reward tests or --rollout.tools python",
-        )
 
 
 def _optimizer_needs(options: RunOptions) -> Iterator[Need]:
@@ -111,7 +109,7 @@ def evaluation_needs(options: RunOptions, *, has_valid: bool, has_test: bool) ->
         yield Need(flags=["export.best"], met=has_valid, what=_VALIDATION)
     held_out = "held-out data (--data.valid, --data.valid_share or --data.test)"
     yield Need(flags=["eval.max_examples"], met=has_periodic_work or has_test, what=held_out)
-    yield Need(flags=["eval.replies", "eval.samples"], met=has_valid or has_test, what=held_out)
+    yield Need(flags=["eval.replies", "eval.samples", "eval.reward"], met=has_valid or has_test, what=held_out)
 
 
 def eval_command_needs(options: LanguageOptions) -> Iterator[Need]:
@@ -268,7 +266,7 @@ def _rollout_needs(options: ReinforcementOptions) -> Iterator[Need]:
         what="a task without rewards, since the loss of RL is never checked for spikes",
     )
     yield Need(flags=["rollout.reward_timeout"], met=options.reward, what="--reward")
-    yield Need(flags=["rollout.reward_each_group"], met=options.reward or rollout.multi_turn, what="--reward")
+    yield Need(flags=["rollout.reward_each_group"], met=options.all_rewards or rollout.multi_turn, what="--reward")
     yield Need(
         flags=["replay.start", "replay.groups", "replay.pick"], met=options.replay.episodes, what="--replay.episodes"
     )
@@ -312,10 +310,24 @@ def _rollout_needs(options: ReinforcementOptions) -> Iterator[Need]:
     )
 
 
-def _judge_needs(options: ReinforcementOptions) -> Iterator[Need]:
-    yield Need(flags=["judge.*"], met=judge_models(options.reward), what="--reward judge:MODEL")
+def _reward_needs(options: GenerativeOptions) -> Iterator[Need]:
+    flag = "--reward" if is_reinforcement(options) else "--eval.reward"
+    yield Need(flags=["judge.*"], met=judge_models(options.all_rewards), what=f"{flag} judge:MODEL")
     yield Need(flags=["judge.concurrency"], met=options.judge.url, what="--judge.url")
+    yield Need(
+        flags=["judge.mode"],
+        met=is_reinforcement(options) and judge_models(options.reward),
+        what="a judge as RL's --reward, since an evaluation has each reply scored alone",
+    )
+    if not is_reinforcement(options):
+        yield Need(flags=["sandbox.*"], met=runs_tests(options.all_rewards), what="--eval.reward tests")
+        return
     yield Need(flags=["judge.mode"], met=options.rollout.group_size > 1, what="a --rollout.group_size of at least 2")
+    yield Need(
+        flags=["sandbox.*"],
+        met=runs_tests(options.all_rewards) or PYTHON_TOOL in options.rollout.tool_sources,
+        what="--reward tests or --rollout.tools python",
+    )
 
 
 def _saved_rollout_needs(options: ReinforcementOptions) -> Iterator[Need]:

@@ -16,10 +16,11 @@ from treadle.engine.options import Device, OptimOptions, Precision
 from treadle.errors import require
 from treadle.flags import option
 from treadle.inference.options import SyncOptions
-from treadle.loop.options import EvalOptions, GuardOptions, SaveOptions
+from treadle.loop.options import REWARD_NAMES, EvalOptions, GuardOptions, SaveOptions
 from treadle.model.options import ExportOptions, LoraOptions, Quantization
 from treadle.report.options import LogOptions, ProfileOptions, WandbOptions
 from treadle.rollout.options import JudgeOptions, ReplayOptions, RolloutOptions, openenv_url
+from treadle.rollout.rewards.items import reward_items
 from treadle.rollout.sandbox.options import SandboxOptions
 
 # From Python, the model and the tokenizer may be `transformers` objects. The command's parser reads the annotations at
@@ -39,8 +40,6 @@ class RunOptions:
     """Holds the options that every run has, whatever it trains."""
 
     task: ClassVar[str]  # This is the name of the task's command. Checkpoints store it too.
-    takes_eval_replies: ClassVar[bool] = False  # If true, --eval.replies can make an evaluation generate replies.
-    preferred_metric: ClassVar[str | None] = None  # The best checkpoint is by default the best by this, not the loss.
 
     out: str | Path | None = option(None, per_start=True)
     """Keep the run here (default runs/TASK-TIMESTAMP). Naming the same folder again resumes the run."""
@@ -79,13 +78,20 @@ class RunOptions:
         self._check_evaluation()
 
     def _check_evaluation(self) -> None:
+        can_generate = isinstance(self, GenerativeOptions)
         require(
-            self.eval.samples == 1 or self.trains_on_rollouts,
-            "--eval.samples is for RL, where replies have rewards. To see replies in sft or dpo, pass --eval.replies.",
+            self.eval.reward is None or can_generate,
+            f"--eval.reward scores the replies that a model writes to held-out prompts, and {self.task} has none. "
+            "It is for sft, dpo, kto, distill and RL.",
+        )
+        require(
+            self.eval.samples == 1 or self.trains_on_rollouts or self.eval.reward is not None,
+            "--eval.samples is for RL and for --eval.reward, where replies have rewards. To only see replies in sft "
+            "or dpo, pass --eval.replies.",
         )
         if self.eval.replies:
             require(
-                self.takes_eval_replies and not self.trains_on_rollouts,
+                can_generate and not self.trains_on_rollouts,
                 "--eval.replies is for sft and dpo. An evaluation in RL always keeps its replies.",
             )
         if self.eval.patience or self.export.best:
@@ -94,6 +100,11 @@ class RunOptions:
                 "With --eval.every_seconds the clock would decide which model is the best, and a resume could end with "
                 "another. Pass --eval.every_steps or --eval.every_epochs for --eval.patience and --export.best.",
             )
+
+    @property
+    def preferred_metric(self) -> str | None:
+        """The metric by which the best checkpoint is chosen by default, where that is not the task's loss."""
+        return None if self.eval.reward is None else "reward"
 
     @property
     def trains_on_rollouts(self) -> bool:
@@ -189,7 +200,20 @@ class LanguageOptions(RunOptions):
 
 
 @dataclass(kw_only=True)
-class ReinforcementOptions(LanguageOptions):
+class GenerativeOptions(LanguageOptions):
+    """Holds the options of the tasks whose data has prompts, to which the model can write replies for a reward."""
+
+    judge: JudgeOptions = field(default_factory=JudgeOptions)
+    sandbox: SandboxOptions = field(default_factory=SandboxOptions)
+
+    @property
+    def all_rewards(self) -> list[Any]:
+        """The items of `--eval.reward` and, in RL, of `--reward`."""
+        return reward_items(self.eval.reward)
+
+
+@dataclass(kw_only=True)
+class ReinforcementOptions(GenerativeOptions):
     """Holds the options that every reinforcement-learning task has."""
 
     example = f"--model {SMALL_MODEL} --data.train gsm8k.jsonl --reward number"
@@ -207,15 +231,13 @@ class ReinforcementOptions(LanguageOptions):
         "lora.rank",
     )
 
-    reward: Any = option(None, holds="sources", names=("exact", "number", "math", "tests"), prose=True)
+    reward: Any = option(None, holds="sources", names=REWARD_NAMES, prose=True)
     """Score replies with a built-in, a reward model, judge:MODEL, FILE.py:FUNCTION, or a list of {name:, weight:}."""
     offload: bool = False
     """Move models and optimizer state to host memory during the phases that do not use them."""
     rollout: RolloutOptions = field(default_factory=RolloutOptions)
     replay: ReplayOptions = field(default_factory=ReplayOptions)
     sync: SyncOptions = field(default_factory=SyncOptions)
-    judge: JudgeOptions = field(default_factory=JudgeOptions)
-    sandbox: SandboxOptions = field(default_factory=SandboxOptions)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -240,6 +262,10 @@ class ReinforcementOptions(LanguageOptions):
     @property
     def trains_on_rollouts(self) -> bool:
         return True
+
+    @property
+    def all_rewards(self) -> list[Any]:
+        return reward_items(self.reward) + super().all_rewards
 
 
 def has_training_data(options: LanguageOptions) -> bool:

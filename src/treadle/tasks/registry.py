@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from treadle.errors import require
 from treadle.flags import option
-from treadle.tasks.options import COMMON_FLAGS, SMALL_MODEL, LanguageOptions, ReinforcementOptions
+from treadle.tasks.options import COMMON_FLAGS, SMALL_MODEL, GenerativeOptions, LanguageOptions, ReinforcementOptions
 
 
 @dataclass(kw_only=True)
@@ -23,13 +23,12 @@ class Pretrain(LanguageOptions):
 
 
 @dataclass(kw_only=True)
-class SFT(LanguageOptions):
+class SFT(GenerativeOptions):
     """Fine-tune on chats or on prompts with their replies, with or without documents among them."""
 
     task = "sft"
     implementation = "treadle.tasks.sft:SftTask"
     example = f"--model {SMALL_MODEL} --data.train chats.jsonl --lora.rank 16 --out runs/chats"
-    takes_eval_replies = True
 
 
 @dataclass
@@ -59,14 +58,13 @@ class DpoOptions:
 
 
 @dataclass(kw_only=True)
-class DPO(LanguageOptions):
+class DPO(GenerativeOptions):
     """Tune on pairs of a chosen and a rejected reply, with DPO or one of its variants."""
 
     task = "dpo"
     implementation = "treadle.tasks.dpo:DpoTask"
     example = f"--model {SMALL_MODEL} --data.train pairs.jsonl --out runs/pairs"
     main_flags = (*LanguageOptions.main_flags, "dpo.loss", "dpo.beta")
-    takes_eval_replies = True
 
     offload: bool = False
     """Move the reference model to host memory while the policy trains."""
@@ -93,14 +91,13 @@ class KtoOptions:
 
 
 @dataclass(kw_only=True)
-class KTO(LanguageOptions):
+class KTO(GenerativeOptions):
     """Tune on single replies that are labelled good or bad, with KTO."""
 
     task = "kto"
     implementation = "treadle.tasks.kto:KtoTask"
     example = f"--model {SMALL_MODEL} --data.train labelled.jsonl --out runs/labelled"
     main_flags = (*LanguageOptions.main_flags, "kto.beta")
-    takes_eval_replies = True
 
     offload: bool = False
     """Move the reference model to host memory while the policy trains."""
@@ -266,7 +263,6 @@ class Distill(ReinforcementOptions):
     task = "distill"
     example = f"--model {SMALL_MODEL} --distill.teacher big/ --data.train chats.jsonl"
     main_flags = ("distill.teacher", "distill.on_policy", "distill.divergence", *COMMON_FLAGS)
-    takes_eval_replies = True
 
     distill: DistillOptions = field(default_factory=DistillOptions)
 
@@ -276,7 +272,10 @@ class Distill(ReinforcementOptions):
         require(self.reward is None, "Distillation has no --reward. To have both, pass --grpo.teacher to treadle grpo.")
         require(not self.rollout.redraws, "--rollout.redraws needs rewards, and distillation has none.")
         require(not self.rollout.skip_settled, "--rollout.skip_settled needs rewards, and distillation has none.")
-        require(self.eval.samples == 1, "--eval.samples needs rewards for pass@k, and distillation has none.")
+        require(
+            self.eval.samples == 1 or self.eval.reward is not None,
+            "--eval.samples needs rewards for pass@k, and distillation has none. Pass --eval.reward.",
+        )
         if not self.distill.on_policy:
             for group in (self.rollout, self.replay, self.sync):
                 defaults = type(group)()

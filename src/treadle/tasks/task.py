@@ -78,7 +78,7 @@ class Task(Generic[Options]):
         self.options = options
         self.context = context
         # An evaluation that generates text needs the whole model, which no rank holds when the model is split.
-        evaluation_generates = bool(options.eval.replies or options.eval.benchmarks)
+        evaluation_generates = bool(options.eval.replies or options.eval.reward or options.eval.benchmarks)
         self.needs_weightless_copy = evaluation_generates and context.mesh.layout.splits
         self.objective: Objective
         if options.objective is None:

@@ -9,7 +9,7 @@ from typing import Literal
 from transformers import PreTrainedTokenizerBase
 
 from treadle.checkpoint.restore import find_source
-from treadle.commands.generate import LoadedModel
+from treadle.commands.loaded_model import LoadedModel
 from treadle.commands.serve.adapters import LoadedAdapter, load_adapter
 from treadle.commands.serve.images import RequestImages
 from treadle.data.formats.chat import Renderer

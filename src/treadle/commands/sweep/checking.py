@@ -17,7 +17,7 @@ from treadle.report.run_log import console_log
 from treadle.report.secrets import redact
 from treadle.rollout.user_code import UserFiles
 from treadle.run import base_model
-from treadle.run.evaluation import check_best_metric, validation_metric_names
+from treadle.run.evaluation import check_best_metric, open_scored_replies, validation_metric_names
 from treadle.run.flag_effects import require_effects
 from treadle.run.input_needs import input_needs
 from treadle.run.inputs import new_task, open_inputs, with_loaded_objective
@@ -85,6 +85,7 @@ def _check(options: LanguageOptions, resources: ExitStack) -> CheckedSetting:
     )
     task = new_task(options, context, source)
     check_best_metric(task)
+    open_scored_replies(task)
     length = options.steps or task.steps_in(options.epochs or 1)
     require_effects(options, [decay_need(options, length=length)])
     _check_models(task, source)

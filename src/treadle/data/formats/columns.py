@@ -157,7 +157,7 @@ class Columns:
         if self._text_field:
             return self._dialogue_shape("whole rows", kind, whole=self._text_field)
         if kind == "chat" and self._is_sampled():
-            reply = self._response_field or self._only_one(["text", *RESPONSE], part="reply", flag="response_field")
+            reply = self._response_field or self._find_sampled_reply()
             shape = self._dialogue_shape("sampled replies", kind, prompt="prompt", response=reply)
             return replace(shape, is_sampled=True)
 
@@ -192,6 +192,11 @@ class Columns:
         if self._earlier_rules or self._prompt_field not in (None, "prompt"):
             return False
         return all(name in self._names for name in _SAMPLED)
+
+    def _find_sampled_reply(self) -> str | None:
+        if "sample_index" in self._names and "turns" in self._names:  # so `treadle generate` gives a call of a tool
+            return "turns"
+        return self._only_one(["text", *RESPONSE], part="reply", flag="response_field")
 
     def _find_pair(self) -> tuple[str, str] | None:
         for usual_chosen, usual_rejected in _PAIRS:

@@ -18,6 +18,7 @@ WEIGHTS = ("weight", "loss_weight", "sample_weight", "loss_scale")
 _MESSAGE_MASKS = ("loss_mask", "message_loss_mask", "train_mask", "weights", "loss_weights")
 _VARIABLE_SETS = ("chat_template_kwargs", "template_kwargs")
 _VARIABLES = ("enable_thinking", "reasoning_effort", "documents")
+TEMPLATE_COLUMNS = _VARIABLE_SETS + _VARIABLES
 _THINKING_SWITCHES = ("enable_thinking", "reasoning_effort")
 # Other trainers act on these columns. Each has the advice that its refusal gives.
 _NOT_HONOURED = {

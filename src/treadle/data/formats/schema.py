@@ -10,6 +10,7 @@ from treadle.data.formats.cells import is_empty, nested
 from treadle.data.formats.columns import KNOWN, TEXT, Columns, RowShape, UnknownShape, listed
 from treadle.data.formats.context import is_reference
 from treadle.data.formats.fields import FIELDS, WEIGHTS
+from treadle.data.formats.generated_rows import READ_COLUMNS, is_generated
 from treadle.data.formats.items import is_token_ids
 from treadle.data.formats.unread import UnreadColumns, may_name_the_input
 from treadle.data.images.rows import IMAGE_COLUMNS
@@ -109,6 +110,9 @@ class SchemaFinder:
     def _recognise(self, row_keys: tuple[object, ...], empty_keys: tuple[object, ...]) -> Schema:
         all_keys = {plain_name(key): key for key in row_keys}
         keys = {name: key for name, key in all_keys.items() if name not in self._options.ignored_names}
+        if is_generated(all_keys):
+            readable = READ_COLUMNS.union(map(plain_name, self._options.named_columns))
+            keys = {name: key for name, key in keys.items() if name in readable}
         # A column that the user named as an addition to the row may be empty.
         additions = [*self._options.context_names, *self.image_columns]
         names = [name for name, key in keys.items() if key not in empty_keys or name in additions]
@@ -227,6 +231,8 @@ def _is_filled(schema: Schema, cells: Cells) -> bool:
     shape = schema.shape
     if shape.rejected:
         return True
+    if shape.response == "turns" and is_empty(cells[schema.keys["turns"]]):  # a sampled reply that calls no tool
+        return False
     main_cell = cells[schema.keys[shape.whole or shape.prompt or ""]]
     if not is_empty(main_cell):
         return True

@@ -118,6 +118,8 @@ class RowReader:
                 item.messages = apply_message_masks(item.messages, fields, notes)
             else:
                 apply_message_masks([], fields, notes)  # this refuses a mask, which is of no use without messages
+        if self._has_rewards:  # the row is held out, and --eval.reward scores a reply to its prompt
+            return Record(items, fields=fields, notes=notes, columns=reward_columns(cells, schema, marks_by_column))
         numbers = self._read_numbers(cells, schema, notes)
         is_cut_off = shape.has_sampled_reply and bool(as_number(columns.get("truncated")))
         return Record(items, fields=fields, notes=notes, columns=numbers, weight=weight, is_cut_off=is_cut_off)

@@ -1,5 +1,6 @@
 """Remembers where each of a run's images is, by its key, and reads it from there when it is needed."""
 
+import base64
 import os
 import tempfile
 import weakref
@@ -103,6 +104,13 @@ class ImageStore:
             return decode(data, f"the image {image.path}", self._max_pixels)
         except BadRow as error:
             raise InputError(f"{image.where}: {error}. Put it back as it was, then run the same command.") from None
+
+    def address(self, key: int) -> str:
+        """Return how a row in any folder can give this image: by its absolute path, or else as a data URL."""
+        path = self._find(key).path
+        if path is not None:
+            return path
+        return "data:application/octet-stream;base64," + base64.b64encode(self._read_from_spool(key)).decode()
 
     def _find(self, key: int) -> KnownImage:
         require(key in self.known, "A sample has an image that is not in the data. Pass the data that it came from.")

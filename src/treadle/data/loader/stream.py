@@ -43,7 +43,7 @@ def first_block(shards: list[Shard], config: PreprocessConfig) -> Table:
     for _, table in _read_blocks(shards, preprocessor, _BlockStart()):
         if len(table.tokens):
             return table
-    return _tokenize_block([], preprocessor)
+    return tokenize_block([], preprocessor)
 
 
 class StreamCursor:
@@ -160,7 +160,7 @@ def _read_blocks(
     # `batched` takes no example beyond the end of a block, so the next that it takes is the first of the next block.
     for block in batched(examples(), max_size=BLOCK_CHARACTERS, max_examples=BLOCK_EXAMPLES):
         assert block_start is not None
-        table = _tokenize_block(block, preprocessor)
+        table = tokenize_block(block, preprocessor)
         preprocessor.screening.require_sound(earlier_rows=start.row_id)
         yield block_start, table
         block_start = None
@@ -186,7 +186,7 @@ def _render_from(
         rows_to_skip = 0
 
 
-def _tokenize_block(block: list[RenderedExample], preprocessor: Preprocessor) -> Table:
+def tokenize_block(block: list[RenderedExample], preprocessor: Preprocessor) -> Table:
     """Return the block as a table in memory, which is laid out like an entry of the token cache."""
     files = {column: io.BytesIO() for column in COLUMNS}
     vocabulary_size = preprocessor.config.encoder.vocabulary_size

@@ -62,7 +62,7 @@ class PreprocessConfig:
     needs_verdict: bool = False  # whether the `label` among them must say that a reply is good or bad, as in KTO
     # This is true for a run that began under earlier rules for reading rows. It keeps them, and no `Refusal` stops it.
     earlier_rules: bool = False
-    has_rewards: bool = False  # whether the rows are prompts whose other columns go to rewards or to an environment
+    has_rewards: bool = False  # whether the rows' other columns go to rewards or to an environment
     document_end: int | None = None  # the token that ends each document
     # This is set if chats may have documents among them. Each of those is cut into windows of so many tokens.
     document_window: int | None = None
@@ -156,13 +156,14 @@ class Preprocessor:
             yield from self._render_text_file(row.value, row_id, row.where)
             return
         try:
-            record = self._read_record(row, folder)
+            record = self.read_record(row, folder)
         except LeftOut:  # a column marks the row as unwanted, which an earlier release did not honour
             self.findings.left_out.append(row_id)
             raise
-        yield from self._render_record(record, row_id, row.where)
+        yield from self.render_record(record, row_id, row.where)
 
-    def _read_record(self, row: Row, folder: Path) -> Record:
+    def read_record(self, row: Row, folder: Path) -> Record:
+        """Return the content of a row, whose images' paths are relative to `folder`."""
         images = self.config.images
         if images is None:
             return self._reader.read(row)
@@ -185,7 +186,8 @@ class Preprocessor:
         self.findings.shapes[PLAIN_TEXT] = self.findings.shapes.get(PLAIN_TEXT, 0) + 1
         yield from self._render_document(file.blocks, row_id, where)
 
-    def _render_record(self, record: Record, row_id: int, where: str) -> Iterator[RenderedExample]:
+    def render_record(self, record: Record, row_id: int, where: str) -> Iterator[RenderedExample]:
+        """Do as `render` does for a row that has been read, but raise any fault."""
         first = record.items[0]
         if isinstance(first, Text) and self._is_document(first):
             yield from self._render_document_row(first.text, record, row_id, where)

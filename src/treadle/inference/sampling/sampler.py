@@ -80,8 +80,10 @@ class Sampler:
         """Return the `Grammars` of the requests that have these stop tokens. Any thread may check a grammar with it."""
         return self._grammars.setdefault(stop_tokens, Grammars(self._tokenizer, self._vocabulary_size, stop_tokens))
 
-    def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
-        """Return one completion for each request, in order."""
+    def sample(
+        self, requests: Sequence[Request], sampling: Sampling, *, on_completion: Callable[[], None] = lambda: None
+    ) -> list[Completion]:
+        """Return one completion for each request, in order. `on_completion` is called as each is finished."""
         if not requests:
             return []
         has_images = self._read_images_ahead(requests)
@@ -101,6 +103,7 @@ class Sampler:
                 for output in engine.step():
                     if output.completion:
                         completions[indices[output.request_id]] = output.completion
+                        on_completion()
                 if self._abandoned is not None:
                     for index in set(self._abandoned()).difference(completions):
                         engine.abort(request_ids[index])

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from treadle.report.html.stored_run import StoredRun
+from treadle.report.html.stored_run import StoredRun, has_eval_reward
 
 # A chart's group is chosen by the first part of its metric's name. Any other metric goes under "Training".
 RL_METRICS = ("left_out", "failed", "length", "truncated", "entropy", "kl")
@@ -83,8 +83,11 @@ def _charts_by_metric(names: list[str]) -> dict[str, Chart]:
 
 def _take_main(charts: dict[str, Chart], runs: Sequence[StoredRun]) -> list[Chart]:
     """Remove and return the chart of each run's main metric, which is its reward if it has one, and else its loss."""
-    main = []
+    main: list[Chart] = []
     for run in runs:
+        if has_eval_reward(run.settings):  # In RL, these curves are on the chart of the training reward already.
+            validation_rewards = [name for name in charts if name.startswith("eval/") and name.endswith("/reward")]
+            main.extend(charts.pop(name) for name in validation_rewards)
         name = "reward" if "reward" in run.curves else "loss"
         if name in charts:
             main.append(charts.pop(name))

@@ -155,6 +155,8 @@ def _read_metrics(path: Path, settings: JsonObject, *, task: str | None) -> tupl
     best = Best(mode=settings.get("save.best_mode", "auto"), metric=settings.get("save.best"))
     if task == "classify":
         best.preferred = "f1"
+    if has_eval_reward(settings):
+        best.preferred = "reward"
     curves: dict[str, Curve] = defaultdict(Curve)
     for row in jsonl.read(path):
         step = row.get("step")
@@ -172,6 +174,11 @@ def _read_metrics(path: Path, settings: JsonObject, *, task: str | None) -> tupl
                 curves[name].gaps.append(step)
     curves.pop("step", None)
     return summary, dict(curves), best
+
+
+def has_eval_reward(settings: JsonObject) -> bool:
+    """Return whether a run with these settings, which are by flag, had `--eval.reward`."""
+    return bool(settings.get("eval.reward") or settings.get("eval.reward.name"))  # The second has a weight.
 
 
 def _read_settings(path: Path) -> JsonObject:

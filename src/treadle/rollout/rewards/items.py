@@ -10,13 +10,18 @@ JUDGE = "judge"
 TESTS = "tests"
 
 
-def sources_and_weights(spec: object) -> list[tuple[object, float]]:
-    """Return what each item of `spec` names, with its weight. `spec` is None, one item, or a list of them."""
+def reward_items(spec: object) -> list[object]:
+    """Return the items of `spec`, which is None, one item, or a list of them."""
     if spec is None:
         return []
     if isinstance(spec, list | tuple):
-        return [_source_and_weight(item) for item in spec]
-    return [_source_and_weight(spec)]
+        return list(spec)
+    return [spec]
+
+
+def sources_and_weights(spec: object) -> list[tuple[object, float]]:
+    """Return what each item of `spec` names, with its weight."""
+    return [_source_and_weight(item) for item in reward_items(spec)]
 
 
 def judge_models(spec: object) -> list[str]:

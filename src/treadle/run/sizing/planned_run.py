@@ -22,7 +22,7 @@ from treadle.run.sizing.hardware import Hardware
 from treadle.run.sizing.micro_batch import estimated_micro_batch_tokens
 from treadle.run.sizing.weightless import weightless_models
 from treadle.run.sizing.workload import FirstBatches, RankWorkload, survey_batches, workload_of
-from treadle.tasks.options import LanguageOptions, is_reinforcement
+from treadle.tasks.options import GenerativeOptions, LanguageOptions, is_reinforcement
 from treadle.tasks.task import Task
 
 
@@ -107,9 +107,9 @@ class PlannedRun:
         return self._library_bytes + offloaded + max(loading, self._checkpoint_copy_bytes())
 
     def _reward_model_bytes(self) -> int:
-        """Return the size of the weights of the models that `--reward` names, which the first rank holds."""
+        """Return the size of the weights of the run's reward models, which the first rank holds."""
         total = 0
-        for source in reward_model_sources(getattr(self.options, "reward", None)):
+        for source in reward_model_sources(getattr(self.options, "all_rewards", None)):
             model = FrozenRewardModel(
                 source,
                 device=torch.device(self.hardware.device_type),
@@ -122,13 +122,13 @@ class PlannedRun:
         return total
 
     def _judge_bytes(self) -> int:
-        """Return the memory of the local judges that `--reward` names, which the first rank holds."""
+        """Return the memory of the run's local judges, which the first rank holds."""
         options = self.options
-        if not is_reinforcement(options) or options.judge.url:
+        if not isinstance(options, GenerativeOptions) or options.judge.url:
             return 0
         device = torch.device(self.hardware.device_type)
         total = 0
-        for model in judge_models(options.reward):
+        for model in judge_models(options.all_rewards):
             total += LocalJudge(model, device=device, dtype=self.estimate.dtype, commits={}).memory_bytes()
         return total
 

@@ -1,6 +1,7 @@
 """Defines `ReinforcementTask`, which puts together all of an RL task except for its advantages and its loss."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache, partial
 from itertools import chain
@@ -11,7 +12,6 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from treadle.data.sample import Example
-from treadle.engine.hardware import choose_dtype
 from treadle.errors import require
 from treadle.inference.stops import stop_tokens
 from treadle.inference.text import Decoder
@@ -19,7 +19,7 @@ from treadle.loop.callback import Callback
 from treadle.model.backbone import POLICY
 from treadle.model.objective import Objective
 from treadle.model.shape import shape_of
-from treadle.rollout.actor import Actor
+from treadle.rollout.actor import EVALUATION_ROLLOUTS, Actor
 from treadle.rollout.episodes import Episodes, RolloutSource
 from treadle.rollout.experience import Algorithm, ExperienceBatch
 from treadle.rollout.failures import Failures, require_some_success
@@ -27,10 +27,9 @@ from treadle.rollout.files import RolloutFiles
 from treadle.rollout.generation import RolloutGenerator
 from treadle.rollout.journal import Journal
 from treadle.rollout.masks import MaskReplay
-from treadle.rollout.metrics import pass_rates, summarise
+from treadle.rollout.metrics import evaluation_metric_names, summarise_evaluation
 from treadle.rollout.replay import Replay
 from treadle.rollout.rewards.combined import Rewards
-from treadle.rollout.rewards.images import with_pictures
 from treadle.rollout.rewards.judge.journal import VerdictJournal
 from treadle.rollout.rollout import Group, Rollout, rollouts_in
 from treadle.rollout.rows import to_row
@@ -39,6 +38,7 @@ from treadle.rollout.scoring import Scorer
 from treadle.tasks.context import Context
 from treadle.tasks.models import LoadedModels, ModelBuilder, ModelRole
 from treadle.tasks.options import ReinforcementOptions
+from treadle.tasks.rewards import load_eval_rewards, load_rewards, naming_eval_flags
 from treadle.tasks.rl.backends import check_backend, open_backend, server_gap_check
 from treadle.tasks.rl.dialogues import Dialogues
 from treadle.tasks.task import Evaluator, Measured, Task, Training
@@ -46,7 +46,6 @@ from treadle.tasks.task import Evaluator, Measured, Task, Training
 Options = TypeVar("Options", bound=ReinforcementOptions)
 
 _DEFAULT_OFF_POLICY_CAP = 2.0
-_EVALUATION_ROLLOUTS = 256
 
 
 class ReinforcementTask(Task[Options]):
@@ -54,7 +53,7 @@ class ReinforcementTask(Task[Options]):
 
     data_kind = "prompt"
     default_lr = 2e-6
-    eval_metrics: tuple[str, ...] = ("reward", "left_out", "failed", "reward_std", "length", "truncated", "turns")
+    eval_metrics: tuple[str, ...] = ("failed", "turns")  # The constructor adds those that any rewards give.
     uses_rewards = True
 
     def __init__(self, options: Options, context: Context) -> None:
@@ -65,8 +64,8 @@ class ReinforcementTask(Task[Options]):
         self.trains = not rollout.only
         self.exact_length = not (rollout.redraws or rollout.skip_settled)
         self.needs_weightless_copy = context.mesh.layout.splits or rollout.remote
-        if options.eval.samples > 1:
-            self.eval_metrics += ("pass@1", f"pass@{options.eval.samples}")
+        if self.uses_rewards:
+            self.eval_metrics = evaluation_metric_names(options.eval.samples) + self.eval_metrics
         if isinstance(rollout.environment, Mapping):
             self.eval_metrics += tuple(f"environments/{name}" for name in rollout.environment)
 
@@ -84,48 +83,41 @@ class ReinforcementTask(Task[Options]):
         self._failures = Failures(reward=rollout.failure_reward, column=f"reward/{self._dialogue_reward_name}")
         self._masks: MaskReplay | None = None  # It needs the loaded policy.
         self._rewards: Rewards | None = None  # Only the first rank computes rewards.
+        self._eval_rewards: Rewards | None = None  # Those of `--eval.reward` take their place in evaluations.
         self._verdicts = VerdictJournal(context.folder, kept_checkpoints=options.save.keep)
         if not context.planning:
             ranks.run_on_first(partial(check_backend, options))
             if ranks.first and self.uses_rewards:
                 self._rewards = self._load_rewards()
-            self.has_reward_model = ranks.run_on_first(lambda: self._rewards is not None and self._rewards.has_model)
+            if ranks.first and options.eval.reward is not None:
+                held_out = [*context.corpus.valid.values(), *context.corpus.test.values()]
+                self._eval_rewards = load_eval_rewards(options, context, verdicts=self._verdicts, prompt_sets=held_out)
+            self.has_reward_model = ranks.run_on_first(lambda: any(rewards.has_model for rewards in self._all_rewards))
+
+    @property
+    def _all_rewards(self) -> list[Rewards]:
+        return [rewards for rewards in (self._rewards, self._eval_rewards) if rewards is not None]
 
     def _load_rewards(self) -> Rewards | None:
         """Load what `--reward` names, and check it against the data's columns. Return None if the run needs none."""
         options = self.options
-        context = self.context
-        corpus = context.corpus
-        scored_sources = list(corpus.sources)
-        if self._saved is not None:  # Saved rollouts have their rewards, so only evaluations need any.
-            scored_sources = [source for source in corpus.sources if source.role != "train"]
-        if not (scored_sources or corpus.valid or corpus.test):
+        corpus = self.context.corpus
+        prompt_sets = []
+        if self._saved is None:  # Saved rollouts have their rewards, so only evaluations need any.
+            prompt_sets += [source.examples for source in corpus.train]
+        if options.eval.reward is None:
+            prompt_sets += [*corpus.valid.values(), *corpus.test.values()]
+        if not prompt_sets:
             return None
         dialogues_give_rewards = options.rollout.environment or options.rollout.agent
         if dialogues_give_rewards and not options.reward:
             return None
 
         require(options.reward, "--reward is missing. Give a built-in's name, a reward model, or FILE.py:FUNCTION.")
-        rewards = Rewards(
-            options.reward,
-            context.files,
-            timeout=options.rollout.reward_timeout,
-            device=context.device,
-            check_stop=context.check_stop,
-            offload=options.offload,
-            quantize=options.quantize,
-            commits=context.commits,
-            dtype=choose_dtype(options.precision, context.device),
-            judge=options.judge,
-            verdicts=self._verdicts,
-            sandbox=options.sandbox,
+        timeout = options.rollout.reward_timeout
+        return load_rewards(
+            options.reward, options, self.context, timeout=timeout, verdicts=self._verdicts, prompt_sets=prompt_sets
         )
-        for source in scored_sources:
-            rewards.check(with_pictures(source.examples[0], corpus.config.images))
-            rewards.check_every_row(source.examples)
-        require(not (rewards.has_model and corpus.has_images), "The data has images, and a reward model reads text.")
-        require(not (rewards.judges and corpus.has_images), "The data has images, and a judge is shown only text.")
-        return rewards
 
     def identity(self) -> dict[str, str]:
         flags = {
@@ -199,7 +191,7 @@ class ReinforcementTask(Task[Options]):
         )
         if context.mesh.ranks.first:
             callbacks["rollouts"] = RolloutFiles(episodes)
-        if self._rewards is not None and self._rewards.judges:
+        if any(rewards.judges for rewards in self._all_rewards):
             callbacks["verdicts"] = self._verdicts
         return Training(
             source=episodes, evaluate=evaluate, callbacks=callbacks, check_result=self._failures.check_whole_run
@@ -265,7 +257,11 @@ class ReinforcementTask(Task[Options]):
         return evaluate
 
     def _evaluate_with(self, actor: Actor, models: LoadedModels, prompts: Sequence[Example]) -> Measured:
-        scored = actor.evaluate(prompts, group_size=self.options.eval.samples)
+        with ExitStack() as stack:
+            if self.options.eval.reward is not None:
+                actor = replace(actor, scorer=replace(actor.scorer, rewards=self._eval_rewards))
+                stack.enter_context(naming_eval_flags())
+            scored = actor.evaluate(prompts, group_size=self.options.eval.samples)
         groups = scored.groups
         if self.context.folder is None:  # This is `treadle eval`. A run that trains may recover from such a result.
             require_some_success(groups)
@@ -274,10 +270,7 @@ class ReinforcementTask(Task[Options]):
 
     def evaluation_metrics(self, models: LoadedModels, groups: Sequence[Group]) -> dict[str, float]:
         """Return the metrics of an evaluation's rollouts."""
-        metrics = summarise(groups)
-        if self.options.eval.samples > 1:
-            metrics |= pass_rates(groups, self.options.eval.pass_reward)
-        return metrics
+        return summarise_evaluation(groups, self.options.eval.pass_reward)
 
     def masks(self, models: LoadedModels) -> MaskReplay:
         """Return what turns rollouts into the examples that a model reads, under the grammars that they had."""
@@ -310,9 +303,9 @@ def _evaluation_rollouts(options: ReinforcementOptions) -> int:
     """Return how many rollouts an evaluation starts at a time."""
     rollout = options.rollout
     if not rollout.environment:
-        return _EVALUATION_ROLLOUTS
+        return EVALUATION_ROLLOUTS
     # Each instance may hold one of a server's few sessions, so an evaluation needs no more of them than an episode.
-    return min(_episode_rollouts(options), _EVALUATION_ROLLOUTS)
+    return min(_episode_rollouts(options), EVALUATION_ROLLOUTS)
 
 
 def _episode_rollouts(options: ReinforcementOptions) -> int:

@@ -61,7 +61,7 @@ class Judge:
         self._options = options
         self._backend = backend
         self._journal = journal
-        self._writer = QuestionWriter(_read_rubric(options.rubric), backend.special_tokens)
+        self._writer = QuestionWriter(read_rubric(options.rubric), backend.special_tokens)
         self.answer_columns = (options.reference,) if options.reference else ()
 
     def check(self, example: Example) -> None:
@@ -138,7 +138,7 @@ class Judge:
         return digest(self._model, question.messages, sampled.is_evaluation)
 
 
-def _read_rubric(rubric: str | Path | None) -> str:
+def read_rubric(rubric: str | Path | None) -> str:
     """Return the text of `--judge.rubric`, which is that text or the name of a file."""
     text = str(rubric or "").strip()
     try:
