@@ -11,8 +11,10 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+import classifying
 import psutil
 import pytest
+import tiny_encoders
 import torch
 from filelock import FileLock
 
@@ -246,6 +248,39 @@ def test_every_kind_of_run_keeps_its_bits(kind, flags, grid, metric, llama, tmp_
     first_scores = {trial.name: trial.scores[0].value for trial in read_sweep(options.out).trials}
     best = min if metric == "eval/loss" else max
     assert result.trials[0].folder.name == best(first_scores, key=first_scores.get)
+    assert_winner_is_as_if_alone(options, tmp_path / "alone")
+
+
+@pytest.mark.wide
+def test_a_classifier_is_chosen_by_its_f1_and_then_predicts(tmp_path):
+    encoder = tiny_encoders.save(tmp_path / "encoder")
+    valid = classifying.rows(10, seed=1)
+    options = runs.options(
+        treadle.Classify, encoder, tmp_path / "sweep", classifying.rows(), steps=8, data={"valid": valid}
+    )
+    result = treadle.sweep(options, {"optim.lr": [1e-7, 1e-6]})
+    assert result.metric == "eval/f1"
+    # Such low rates change no answer, so the loss decides.
+    first, second = (trial.scores[0] for trial in read_sweep(options.out).ranking())
+    assert first.value == second.value and first.loss < second.loss
+    assert_winner_is_as_if_alone(options, tmp_path / "alone")
+    tiny.write_jsonl(tmp_path / "valid.jsonl", valid)
+    files = ["--data", str(tmp_path / "valid.jsonl"), "--to", str(tmp_path / "labels.jsonl")]
+    assert main(["predict", "--model", str(options.out), *files]) == 0
+
+
+@pytest.mark.wide
+def test_the_stop_file_stops_a_sweep_with_its_trial_saved(llama, tmp_path):
+    options = sft(llama, tmp_path / "sweep")
+
+    def touch_stop_file(trainer):
+        (options.out / "STOP").touch()
+        while not trainer.ending:
+            time.sleep(0.01)
+
+    assert not treadle.sweep(options, TWO, callbacks=[Act(4, touch_stop_file)]).finished
+    assert runs.saved_steps(options.out / "trial-1") == [4]
+    assert treadle.sweep(options, TWO).finished
     assert_winner_is_as_if_alone(options, tmp_path / "alone")
 
 

@@ -1,6 +1,7 @@
 """What a sweep decides without training: its settings, its metric, its rounds and its devices."""
 
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -51,6 +52,13 @@ def test_the_worse_half_stops_after_each_round():
 
 def test_a_tie_goes_to_the_earlier_setting():
     assert steps_of(played([1, 1, 1])) == [80, 40, 20]
+
+
+def test_a_tie_goes_to_the_lower_loss_before_that():
+    record = played([1, 1, 0], halving=False, lower_is_better=False)
+    for trial, loss in zip(record.trials, [3, 2, 1], strict=True):
+        trial.scores = [replace(trial.scores[0], loss=loss)]
+    assert [trial.name for trial in record.ranking()] == ["1", "0", "2"]
 
 
 def test_the_best_setting_wins_and_eight_or_more_cost_at_most_half_the_grid():

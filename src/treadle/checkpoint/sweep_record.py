@@ -4,6 +4,7 @@ This module imports nothing heavy, so `treadle report` can use it.
 """
 
 import json
+import math
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ class Score:
     round: int  # counted from 0
     step: int
     value: float
+    loss: float | None = None  # the validation loss, if the sweep breaks ties by that
 
 
 @dataclass(kw_only=True)
@@ -58,6 +60,7 @@ class SweepRecord:
     halving: bool
     metric: str
     lower_is_better: bool
+    tie_breaker: str | None = None  # a loss, which orders the trials that have the same value of `metric`
     shares: list[float]  # for each round, the share of its own run that a trial has trained by the round's end
     trials: list[TrialRecord]
     winner: str | None = None  # the name of the best trial, once the sweep has finished
@@ -66,11 +69,12 @@ class SweepRecord:
     def last_round(self) -> int:
         return len(self.shares) - 1
 
-    def sort_key(self, score: Score) -> float:
-        """Return a number that is lower for a better score."""
+    def sort_key(self, score: Score) -> tuple[float, float]:
+        """Return a key that is lower for a better score."""
+        loss = math.inf if score.loss is None else score.loss
         if self.lower_is_better:
-            return score.value
-        return -score.value
+            return score.value, loss
+        return -score.value, loss
 
     def ranking(self) -> list[TrialRecord]:
         """Return the trials, best first: by the round that they reached, and then by their score in it."""

@@ -12,7 +12,7 @@ from treadle.commands.sweep.devices import gpus_needed, usable_gpus
 from treadle.commands.sweep.folder import TRIAL_PREFIX, SweepFolder, TrialResult
 from treadle.commands.sweep.grid import Grid, Setting, describe, plain_settings, settings_of
 from treadle.commands.sweep.halving import round_shares
-from treadle.commands.sweep.metric import choose_metric
+from treadle.commands.sweep.metric import choose_metric, choose_tie_breaker
 from treadle.commands.sweep.process import Worker
 from treadle.commands.sweep.resuming import in_recorded_order, require_same_inputs
 from treadle.commands.sweep.scheduler import Scheduler
@@ -114,6 +114,7 @@ def _new_record(settings: Sequence[Setting], checked: Sequence[CheckedSetting], 
         halving=halving,
         metric=metric,
         lower_is_better=lower_is_better(metric, mode=options.save.best_mode),
+        tie_breaker=choose_tie_breaker(metric, settings, checked),
         shares=shares,
         trials=trials,
     )

@@ -44,7 +44,7 @@ class Setting:
 
 def combinations_of(grid: Grid, options_class: type[LanguageOptions]) -> list[dict[str, Any]]:
     """Return every combination of the grid's values, each by the flags' dotted names. Refuse a malformed grid."""
-    parts = grid if isinstance(grid, list | tuple) else [grid]
+    parts = grid if isinstance(grid, Sequence) else [grid]
     require(
         parts and all(isinstance(part, Mapping) and part for part in parts),
         f"--grid must give some flags a list of values each, as in {EXAMPLE}.",

@@ -51,7 +51,7 @@ def next_round(record: SweepRecord) -> tuple[int, list[TrialRecord]]:
 
 
 def _better_half(record: SweepRecord, entrants: list[TrialRecord], round_number: int) -> list[TrialRecord]:
-    """Return the entrants that go on. One that failed in this round is among the worse, and a tie goes to the first."""
+    """Return the entrants that go on. One that failed in this round is among the worse half."""
     sort_keys = {}
     for trial in entrants:
         score = trial.score_in(round_number)

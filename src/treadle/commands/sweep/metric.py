@@ -59,6 +59,14 @@ def choose_metric(settings: Sequence[Setting], checked: Sequence[CheckedSetting]
     return comparable[0]
 
 
+def choose_tie_breaker(metric: str, settings: Sequence[Setting], checked: Sequence[CheckedSetting]) -> str | None:
+    """Return the validation loss, if it can order trials that tie. Early in a run, an accuracy is often 0 in all."""
+    losses = [name for name in checked[0].metrics if name.endswith("/loss")]
+    if not losses or metric in losses or _why_incomparable(losses[0], settings, checked):
+        return None
+    return losses[0]
+
+
 def _why_incomparable(metric: str, settings: Sequence[Setting], checked: Sequence[CheckedSetting]) -> str | None:
     """Return, as a clause, the reason why this metric's values cannot be compared between the settings, if any."""
     varied = varied_flags(settings)

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from multiprocessing.connection import wait
 
@@ -68,6 +68,8 @@ class Scheduler:
                     return True
                 self._announce(round_number, waiting)
                 self._train_round(round_number, waiting)
+                if not self._stopping:
+                    self._warn_if_all_tie(round_number)
             return False
         finally:
             for running in self._running:
@@ -96,6 +98,17 @@ class Scheduler:
                 self._record_end(running, round_number)
             self._show_progress()
 
+    def _warn_if_all_tie(self, round_number: int) -> None:
+        record = self._record
+        scores = [trial.score_in(round_number) for trial in record.trials]
+        sort_keys = [record.sort_key(score) for score in scores if score]
+        if len(sort_keys) > 1 and len(set(sort_keys)) == 1:
+            logger.warning(
+                "All trials of this round have the same %s, so only their order in the grid ranks them. Use more "
+                "validation data, or longer runs.",
+                record.metric,
+            )
+
     def _stop(self) -> None:
         """Start no more trials, and have those that are running save and end."""
         if not self._stopping:
@@ -107,13 +120,20 @@ class Scheduler:
         """Start the trial's part of the round, and return True. Return False if its devices are not free yet."""
         step = last_step(self._record, trial, round_number)
         if trial.scores and trial.scores[-1].step == step:  # In a very short run, two rounds end at the same step.
-            self._record_score(trial, Score(round=round_number, step=step, value=trial.scores[-1].value))
+            self._record_score(trial, replace(trial.scores[-1], round=round_number))
             return True
         options = self._options[trial.name]
         gpus = self._free_gpus()[: gpus_needed(options)]
         if self._running and len(gpus) < gpus_needed(options):
             return False
-        work = partial(train_round, options, self._callbacks, last_step=step, metric=self._record.metric)
+        work = partial(
+            train_round,
+            options,
+            self._callbacks,
+            last_step=step,
+            metric=self._record.metric,
+            tie_breaker=self._record.tie_breaker,
+        )
         worker = Worker(work, gpus=gpus, output=self._folder.console_file(trial))
         self._running.append(_RunningTrial(record=trial, worker=worker, gpus=gpus))
         return True
@@ -133,7 +153,7 @@ class Scheduler:
         except TreadleError as error:
             self._record_failure(trial, error)
         else:
-            self._record_score(trial, Score(round=round_number, step=result.step, value=result.value))
+            self._record_score(trial, Score(round=round_number, step=result.step, value=result.value, loss=result.loss))
         self._show_notices(trial)
 
     def _record_score(self, trial: TrialRecord, score: Score) -> None:

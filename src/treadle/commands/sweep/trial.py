@@ -26,10 +26,16 @@ _ROUNDS = "rounds"  # This folder, inside a trial's, has the validation metrics 
 class RoundResult:
     step: int  # how many steps the trial has trained in all
     value: float
+    loss: float | None
 
 
 def train_round(
-    options: LanguageOptions, callbacks: Sequence[Callback], *, last_step: int | None, metric: str
+    options: LanguageOptions,
+    callbacks: Sequence[Callback],
+    *,
+    last_step: int | None,
+    metric: str,
+    tie_breaker: str | None,
 ) -> RoundResult:
     """Begin or resume the trial, and train it to `last_step`, or with None to its end.
 
@@ -54,7 +60,8 @@ def train_round(
         raise TreadleError(f"Its validation does not give {metric}. There are: {known}.")
     if not jsonl.is_number(metrics[metric]):
         raise Diverged(f"Its {metric} is not a finite number.")
-    return RoundResult(step=result.step, value=metrics[metric])
+    loss = metrics.get(tie_breaker) if tie_breaker else None
+    return RoundResult(step=result.step, value=metrics[metric], loss=loss)
 
 
 class RoundEnd(Callback):
