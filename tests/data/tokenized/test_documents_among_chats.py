@@ -161,9 +161,10 @@ def test_a_run_that_an_earlier_release_began_keeps_its_tokens(read, kind, sample
     assert [read.marked(sample) for example in examples for sample in example.samples] == samples
 
 
-def test_pretraining_says_which_task_takes_chats_too(read):
-    with pytest.raises(InputError, match="`treadle sft`, which trains on chats and documents together"):
-        read("text", [CHAT])
+@pytest.mark.parametrize("rows", [[CHAT], [{"text": "ab"}, CHAT]])
+def test_pretraining_says_which_task_takes_chats_too(read, rows):
+    with pytest.raises(InputError, match="`treadle sft` trains on chats and documents together"):
+        read("text", rows)
 
 
 @pytest.mark.parametrize(

@@ -184,8 +184,8 @@ class Columns:
     def _text_shape(self) -> RowShape:
         text = self._text_field or self._only_one(TEXT, part="text", flag="text_field")
         if not text:
-            flags = "--data.text_field, or use `treadle sft`, which trains on chats and documents together"
-            raise self._refusal("no column holds plain text", flags)
+            problem = "no column holds plain text (`treadle sft` trains on chats and documents together)"
+            raise self._refusal(problem, "--data.text_field")
         return RowShape("text", whole=text)
 
     def _is_sampled(self) -> bool:
