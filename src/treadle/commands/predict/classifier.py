@@ -11,6 +11,7 @@ from treadle.commands.predict.progress import in_blocks
 from treadle.data.corpus import open_corpus
 from treadle.data.formats.labelled.columns import has_chats
 from treadle.data.options import DataOptions
+from treadle.data.readers.sources import ObjectRows
 from treadle.data.readers.text_lines import lines_as_rows
 from treadle.data.sample import Example
 from treadle.errors import TreadleError, require
@@ -26,7 +27,9 @@ def classify_rows(
     source: ModelSource, options: DataOptions, *, device: torch.device, dtype: torch.dtype
 ) -> Iterator[Prediction]:
     """Yield a prediction for each row of `options.train`. That of a skipped row has None for each value."""
-    options = replace(options, train=lines_as_rows(options, column="text") or options.train)
+    lines = lines_as_rows(options, column="text")
+    if lines:
+        options = replace(options, train=ObjectRows(str(options.train), lines))
     corpus = open_corpus("unlabelled", options, source.tokenizer(), context=source.context, seed=0)
     [data] = corpus.train
     require(

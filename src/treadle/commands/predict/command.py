@@ -12,6 +12,7 @@ from treadle.commands.predict.options import CLASSIFIER_DATA_FLAGS, DATA_FLAGS
 from treadle.commands.predict.output import Prediction, require_replaceable, write_predictions
 from treadle.commands.predict.reward_model import score_rows
 from treadle.data.options import DataOptions
+from treadle.data.readers.sources import ObjectRows
 from treadle.engine.hardware import choose_device, choose_dtype
 from treadle.engine.options import Device, Precision
 from treadle.errors import InputError, require
@@ -77,7 +78,7 @@ def _predictions(
     chosen_device = choose_device(device)
     dtype = choose_dtype(precision, chosen_device)
     if isinstance(data, list | tuple):  # In training, a list of strings would name files.
-        data = [{"text": row} if isinstance(row, str) else row for row in data]
+        data = ObjectRows("the list", [{"text": row} if isinstance(row, str) else row for row in data])
     options = replace(options, train=data)
     try:
         if is_classifier:

@@ -112,6 +112,8 @@ def find_shards(source: object, role: str, options: DataOptions, *, earlier_rule
     """Return the shards of a source, in order. `role` names the source's flag: "train", "valid" or "test"."""
     if isinstance(source, str | PathLike):
         return _shards_from_name(str(source), role, options, earlier_rules=earlier_rules)
+    if isinstance(source, ObjectRows):  # These are rows to which a command has given a name of its own.
+        return [source]
     if is_frame(source):
         require(len(source), f"--data.{role} is an empty DataFrame.")
         return [ObjectRows(f"the {role} DataFrame", frame_rows(source))]
