@@ -10,14 +10,13 @@ from jsonargparse import Namespace
 import treadle
 from treadle.cli.libraries import quieten_libraries
 from treadle.cli.parsing import Parser
-from treadle.cli.shared_flags import add_sampling_model
+from treadle.cli.shared_flags import add_data_flags, add_sampling_model, refuse_unknown_data_flags
 from treadle.cli.task_options import build_options, texts_as_typed
 from treadle.cli.typed_flags import typed_flags
 from treadle.commands.replies.options import ReplyOptions
 from treadle.data.options import DataOptions
 from treadle.errors import require
 from treadle.flags import declared_flags
-from treadle.internals.jsonargparse import actions_of, type_of
 from treadle.terminal import printable
 
 _SETTINGS = (
@@ -35,7 +34,7 @@ _FILE_FLAGS = (
 def generate(arguments: Sequence[str]) -> None:
     """Run `treadle generate`."""
     parser = _make_parser()
-    _refuse_unknown_data_flags(parser, arguments)
+    refuse_unknown_data_flags(parser, arguments, _PROMPT_FLAGS + _FILE_FLAGS)
     flags = parser.parse(arguments)
     _check_flags(flags, defaults=parser.get_defaults())
     reply_options = _reply_options(parser, arguments, flags)
@@ -110,7 +109,7 @@ def _make_parser() -> Parser:
         "--seed", type=int, default=0, help="Sample with this seed. The same seed gives the same reply."
     )
     parser.add_class_arguments(ReplyOptions)
-    _add_data_flags(parser)
+    add_data_flags(parser, _PROMPT_FLAGS + _FILE_FLAGS)
     return parser
 
 
@@ -133,28 +132,6 @@ def _add_penalties(parser: Parser) -> None:
         default=1.0,
         help="Make the tokens of the prompt and the reply less likely by this factor on their logits; 1 is off.",
     )
-
-
-def _add_data_flags(parser: Parser) -> None:
-    """Add the `--data.*` flags that concern prompts, with the types and the help that they have in training."""
-    training = Parser()
-    training.add_class_arguments(DataOptions)
-    for action in actions_of(training):
-        name = action.dest
-        if name in (*_PROMPT_FLAGS, *_FILE_FLAGS):
-            # `--data` is a flag itself, so these cannot be stored under it.
-            parser.add_argument(
-                f"--data.{name}", dest=name, type=type_of(action), default=action.default, help=action.help
-            )
-
-
-def _refuse_unknown_data_flags(parser: Parser, arguments: Sequence[str]) -> None:
-    """Refuse any `--data.X` that this command lacks, which jsonargparse would take as a new value of `--data`."""
-    known = [f"--data.{name}" for name in (*_PROMPT_FLAGS, *_FILE_FLAGS)]
-    for argument in arguments:
-        flag = argument.partition("=")[0]
-        if flag.startswith("--data.") and flag not in known:
-            parser.error(f"Unrecognized arguments: {flag}")
 
 
 def _check_flags(flags: Namespace, *, defaults: Namespace) -> None:

@@ -7,8 +7,8 @@ from transformers import PreTrainedTokenizerBase
 
 from treadle.data.corpus import open_corpus
 from treadle.data.options import DataOptions
-from treadle.data.readers.rows import PlainText, plain_name
-from treadle.data.readers.sources import find_shards
+from treadle.data.readers.rows import plain_name
+from treadle.data.readers.text_lines import lines_as_rows
 from treadle.data.sample import Example
 from treadle.errors import renaming_flags, require
 
@@ -29,24 +29,7 @@ def read_prompts(
     if "weight" not in map(plain_name, options.named_columns):  # sampling has no loss, so any weight is only data
         options = replace(options, ignore_columns=sorted(options.ignored_names | {"weight"}))
     with renaming_flags(_SHORTER_FLAGS):
-        options = replace(options, train=_lines(options) or options.train)
+        options = replace(options, train=lines_as_rows(options, column="prompt") or options.train)
         corpus = open_corpus("prompt", options, tokenizer, context=context, seed=0, has_rewards=False)
     require(not corpus.train[0].streamed, "--data is a stream, whose end may never come. Pass a file or a list.")
     return corpus.train[0].examples, corpus.identity
-
-
-def _lines(options: DataOptions) -> list[dict[str, str]]:
-    """Return a row for each line that is not blank, if the data is plain text. Otherwise return no rows."""
-    rows = []
-    for shard in find_shards(options.train, "train", options):
-        for row in shard.rows():
-            if not isinstance(row.value, PlainText):
-                return []
-            lines = "".join(row.value.blocks).split("\n")
-            rows += [{"prompt": line.removesuffix("\r")} for line in lines if line.strip()]
-    for name in ("prompt_field", "text_field", "response_field", "context_field", "image_field"):
-        require(
-            not (rows and getattr(options, name)),
-            f"--data is plain text with a prompt on each line, so it has no columns for --data.{name} to name.",
-        )
-    return rows

@@ -88,6 +88,9 @@ def _take_main(charts: dict[str, Chart], runs: Sequence[StoredRun]) -> list[Char
         if has_eval_reward(run.settings):  # In RL, these curves are on the chart of the training reward already.
             validation_rewards = [name for name in charts if name.startswith("eval/") and name.endswith("/reward")]
             main.extend(charts.pop(name) for name in validation_rewards)
+        followed = run.curves.get(run.best.metric or "")
+        if run.task == "classify" and followed and len(followed.steps) > 1 and run.best.metric in charts:
+            main.append(charts.pop(run.best.metric))
         name = "reward" if "reward" in run.curves else "loss"
         if name in charts:
             main.append(charts.pop(name))
