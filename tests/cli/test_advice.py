@@ -49,8 +49,8 @@ def flags_in_messages(file):
 
 
 def test_every_flag_that_a_message_names_exists():
-    commands = [command for command in COMMANDS if command not in ("plan", "inspect", "eval", *TASKS)]
-    known = set().union(*map(flags_of, [*commands, "plan sft", "inspect sft"]))
+    commands = [command for command in COMMANDS if command not in ("plan", "inspect", "eval", "sweep", *TASKS)]
+    known = set().union(*map(flags_of, [*commands, "plan sft", "inspect sft", "sweep sft"]))
     for task in TASKS.values():
         known.update(f"--{name}" for name, _ in declared_flags(task))
     # The modules for servers, llama.cpp and Ollama also say how to start or build those.
