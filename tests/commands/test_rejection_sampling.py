@@ -129,6 +129,14 @@ def test_no_column_of_the_prompt_file_changes_what_is_trained(generator, replyin
         assert trained_on(kind, tmp_path / "out.jsonl")[0] == expected
 
 
+def test_new_replies_to_scored_rows_do_not_inherit_their_labels(generator, replying, tmp_path):
+    replying("9")
+    scored = generator.write_replies(ROWS[:1], tmp_path / "scored.jsonl", reward="number")
+    replying("0")
+    (row,) = written(generator, tmp_path, scored)
+    assert row["data/label"] is False and trained_on("chat", tmp_path / "out.jsonl") == [chat("What is 0?", "0")]
+
+
 def test_a_call_of_a_tool_is_kept_as_a_call(generator, replying, tmp_path):
     tools = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object", "properties": {}}}}]
     call = '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'

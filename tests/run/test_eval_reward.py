@@ -6,6 +6,7 @@ from statistics import fmean
 
 import pytest
 import torch
+from PIL import Image
 from transformers import AutoModelForCausalLM
 
 import treadle
@@ -19,6 +20,7 @@ from treadle.report.html.stored_run import read_run
 import ranks
 import runs
 import tiny
+import tiny_vision
 from mock_judge import MockJudge, score_of
 
 SHORT = {"max_new_tokens": 4}
@@ -154,6 +156,29 @@ def test_in_rl_it_scores_only_the_evaluations(llama, tmp_path):
     assert metrics["eval/reward"] == pytest.approx(stock_reward(llama, runs.chats(3))) and "eval/loss" in metrics
 
 
+def test_a_run_on_documents_follows_the_first_set_that_has_prompts(llama, tmp_path):
+    (tmp_path / "notes.txt").write_text("A document of some length. " * 9)
+    notes = str(tmp_path / "notes.txt")
+    data = {"train": notes, "valid": {"notes": notes, "chats": runs.chats(1)}}
+    evaluation = {"every_steps": 1, "reward": peaks_at_step_2, **SHORT}
+    result = treadle.train(runs.options(SFT, llama, tmp_path / "run", steps=3, data=data, eval=evaluation))
+    assert result.best_step == 2 and result.metrics["eval/chats/reward"] == -1
+    assert "eval/notes/reward" not in result.metrics
+
+
+@pytest.mark.wide
+def test_a_rows_image_is_in_its_prompt_and_reaches_the_reward(tmp_path):
+    def redness(images):
+        return [pictures[0].getpixel((0, 0))[0] for pictures in images]
+
+    rows = [
+        {"prompt": "What?", "completion": "A", "image": Image.new("RGB", (16, 16), (red, 0, 0))} for red in (10, 30)
+    ]
+    model = tiny_vision.save(tmp_path / "model", "llava")
+    options = runs.options(SFT, model, None, data={"valid": rows}, eval={"reward": redness, **SHORT})
+    assert treadle.evaluate(options)["eval/reward"] == 20
+
+
 @pytest.mark.wide
 def test_a_sharded_model_gets_the_same_reward(llama, tmp_path):
     settings = {"data": {"valid": runs.chats(3)}, "eval": {"reward": first_token_and_answer, **SHORT}}
@@ -165,7 +190,8 @@ def test_a_sharded_model_gets_the_same_reward(llama, tmp_path):
 @pytest.mark.parametrize(
     ("kind", "valid", "reward", "message"),
     [
-        (treadle.RewardModel, runs.pairs(1), "exact", "reward has none"),
+        (treadle.RewardModel, runs.pairs(1), "exact", "reward cannot write any"),
+        (treadle.Pretrain, [{"text": "A document."}], "exact", "validate on prompts, use sft"),
         (SFT, None, "exact", "--eval.reward needs held-out data"),
         (SFT, [{"text": "A document."}], "exact", "needs prompts to reply to"),
         (SFT, runs.chats(1), "exact:gold", "needs the column 'gold'.*as in --eval.reward exact:COLUMN"),

@@ -81,8 +81,8 @@ class RunOptions:
         can_generate = isinstance(self, GenerativeOptions)
         require(
             self.eval.reward is None or can_generate,
-            f"--eval.reward scores the replies that a model writes to held-out prompts, and {self.task} has none. "
-            "It is for sft, dpo, kto, distill and RL.",
+            f"--eval.reward scores the replies that a model writes to held-out prompts, and {self.task} cannot write "
+            "any. It is for sft, dpo, kto, distill and RL. To train on documents and validate on prompts, use sft.",
         )
         require(
             self.eval.samples == 1 or self.trains_on_rollouts or self.eval.reward is not None,

@@ -6,7 +6,7 @@ from functools import cache
 from treadle.commands.loaded_model import LoadedModel
 from treadle.commands.replies.options import ReplyOptions
 from treadle.data.formats.chat import Renderer
-from treadle.data.formats.generated_rows import OWN_COLUMNS
+from treadle.data.formats.generated_rows import OWN_COLUMNS, is_generated
 from treadle.data.formats.messages import Message
 from treadle.data.formats.replies.parser import Expected, ReplyParser
 from treadle.data.images.keys import MARK, PLACEHOLDER, images_in
@@ -37,7 +37,8 @@ class RowWriter:
             "truncated": rollout.truncated,
         }
         taken_names = REPLY_COLUMNS
-        if self._options.makes_training_rows:
+        # If the prompts are earlier rows for training, their labels and rewards must not pass for this reply's.
+        if self._options.makes_training_rows or is_generated({"prompt", *example.columns}):
             taken_names = OWN_COLUMNS
             row["sample_index"] = sample_index
             row |= self._reward_columns(rollout)

@@ -103,7 +103,8 @@ class ReinforcementTask(Task[Options]):
         options = self.options
         corpus = self.context.corpus
         prompt_sets = []
-        if self._saved is None:  # Saved rollouts have their rewards, so only evaluations need any.
+        only_evaluates = self.context.folder is None and options.eval.reward is not None  # as in `treadle eval`
+        if self._saved is None and not only_evaluates:  # Saved rollouts have their rewards.
             prompt_sets += [source.examples for source in corpus.train]
         if options.eval.reward is None:
             prompt_sets += [*corpus.valid.values(), *corpus.test.values()]
