@@ -237,17 +237,17 @@ def test_early_stopping_never_sees_the_sweeps_evaluations(llama, tmp_path):
         (treadle.RewardModel, {"lora": {"rank": 2}}, TWO, "eval/loss"),
         (treadle.GRPO, {"rollout": {"steps_per_episode": 2}}, TWO, "eval/reward"),
         (treadle.PPO, {}, TWO, "eval/reward"),
+        (treadle.SFT, {"eval": {"reward": runs.high_tokens, "max_new_tokens": 6}}, TWO, "eval/reward"),
         (treadle.SFT, {"parallel": {"dp": 2}}, TWO, "eval/loss"),
     ],
-    ids=["pretrain", "dpo", "kto", "reward", "grpo", "ppo", "two ranks"],
+    ids=["pretrain", "dpo", "kto", "reward", "grpo", "ppo", "sft with a reward", "two ranks"],
 )
 def test_every_kind_of_run_keeps_its_bits(kind, flags, grid, metric, llama, tmp_path):
     options = runs.options(kind, llama, tmp_path / "sweep", steps=6, data={"valid_share": 0.3}, **flags)
     result = treadle.sweep(options, grid)
     assert result.metric == metric
-    first_scores = {trial.name: trial.scores[0].value for trial in read_sweep(options.out).trials}
-    best = min if metric == "eval/loss" else max
-    assert result.trials[0].folder.name == best(first_scores, key=first_scores.get)
+    first_scores = [trial.scores[0].value for trial in read_sweep(options.out).ranking()]
+    assert first_scores == sorted(first_scores, reverse=metric != "eval/loss")
     assert_winner_is_as_if_alone(options, tmp_path / "alone")
 
 

@@ -182,6 +182,13 @@ def test_what_cannot_be_trained_or_compared_is_refused_before_training(kind, gri
         metric_of(kind, llama, grid, **flags)
 
 
+def test_an_evaluations_own_reward_ranks_trials_with_different_rewards(llama):
+    grid = {"reward": [runs.high_tokens, lambda completions, **_: 1]}
+    assert metric_of(treadle.GRPO, llama, grid, eval={"reward": runs.high_tokens}) == "eval/reward"
+    with pytest.raises(treadle.InputError, match=r"missing\.py"):
+        metric_of(treadle.SFT, llama, {"seed": [1, 2]}, eval={"reward": "missing.py:score"})
+
+
 def test_trials_with_their_own_training_data_need_one_validation_set(llama, tmp_path):
     for seed in (1, 2):
         tiny.write_jsonl(tmp_path / f"{seed}.jsonl", runs.chats(seed=seed))

@@ -86,6 +86,7 @@ def _check(options: LanguageOptions, resources: ExitStack) -> CheckedSetting:
     task = new_task(options, context, source)
     check_best_metric(task)
     open_scored_replies(task)
+    open_scored_replies(task)
     length = options.steps or task.steps_in(options.epochs or 1)
     require_effects(options, [decay_need(options, length=length)])
     _check_models(task, source)

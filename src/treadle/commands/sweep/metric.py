@@ -48,7 +48,7 @@ def choose_metric(settings: Sequence[Setting], checked: Sequence[CheckedSetting]
     if not comparable or is_reinforcement(options):
         raise InputError(
             f"The trials cannot be ranked by {metric}, since {objection}. Name a metric that means the same in all of "
-            "them with --save.best, or run one sweep for each such value."
+            "them with --save.best, score their replies with --eval.reward, or run one sweep for each such value."
         )
     if options.save.best or options.save.best_mode != "auto":
         raise InputError(
@@ -72,6 +72,8 @@ def _why_incomparable(metric: str, settings: Sequence[Setting], checked: Sequenc
     varied = varied_flags(settings)
     kind, _, _ = metric.rpartition("/")[2].partition("@")  # as in eval/pass@8
     defining = [flag for flag in varied if flag.startswith(_DEFINING_FLAGS.get(kind, ()))]
+    if "reward" in defining and settings[0].options.eval.reward is not None:
+        defining.remove("reward")  # Evaluations then have a reward of their own.
     if defining:
         return f"{defining[0]} changes what that measures"
     suspects = " or ".join(flag for flag in varied if flag.startswith(("data.", "model", "tokenizer"))) or "the grid"
