@@ -16,7 +16,7 @@ def steps_of_warmup(warmup: float, *, length: int | None) -> int:
             f"--optim.warmup_steps {warmup} is a share of the run, whose length is not known beforehand. "
             "Give the warm-up as a number of steps, or give the run a length, with --steps or --optim.decay_steps."
         )
-    return math.ceil(Fraction(str(warmup)) * length)  # In floating point, 0.1 * 30 is more than 3.
+    return math.ceil(Fraction(str(warmup)) * length)  # In floating point, 0.07 * 100 is more than 7.
 
 
 def learning_rate(options: OptimOptions, updates: int) -> float:
