@@ -22,6 +22,7 @@ from treadle.model.options import LoraOptions
 from treadle.model.preparing.build import build_model
 from treadle.model.preparing.prepare import Preparation, prepare_model
 from treadle.model.preparing.scorer import Scorer
+from treadle.tasks.classifier_rate import classifier_rate
 
 import reference
 import runs
@@ -173,6 +174,20 @@ def test_a_classifier_keeps_the_logits_of_the_labels_that_it_knows(tmp_path):
     model = build_model(source, LoraOptions(), seed=0, scalar=True, labels=labels).eval()
     torch.testing.assert_close(stock_logits(model, examples)[:, [0, 2]], before[:, [2, 0]])
     assert model.config.id2label[1] == "grey" and model.config.problem_type == "multi_label_classification"
+
+
+@pytest.mark.parametrize(
+    ("config", "rate"),
+    [
+        ({"model_type": "bert", "hidden_size": 384, "num_hidden_layers": 6}, 2e-4),
+        ({"model_type": "bert", "hidden_size": 96, "num_hidden_layers": 2}, 2e-4),
+        ({"model_type": "distilbert"}, 1e-4),
+        ({"model_type": "bert"}, 5e-5),
+        ({"model_type": "llama"}, 1e-5),
+    ],
+)
+def test_the_default_rate_follows_the_models_size_as_the_docs_say(config, rate):
+    assert classifier_rate(find_model(config, weights=False)) == rate
 
 
 def test_tasks_and_commands_for_decoders_refuse_an_encoder_and_a_classifier(tmp_path):

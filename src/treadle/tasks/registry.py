@@ -129,6 +129,9 @@ class Classify(LanguageOptions):
     main_flags = (*LanguageOptions.main_flags, "data.text_field", "data.label_field")
     preferred_metric = "f1"  # A classifier's loss rises once it grows sure of itself, while its answers still improve.
 
+    batch_size: int = 32
+    """Train on this many labelled texts in each step, over all devices."""
+
 
 @dataclass
 class GrpoOptions:
