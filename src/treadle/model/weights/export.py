@@ -61,7 +61,7 @@ def export_model(
         contents = replace(contents, generation_config=generation_config, tokenizer=tokenizer)
     write_folder(folder, replace(contents, card=card, records=records or {}))
     if measured:
-        logger.info("%s is built on the quantised base weights that it was trained over.", folder)
+        logger.info("The merged model is built on the quantised base weights that it was trained over.")
         if measured.relative_error():
             logger.info("Rounding has changed its weights by %.2g%%.", 100 * measured.relative_error())
 
