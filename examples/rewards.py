@@ -1,4 +1,18 @@
-"""A reward function for examples/data/prompts.jsonl: pass it as `--reward examples/rewards.py:correct`."""
+"""Reward functions for two files in examples/data. Pass one as `--reward examples/rewards.py:FUNCTION`.
+
+`last_word` is for lists.jsonl, and `correct` is for prompts.jsonl.
+"""
+
+import re
+
+
+def last_word(completions, words):
+    """Return 1 for a reply that names the last word of its list and no other word of it, and 0 for any other."""
+    rewards = []
+    for reply, listed in zip(completions, words, strict=True):
+        named = set(re.findall(r"[a-z]+", reply.lower())) & set(listed)
+        rewards.append(1.0 if named == {listed[-1]} else 0.0)
+    return rewards
 
 
 def correct(completions, answer, **columns):
