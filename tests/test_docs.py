@@ -133,7 +133,7 @@ def test_links_lead_to_a_file_and_a_heading(page):
 
 @each_page
 def test_the_source_files_that_a_page_names_exist(page):
-    paths = re.findall(r"(?<![\w/.])(?:\w+/)+[\w-]+\.(?:py|cpp|jinja|yaml|sh)\b", page.read_text())
+    paths = re.findall(r"(?<![\w/.-])(?:\w+/)+[\w-]+\.(?:py|cpp|jinja|yaml|sh)\b", page.read_text())
     found = [path for path in paths if (ROOT / path).exists() or (ROOT / "src/treadle" / path).exists()]
     assert [path for path in paths if path not in found and not path.startswith(("runs/", "RUN/"))] == []
 
