@@ -66,7 +66,7 @@ def test_the_command_writes_a_line_for_each_row_and_replaces_only_its_own_file(r
     notes = tiny.write_jsonl(tmp_path / "notes.jsonl", [{"score": 1}, {"score": 2, "note": "mine"}])
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     command = ["predict", "--model", str(run), "--data", str(data), "--precision", "float32", "--to"]
-    for refused in (data, notes, tmp_path):
+    for refused in (data, notes, tmp_path, tmp_path / "labels.csv"):
         assert main([*command, str(refused)]) == 2
     assert main([*command, str(tmp_path / "labels.jsonl"), "--data.text_field", "missing"]) == 2
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before

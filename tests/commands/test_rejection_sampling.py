@@ -278,3 +278,15 @@ def test_flags_that_cannot_act_are_refused_before_anything_is_written(llama, tmp
     assert main(["generate", "--model", llama, "--device", "cpu", *files, *flags.split()]) == 2
     assert message in capsys.readouterr().err and [path.name for path in tmp_path.iterdir()] == ["in.jsonl"]
     assert main(["generate", "--model", llama, "--prompt", "a", *flags.split()]) == 2
+
+
+def test_a_reward_gets_the_prompts_of_the_written_pairs_in_the_form_in_which_it_scored_them(
+    generator, replying, tmp_path
+):
+    replying(*REPLIES)
+    messages = [{"role": "user", "content": "What is 0?"}]
+    for prompt in ("What is 0?", messages):
+        rows = [{"prompt": prompt, "answer": "0"}]
+        (pair,) = written(generator, tmp_path, rows, samples=3, reward="number", keep="pairs")
+        assert pair["prompt"] == prompt
+        assert trained_on("pair", tmp_path / "out.jsonl") == [chat("What is 0?", "So 0"), chat("What is 0?", "9")]

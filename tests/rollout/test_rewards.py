@@ -335,3 +335,9 @@ def test_a_column_that_the_data_lacks_is_refused_before_training():
         build(lambda completions, solution, **columns: []).check(FIRST)
     with pytest.raises(InputError, match=r"column 'gold'.* number:COLUMN"):
         build("number:gold").check(FIRST)
+
+
+def test_a_function_that_takes_messages_for_text_is_told_where_the_text_is():
+    chat = Example(0, (), [{"role": "user", "content": "One and one?"}], {})
+    with pytest.raises(TreadleError, match=r'is a list of messages, .* completion\[0\]\["content"\]'):
+        score(lambda completions: [float("two" in text.lower()) for text in completions], [chat])

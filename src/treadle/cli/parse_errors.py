@@ -17,11 +17,12 @@ _UNKNOWN_FLAG = re.compile(r"[Uu]nrecognized arguments: (?P<flag>--[\w.-]+)")
 _UNKNOWN_CONFIG_KEY = re.compile(r"(?:Group '(?P<group>\w+)' does not accept o|O)ption '(?P<key>[\w.-]+)'")
 _VALUE_FOR_GROUP = re.compile(r"""(?:Parser key "|--)(?P<group>\w+)"?: Unable to load config""")
 _WRONG_VALUE = re.compile(r'Parser key "(?P<name>[\w.]+)": (?P<complaint>.*?)(?:Given|Got) value: (?P<value>.*)')
+_STRAY_WORDS = re.compile(r"[Uu]nrecognized arguments: (?P<words>[^-].*)")
 _PARSER_KEY = re.compile(r'Parser key "([\w.]+)":')
 
 # For a pattern of Python's type names, this says what the user must type. The first pattern that matches is used.
 _TYPES_IN_WORDS = {
-    "dict": "a mapping such as {key: value}",
+    "dict": "a mapping such as '{key: value}', with a space after each colon",
     "list|tuple": "a list such as [a, b]",
     "bool": "true or false",
     "float": "a number",
@@ -63,11 +64,24 @@ def _hint_for(name: str) -> _Hint | None:
     return None
 
 
+def _hint_in_group(group: str, name: str) -> _Hint | None:
+    """Return the hint for another trainer's setting that was put into the right group, as in `--lora.use_dora`."""
+    hint = _hint_for(name)
+    if hint and f"--{group}." in hint.answer:
+        return hint
+    return None
+
+
 def _reword(message: str, command: str, flags: list[str]) -> str:
     """Return the message in other words if it is one of those that are known here, and otherwise as it is."""
     if found := _UNKNOWN_FLAG.search(message):
         flag = found["flag"]
         return f"{flag} is not a flag of {command}. {_advice(flag, command, flags)}"
+    if found := _STRAY_WORDS.search(message):
+        return (
+            f"{found['words']!r} belongs to no flag. Put quotes around a value that has spaces, and write several "
+            "values as one list, such as '[a, b]'."
+        )
     if found := _UNKNOWN_CONFIG_KEY.search(message):
         key = found["key"]
         if found["group"]:
@@ -86,9 +100,12 @@ def _reword(message: str, command: str, flags: list[str]) -> str:
 def _advice(typed: str, command: str, flags: list[str]) -> str:
     """Return a sentence that points from a flag which cannot be used to what was probably meant."""
     name = typed.removeprefix("--")
-    first_part, dot, _ = name.partition(".")
+    first_part, dot, name_in_group = name.partition(".")
     is_in_our_group = dot and any(flag.startswith(f"--{first_part}.") for flag in flags)
-    hint = None if is_in_our_group else _hint_for(first_part)  # A setting may be a mapping, as `special_tokens` is.
+    if is_in_our_group:
+        hint = _hint_in_group(first_part, name_in_group)
+    else:
+        hint = _hint_for(first_part)  # A setting may be a mapping, as `special_tokens` is.
     if hint:
         return f"{hint.answer} See {hint.page}."
     if any(flag.startswith(f"{typed}.") for flag in flags):

@@ -20,6 +20,7 @@ _COUNTERPARTS = {
     "train_dataset": "--data.train",
     "eval_dataset": "--data.valid",
     "dataset_text_field": "--data.text_field",
+    "resize_token_embeddings": "--new_tokens",
     "max_length": "--data.max_length",
     "max_seq_length": "--data.max_length",
     "chat_template_path": "--data.template",

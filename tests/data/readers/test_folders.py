@@ -63,8 +63,8 @@ def test_a_split_that_the_user_picked_is_read_and_other_files_are_counted(tmp_pa
         "test-1.jsonl",
         "test-2.jsonl",
     ]
-    assert "1 files such as README.md" in caplog.text
-    assert "1 files of unknown types" in caplog.text
+    assert "describe the data are not read: README.md." in caplog.text
+    assert "unknown types are not read: load.py." in caplog.text
 
 
 def test_a_run_under_the_earlier_rules_keeps_its_files(tmp_path):

@@ -32,7 +32,7 @@ class RowWriter:
         """Return the row of a reply, which ends with the other columns of the prompt's own row."""
         row: JsonObject = {
             "prompt_id": example.id,
-            "prompt": example.conversation or example.prompt,
+            "prompt": _prompt_of(example),
             "text": self._model.decode(rollout.tokens),
             "truncated": rollout.truncated,
         }
@@ -84,6 +84,13 @@ class RowWriter:
             return {}
         assert self._model.images is not None
         return {"images": [self._model.images.store.address(key) for key in keys]}
+
+
+def _prompt_of(example: Example) -> str | list[Message] | None:
+    """Return all that the model saw. A string stays one if it can, since its form decides what a reward is given."""
+    if example.conversation == [{"role": "user", "content": example.prompt}]:
+        return example.prompt
+    return example.conversation or example.prompt
 
 
 def _in_json_types(row: JsonObject) -> JsonObject:

@@ -35,6 +35,8 @@ def glob_files(pattern: str, role: str, *, earlier_rules: bool) -> list[Path]:
     files = _without_descriptions(all_files, pattern)
     if not files and "*" in pattern:
         raise InputError(f"--data.{role}: no file matches {pattern}.")
+    if not files and "," in pattern:
+        raise InputError(f"--data.{role}: {pattern} does not exist. Write several sources as a list, such as '[a, b]'.")
     if not files:
         raise InputError(f"--data.{role}: {pattern} does not exist.")
     if not earlier_rules:
@@ -55,7 +57,7 @@ def folder_files(folder: Path, role: str, *, earlier_rules: bool) -> list[Path]:
     if not earlier_rules:
         _require_readable(folder, role, files=files, unknown=unknown)
     if unknown:
-        logger.warning("%s: %d files of unknown types are not read, such as %s.", folder, len(unknown), unknown[0].name)
+        logger.warning("%s: files of unknown types are not read: %s.", folder, _first_and_count(unknown))
 
     # A downloaded data set keeps its splits side by side, and reading them all would train on the test set.
     names = {path: path.relative_to(folder).as_posix() for path in files}
@@ -67,6 +69,12 @@ def folder_files(folder: Path, role: str, *, earlier_rules: bool) -> list[Path]:
     if not earlier_rules:
         _require_one_split(names, role, source=str(folder))
     return files
+
+
+def _first_and_count(files: list[Path]) -> str:
+    if len(files) == 1:
+        return files[0].name
+    return f"{files[0].name} and {len(files) - 1:,} more"
 
 
 def _files_of_split(names: dict[Path, str], role: str, folder: Path) -> list[Path]:
@@ -81,9 +89,7 @@ def _without_descriptions(files: list[Path], source: str) -> list[Path]:
     descriptions = [path for path in files if _NOT_DATA.fullmatch(path.name.lower())]
     if not descriptions:
         return files
-    logger.info(
-        "%s: %d files such as %s describe the data, and are not read.", source, len(descriptions), descriptions[0].name
-    )
+    logger.info("%s: files that describe the data are not read: %s.", source, _first_and_count(descriptions))
     left_out = set(descriptions)
     return [path for path in files if path not in left_out]
 

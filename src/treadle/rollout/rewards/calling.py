@@ -243,7 +243,11 @@ def _failure_message(name: str, error: BaseException, examples: Sequence[Example
     problem = f"raised {describe_error(error)}{error_location(error)}"
     if isinstance(error, _WrongShape):
         problem = str(error)
-    return f"The reward function {name} {problem}, on {_describe_prompts(examples)}. {_RESUME}"
+    message = f"The reward function {name} {problem}, on {_describe_prompts(examples)}."
+    is_misused_list = isinstance(error, AttributeError | TypeError) and "'list'" in str(error)
+    if is_misused_list and isinstance(examples[0].prompt, list):
+        message += ' That prompt is a list of messages, so the text of its reply is completion[0]["content"].'
+    return f"{message} {_RESUME}"
 
 
 def _describe_prompts(examples: Sequence[Example]) -> str:
