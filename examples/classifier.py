@@ -3,7 +3,7 @@
 python examples/classifier.py [ENCODER] [OUT]
 
 This shows `treadle.fit` with a module and a metric of your own. To train a classifier on a file of labelled texts,
-`treadle classify` needs no code.
+`treadle classify` needs no code: see docs/guides/classifier.md.
 """
 
 import sys
