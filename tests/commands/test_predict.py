@@ -76,6 +76,17 @@ def test_the_command_writes_a_line_for_each_row_and_replaces_only_its_own_file(r
     assert_as_in_a_pipeline(tiny.read_jsonl(tmp_path / "labels.jsonl"), run / "model", TEXTS)
 
 
+def test_a_run_reads_the_columns_and_the_length_that_it_trained_with(tmp_path):
+    rows = [{"title": "red", "body": "a b cat dog a b", "text": "blue", "label": label} for label in "xy"]
+    reading = {"context_field": "title", "text_field": "body", "max_length": 7}
+    encoder = tiny_encoders.save(tmp_path / "encoder")
+    treadle.train(runs.options(treadle.Classify, encoder, tmp_path / "run", rows, steps=1, data=reading))
+    model = tmp_path / "run/model"
+    assert_as_in_a_pipeline(predict(model, rows[:1]), model, [{"text": "red", "text_pair": "a b cat"}])
+    assert_as_in_a_pipeline(predict(model, rows[:1], text_field="text"), model, ["blue"])
+    assert_as_in_a_pipeline(predict(model, ["a cat"]), model, ["a cat"])
+
+
 def test_a_skipped_row_keeps_its_place(run):
     texts = ["", TEXTS[0], " ", TEXTS[1], ""]
     with pytest.raises(InputError, match="row 1: the text in 'text' is empty"):

@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from treadle.commands.predict.as_trained import as_trained
 from treadle.commands.predict.output import Prediction
 from treadle.commands.predict.progress import in_blocks
 from treadle.data.corpus import open_corpus
@@ -24,13 +25,13 @@ _DIGITS = 6  # A probability is written with so many significant digits, since f
 
 
 def classify_rows(
-    source: ModelSource, options: DataOptions, *, device: torch.device, dtype: torch.dtype
+    model: str, source: ModelSource, options: DataOptions, *, device: torch.device, dtype: torch.dtype
 ) -> Iterator[Prediction]:
     """Yield a prediction for each row of `options.train`. That of a skipped row has None for each value."""
     lines = lines_as_rows(options, column="text")
     if lines:
         options = replace(options, train=ObjectRows(str(options.train), lines))
-    corpus = open_corpus("unlabelled", options, source.tokenizer(), context=source.context, seed=0)
+    corpus = open_corpus("unlabelled", as_trained(options, model), source.tokenizer(), context=source.context, seed=0)
     [data] = corpus.train
     require(
         not options.system or has_chats(data.findings),

@@ -82,7 +82,7 @@ def _predictions(
     options = replace(options, train=data)
     try:
         if is_classifier:
-            yield from classify_rows(source, options, device=chosen_device, dtype=dtype)
+            yield from classify_rows(str(model), source, options, device=chosen_device, dtype=dtype)
         else:
             yield from score_rows(str(model), options, device=chosen_device, dtype=dtype)
     except InputError as error:  # The code that reads data names the flag of training.
