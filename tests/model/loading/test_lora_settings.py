@@ -1,5 +1,6 @@
 """DoRA, rsLoRA, modules that train whole and new tokens agree with stock peft, and go with everything else."""
 
+import math
 from dataclasses import replace
 
 import pytest
@@ -271,3 +272,17 @@ def test_new_tokens_train_and_are_saved(tmp_path, family, spare_rows, lora):
     if lora:
         adapted = AutoPeftModelForCausalLM.from_pretrained(options.out / "adapter")
         torch.testing.assert_close(logits(adapted), logits(merged), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("stored", "quantize"), [(torch.bfloat16, None), (torch.float32, None), (torch.bfloat16, "nf4")]
+)
+def test_dpo_with_new_dora_starts_at_its_reference_in_bfloat16(tmp_path, stored, quantize):
+    tiny.model(**WIDE).to(stored).save_pretrained(tmp_path / "base")
+    tiny.tokenizer().save_pretrained(tmp_path / "base")
+    pairs = [{"prompt": f"Sky {number}?", "chosen": "Blue, mostly", "rejected": "Green"} for number in range(8)]
+    options = runs.options(
+        DPO, tmp_path / "base", tmp_path / "run", pairs, steps=1, lora={"rank": 2, "variant": "dora"}
+    )
+    treadle.train(replace(options, precision="bfloat16", quantize=quantize))
+    assert tiny.read_jsonl(tmp_path / "run/metrics.jsonl")[0]["loss"] == pytest.approx(math.log(2), abs=1e-6)

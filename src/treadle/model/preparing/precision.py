@@ -35,13 +35,14 @@ def cast_frozen_matrices(model: PreTrainedModel, others: Iterable[PreTrainedMode
     """Hold a frozen model's matrices in the type that each matmul casts them to anyway, so that no result changes.
 
     Weights that it shares with the `others` stay as they are. So does an embedding, unless its output is widened to
-    float32 and its numbers all fit into 16 bits, as those of most checkpoints do.
+    float32 and its numbers all fit into 16 bits, as those of most checkpoints do. DoRA's layers stay too, since
+    peft measures a weight in the type of its adapter.
     """
     kept: set[nn.Parameter] = set()
     for other in others:
         kept.update(other.parameters())
     for module in model.modules():
-        if isinstance(module, nn.Embedding) and not _can_be_narrowed(module, dtype):
+        if is_dora_layer(module) or (isinstance(module, nn.Embedding) and not _can_be_narrowed(module, dtype)):
             kept.update(module.parameters())
 
     for module in model.modules():
