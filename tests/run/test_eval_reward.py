@@ -200,3 +200,16 @@ def test_a_sharded_model_gets_the_same_reward(llama, tmp_path):
 def test_a_reward_that_could_score_nothing_is_refused(llama, tmp_path, kind, valid, reward, message):
     with pytest.raises(InputError, match=message):
         treadle.train(runs.options(kind, llama, tmp_path, data={"valid": valid}, eval={"reward": reward}))
+
+
+def faulty(completions):
+    return [len(completion) / 0 for completion in completions]
+
+
+def test_a_faulty_function_is_found_before_the_first_step(tmp_path):
+    rows = [{"prompt": f"q{number}", "completion": "r"} for number in range(8)]
+    options = runs.options(SFT, tiny.save(tmp_path / "model"), tmp_path / "run", rows, steps=2)
+    options = replace(options, data=replace(options.data, valid=rows), eval=replace(options.eval, reward=faulty))
+    with pytest.raises(treadle.TreadleError, match=r"before training, with the reply 'r'.*faulty raised ZeroDivision"):
+        treadle.train(options)
+    assert not (tmp_path / "run/metrics.jsonl").exists()

@@ -173,6 +173,14 @@ class Rewards:
                 for example in examples:
                     function.check_row(example)
 
+    def try_functions(self, example: Example, reply: str, tokens: list[int], state: State) -> None:
+        """Call each function on one reply, so that a faulty one raises its error now. No model or judge is asked."""
+        turns = [[{"role": "assistant", "content": reply}]]
+        batch = RewardBatch(
+            examples=[example], texts=[reply], tokens=[tokens], turns=turns, state=state, environments=[None]
+        )
+        self._caller.call_all(self._functions, batch, RewardLogs())
+
     def score(
         self,
         examples: Sequence[Example],
