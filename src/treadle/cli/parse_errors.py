@@ -50,9 +50,19 @@ def explain_foreign_keys(keys: list[str], *, file: str, command: str) -> str | N
     return "\n".join(lines)
 
 
+def advice_on_foreign_setting(name: str) -> str | None:
+    """Return what to type for another trainer's setting, or None if the name is none that is known."""
+    hint = _hint_for(name)
+    return hint.advice if hint else None
+
+
 class _Hint(NamedTuple):
     answer: str
     page: str
+
+    @property
+    def advice(self) -> str:
+        return f"{self.answer} See {self.page}."
 
 
 def _hint_for(name: str) -> _Hint | None:
@@ -107,7 +117,7 @@ def _advice(typed: str, command: str, flags: list[str]) -> str:
     else:
         hint = _hint_for(first_part)  # A setting may be a mapping, as `special_tokens` is.
     if hint:
-        return f"{hint.answer} See {hint.page}."
+        return hint.advice
     if any(flag.startswith(f"{typed}.") for flag in flags):
         return f"See {command} --help {name}."
     # A flag that was typed without its group, such as --lr, is nearest to the one that ends that way.

@@ -10,6 +10,7 @@ from jsonargparse import Namespace
 
 import treadle
 from treadle.cli.libraries import quieten_libraries
+from treadle.cli.parse_errors import advice_on_foreign_setting
 from treadle.cli.parsing import Parser
 from treadle.cli.task_commands import split_off_task
 from treadle.cli.task_options import parse_options
@@ -46,7 +47,7 @@ def _read_grid(parser: Parser, options_class: type[LanguageOptions], parsed: Nam
     The flags also get the first setting's values, since they may be invalid without any, as when the grid has `model`.
     """
     require(parsed.grid is not None, f"--grid is missing. Name the values to try, as in {EXAMPLE}.")
-    combinations = combinations_of(parsed.grid, options_class)
+    combinations = combinations_of(parsed.grid, options_class, advise=advice_on_foreign_setting)
     shared = {flag: parsed[flag] for flag in itertools.chain.from_iterable(combinations)}
     settings = []
     for combination in combinations:

@@ -28,6 +28,7 @@ from treadle.data.tokenized.tokenizer import BatchTokenizer
 from treadle.data.tokenized.views import TableExamples, all_examples
 from treadle.errors import InputError, require
 from treadle.flags import identity_of
+from treadle.plurals import counted
 from treadle.seeds import derive_seed
 
 if TYPE_CHECKING:
@@ -345,7 +346,7 @@ def _read_source(
 
     shapes = table.findings.shapes
     commonest_shapes = sorted(shapes, key=lambda shape: shapes[shape], reverse=True)[:3]
-    size = "a stream" if streamed else f"{len(examples):,} examples, {len(table.tokens):,} tokens"
+    size = "a stream" if streamed else f"{counted(len(examples), 'example')}, {counted(len(table.tokens), 'token')}"
     logger.info("%s: %s, read as %s.", source.name, size, ", and as ".join(commonest_shapes))
     for warning in warnings:
         logger.warning("%s", warning)

@@ -13,6 +13,7 @@ from huggingface_hub import ModelCardData
 from treadle.checkpoint.blueprint import base_of
 from treadle.checkpoint.format import Checkpoint
 from treadle.checkpoint.history import history_of, public_name
+from treadle.plurals import counted
 from treadle.report import jsonl
 from treadle.report.metrics_file import METRICS
 from treadle.report.secrets import redact
@@ -79,7 +80,7 @@ def _facts(checkpoint: Checkpoint, flags: dict[str, str], *, adapter: bool) -> d
         "Base model": base,
         "Data": _as_code(data),
         "Method": f"`treadle {task}`, {method}",
-        "Steps": f"{checkpoint.step:,}, of {settings['batch_size']} examples each",
+        "Steps": f"{checkpoint.step:,}, of {counted(settings['batch_size'], 'example')} each",
     }
     rests_on_earlier_stage = bool(earlier_tasks) and _adapter_base(checkpoint) != history.base_model
     if adapter and rests_on_earlier_stage:

@@ -48,8 +48,8 @@ def test_each_flag_reads_its_own_split(tmp_path, train, test):
         (["train.jsonl", "test.jsonl"], "/*.jsonl", "1 of the 2 files .* another split"),
         (["train.jsonl", "more.jsonl", "test.jsonl"], "", "1 of the 3 files .* another split"),
         (["train.txt", "more.txt", "test.txt"], "", "1 of the 3 files .* another split"),
-        (["bees.txt", "ants.pdf", "wasps.docx"], "", "2 files .* seem to hold data"),
-        (["a.jsonl", "b.jsonl.xz"], "", "1 files .* seem to hold data"),
+        (["bees.txt", "ants.pdf", "wasps.docx"], "", "seems to hold data in 2 files "),
+        (["a.jsonl", "b.jsonl.xz"], "", "seems to hold data in 1 file "),
     ],
 )
 def test_a_folder_that_would_lose_or_leak_files_is_refused(tmp_path, names, pattern, message):

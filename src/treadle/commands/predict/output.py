@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from treadle.commands.json_lines_name import refuse_table_name
 from treadle.errors import InputError, TreadleError, require
 from treadle.files import sync
 from treadle.report import jsonl
@@ -13,7 +14,6 @@ from treadle.report import jsonl
 Prediction = dict[str, Any]  # `label` and `probabilities`, or `score`
 
 _KEYS = ({"label", "probabilities"}, {"score"})
-_TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".xls", ".parquet")
 
 
 def require_replaceable(path: Path) -> None:
@@ -24,10 +24,7 @@ def require_replaceable(path: Path) -> None:
     except OSError as error:
         raise InputError(f"--to {path} cannot be written: {error.strerror}.") from None
     require(is_replaceable, f"--to {path} holds something other than earlier predictions, and will not be overwritten.")
-    require(
-        path.suffix.lower() not in _TABLE_SUFFIXES,
-        f"--to {path} names a table, but predictions are written as JSON Lines. Name a file such as {path.stem}.jsonl.",
-    )
+    refuse_table_name(path)
 
 
 def _has_only_predictions(path: Path) -> bool:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from treadle.commands.json_lines_name import refuse_table_name
 from treadle.commands.replies.rows import REPLY_COLUMNS
 from treadle.data.formats.generated_rows import is_generated
 from treadle.errors import InputError, TreadleError, require
@@ -134,6 +135,7 @@ def _require_replaceable(path: Path) -> None:
         not path.exists() or _is_empty_or_replies(path),
         f"--to {path} holds something other than earlier replies, and will not be overwritten.",
     )
+    refuse_table_name(path)
 
 
 def _is_empty_or_replies(path: Path) -> bool:

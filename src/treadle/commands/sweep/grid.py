@@ -3,7 +3,7 @@
 import difflib
 import itertools
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +16,7 @@ from treadle.tasks.options import LanguageOptions, is_reinforcement
 
 # A grid gives each of some flags a list of values. A list of grids stands for the settings of them all.
 Grid = Mapping[str, Any] | Sequence[Mapping[str, Any]]
+Advise = Callable[[str], str | None]  # returns what to type for a name that is no flag, if it knows
 
 EXAMPLE = "--grid '{optim.lr: [1e-4, 1e-3], lora.rank: [8, 32]}'"
 # A grid cannot have a flag that begins with one of these, for the reason that they stand under.
@@ -42,7 +43,9 @@ class Setting:
     values: dict[str, Any]  # of the grid's flags, as plain data with secrets masked
 
 
-def combinations_of(grid: Grid, options_class: type[LanguageOptions]) -> list[dict[str, Any]]:
+def combinations_of(
+    grid: Grid, options_class: type[LanguageOptions], *, advise: Advise = lambda name: None
+) -> list[dict[str, Any]]:
     """Return every combination of the grid's values, each by the flags' dotted names. Refuse a malformed grid."""
     parts = grid if isinstance(grid, Sequence) else [grid]
     require(
@@ -54,7 +57,7 @@ def combinations_of(grid: Grid, options_class: type[LanguageOptions]) -> list[di
     for part in parts:
         choices: dict[str, Sequence[Any]] = {}
         for flag, values in _dotted_items(part, known_flags):
-            _check_flag(flag, known_flags, task=options_class.task)
+            _check_flag(flag, known_flags, task=options_class.task, advise=advise)
             require(flag not in choices, f"--grid has {flag} twice. Put all its values in one list.")
             require(
                 isinstance(values, list | tuple | range) and values,
@@ -77,12 +80,12 @@ def _dotted_items(grid: Mapping[str, Any], known_flags: list[str]) -> Iterator[t
             yield name, values
 
 
-def _check_flag(flag: str, known_flags: list[str], *, task: str) -> None:
+def _check_flag(flag: str, known_flags: list[str], *, task: str, advise: Advise) -> None:
     if flag not in known_flags:
         similar = [known for known in known_flags if known.endswith(f".{flag}")]
         similar = similar or difflib.get_close_matches(flag, known_flags, n=1)
         advice = f"Did you mean {similar[0]}?" if similar else f"See treadle {task} --help all."
-        raise InputError(f"--grid has {flag}, which is not a flag of treadle {task}. {advice}")
+        raise InputError(f"--grid has {flag}, which is not a flag of treadle {task}. {advise(flag) or advice}")
     for reason, prefixes in _FIXED_FLAGS.items():
         require(not flag.startswith(prefixes), f"--grid cannot have {flag}, since {reason}. Take it out of the grid.")
 

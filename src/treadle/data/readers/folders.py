@@ -11,6 +11,7 @@ from pathlib import Path
 
 from treadle.data.readers.files import format_of
 from treadle.errors import InputError, require
+from treadle.plurals import counted
 
 logger = logging.getLogger(__name__)
 
@@ -102,9 +103,9 @@ def _require_readable(folder: Path, role: str, *, files: list[Path], unknown: li
     unread = [path for path in unknown if path.suffix.lower() in suffixes]
     if unread:
         raise InputError(
-            f"--data.{role}: {len(unread):,} files in {folder}, such as {unread[0].name}, seem to hold data, in a "
-            "form that treadle does not read in a folder. Convert them to text, JSON Lines or CSV, or name the "
-            f"files to read with a glob, such as '{folder}/**/*{files[0].suffix}'."
+            f"--data.{role}: {folder} seems to hold data in {counted(len(unread), 'file')} "
+            f"({_first_and_count(unread)}), in a form that treadle does not read in a folder. Convert that to text, "
+            f"JSON Lines or CSV, or name the files to read with a glob, such as '{folder}/**/*{files[0].suffix}'."
         )
 
 
