@@ -1,5 +1,7 @@
 """`treadle predict`, against a pipeline and against the stock reward model."""
 
+from dataclasses import replace
+
 import classifying
 import pytest
 import tiny_encoders
@@ -45,7 +47,7 @@ def test_every_result_of_a_run_gives_the_pipelines_answers(run, part):
 
 def test_pairs_get_the_pipelines_answers(run):
     pairs = [{"text": text, "text_pair": "b dog"} for text in TEXTS]
-    assert_as_in_a_pipeline(predict(run, pairs), run / "model", pairs)
+    assert_as_in_a_pipeline(predict(run, pairs, context_field="text", text_field="text_pair"), run / "model", pairs)
 
 
 def test_a_decoders_export_reads_a_chat_as_the_run_did(tmp_path):
@@ -83,8 +85,8 @@ def test_a_run_reads_the_columns_and_the_length_that_it_trained_with(tmp_path):
     treadle.train(runs.options(treadle.Classify, encoder, tmp_path / "run", rows, steps=1, data=reading))
     model = tmp_path / "run/model"
     assert_as_in_a_pipeline(predict(model, rows[:1]), model, [{"text": "red", "text_pair": "a b cat"}])
-    assert_as_in_a_pipeline(predict(model, rows[:1], text_field="text"), model, ["blue"])
-    assert_as_in_a_pipeline(predict(model, ["a cat"]), model, ["a cat"])
+    assert_as_in_a_pipeline(predict(model, rows[:1], text_field="text"), model, [{"text": "red", "text_pair": "blue"}])
+    assert_as_in_a_pipeline(predict(model, ["a cat"], ignore_columns="title"), model, ["a cat"])
 
 
 def test_a_skipped_row_keeps_its_place(run):
@@ -113,3 +115,31 @@ def test_a_reward_model_scores_every_row_whatever_its_label(tmp_path):
     assert [row["score"] for row in predictions] == pytest.approx([None, *expected], abs=1e-4)
     with pytest.raises(InputError, match=r"--data\.max_length would have no effect"):
         predict(tmp_path / "run", rows, max_length=8)
+
+
+def test_a_classifier_reads_the_columns_and_the_length_that_it_was_trained_on(tmp_path):
+    rows = [{"head": "b dog", "note": row["text"], "label": row["label"]} for row in classifying.rows()]
+    flags = {"context_field": "head", "text_field": "note", "max_length": 7}
+    run = tmp_path / "run"
+    encoder = tiny_encoders.save(tmp_path / "encoder")
+    options = runs.options(treadle.Classify, encoder, run, rows, steps=2, lora={"rank": 2})
+    treadle.train(replace(options, data=replace(options.data, **flags)))
+    tokenizer = AutoTokenizer.from_pretrained(run / "model")
+    texts = [[row[name] for row in rows] for name in ("head", "note")]
+    inputs = tokenizer(*texts, truncation=True, max_length=7, padding=True, return_tensors="pt")
+    expected = AutoModelForSequenceClassification.from_pretrained(run / "model")(**inputs).logits.softmax(1)
+
+    def assert_as_trained(predictions):
+        found = torch.tensor([list(prediction["probabilities"].values()) for prediction in predictions])
+        torch.testing.assert_close(found, expected, atol=2e-6, rtol=0)
+
+    for part in ("", "model", "adapter", "checkpoints/step-00000002"):
+        assert_as_trained(predict(run / part, rows))
+    renamed = [{"top": row["head"], "note": row["note"], "label": row["label"]} for row in rows]
+    assert_as_trained(predict(run, renamed, context_field="top"))
+    missing = "trained on the text in 'head'.*none is called 'head'.*--data.context_field"
+    for data in (renamed, TEXTS):
+        with pytest.raises(InputError, match=missing):
+            predict(run, data)
+    with pytest.raises(InputError, match=missing):
+        treadle.evaluate(treadle.Classify(model=str(run), data=treadle.DataOptions(valid=renamed)))

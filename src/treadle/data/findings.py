@@ -14,7 +14,8 @@ class Findings:
     first: dict[str, str] = field(default_factory=dict)  # for each key of `counts`, the first such row
     images: dict[str, list[Any]] = field(default_factory=dict)  # the fields of each `KnownImage`, by its mark
     image_files: dict[str, list[int] | None] = field(default_factory=dict)  # each file's `stamp_of`, by its path
-    # These three describe a classifier's data.
+    # These four describe a classifier's data.
+    text_columns: list[str] = field(default_factory=list)  # the plain names of the columns that make its input
     labels: dict[str, int] = field(default_factory=dict)  # how many rows have each label
     declared_labels: list[str] = field(default_factory=list)  # all the labels in their order, if the source lists them
     has_label_lists: bool = False  # whether any row has a list of labels

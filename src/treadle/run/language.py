@@ -25,6 +25,8 @@ from treadle.model.objective import Objective
 from treadle.report.run_log import console_log
 from treadle.rollout.user_code import UserFiles
 from treadle.run import base_model
+from treadle.run.base_model import model_source
+from treadle.run.classifier_input import reading_as_trained
 from treadle.run.evaluation import Evaluations, check_best_metric, open_scored_replies, with_stored_benchmark_settings
 from treadle.run.evaluation_folder import make_evaluation_folder, write_metrics
 from treadle.run.expert_balance import ExpertFrequencies, ExpertLoads, aux_loss_weight
@@ -216,7 +218,9 @@ def _evaluate_on_rank(options: LanguageOptions, mesh: Mesh) -> dict[str, float]:
     with console_log(log_level), ExitStack() as resources:
         user_files = UserFiles()
         options = with_loaded_objective(options, user_files)
-        source, tokenizer, corpus = open_inputs(options)
+        source = model_source(options, None)
+        with reading_as_trained(options.data, source) as data:
+            source, tokenizer, corpus = open_inputs(replace(options, data=data), source=source)
         require(
             corpus.valid or corpus.test or options.eval.benchmarks,
             "There is nothing to evaluate on. Pass --data.valid, --data.test or --eval.benchmarks.",

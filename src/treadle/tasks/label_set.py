@@ -16,7 +16,7 @@ from treadle.data.formats.labelled.label_cells import label_name
 from treadle.data.sample import Example
 from treadle.data.tokenized.views import TableExamples
 from treadle.errors import InputError, require
-from treadle.model.labels import Labels
+from treadle.model.labels import ClassifierInput, Labels
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +46,10 @@ def labels_in_training_data(corpus: Corpus) -> Labels:
         _refuse_other_than_classes(counts, data, is_named=multiple or bool(corpus.config.options.label_field))
         _refuse_two_spellings(counts, data)
         _refuse_joined_labels(counts, data)
-    return Labels(names=names, multiple=multiple)
+    options = corpus.config.options
+    columns = corpus.train[0].findings.text_columns
+    trained_input = ClassifierInput(columns=columns, system=options.system, max_length=options.max_length)
+    return Labels(names=names, multiple=multiple, input=trained_input)
 
 
 def label_counts(sources: Sequence[TokenizedSource]) -> Counter[str]:

@@ -6,7 +6,6 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from treadle.commands.predict.as_trained import as_trained
 from treadle.commands.predict.output import Prediction
 from treadle.commands.predict.progress import in_blocks
 from treadle.data.corpus import open_corpus
@@ -19,19 +18,21 @@ from treadle.errors import TreadleError, require
 from treadle.model.labels import Labels
 from treadle.model.loading.source import ModelSource
 from treadle.model.preparing.scorer import Scorer
+from treadle.run.classifier_input import reading_as_trained, text_column
 from treadle.tasks.predictions import Predictions
 
 _DIGITS = 6  # A probability is written with so many significant digits, since float32 has no more.
 
 
 def classify_rows(
-    model: str, source: ModelSource, options: DataOptions, *, device: torch.device, dtype: torch.dtype
+    source: ModelSource, options: DataOptions, *, device: torch.device, dtype: torch.dtype
 ) -> Iterator[Prediction]:
     """Yield a prediction for each row of `options.train`. That of a skipped row has None for each value."""
-    lines = lines_as_rows(options, column="text")
+    lines = lines_as_rows(options, column=text_column(source))
     if lines:
         options = replace(options, train=ObjectRows(str(options.train), lines))
-    corpus = open_corpus("unlabelled", as_trained(options, model), source.tokenizer(), context=source.context, seed=0)
+    with reading_as_trained(options, source) as as_trained:
+        corpus = open_corpus("unlabelled", as_trained, source.tokenizer(), context=source.context, seed=0)
     [data] = corpus.train
     require(
         not options.system or has_chats(data.findings),

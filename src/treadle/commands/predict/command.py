@@ -17,6 +17,7 @@ from treadle.engine.hardware import choose_device, choose_dtype
 from treadle.engine.options import Device, Precision
 from treadle.errors import InputError, require
 from treadle.report.run_log import console_log
+from treadle.run.classifier_input import text_column
 
 
 @overload
@@ -78,11 +79,12 @@ def _predictions(
     chosen_device = choose_device(device)
     dtype = choose_dtype(precision, chosen_device)
     if isinstance(data, list | tuple):  # In training, a list of strings would name files.
-        data = ObjectRows("the list", [{"text": row} if isinstance(row, str) else row for row in data])
+        column = options.text_field or text_column(source)
+        data = ObjectRows("the list", [{column: row} if isinstance(row, str) else row for row in data])
     options = replace(options, train=data)
     try:
         if is_classifier:
-            yield from classify_rows(str(model), source, options, device=chosen_device, dtype=dtype)
+            yield from classify_rows(source, options, device=chosen_device, dtype=dtype)
         else:
             yield from score_rows(str(model), options, device=chosen_device, dtype=dtype)
     except InputError as error:  # The code that reads data names the flag of training.

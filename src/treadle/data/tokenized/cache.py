@@ -32,7 +32,7 @@ from treadle.flags import token_cache_key_of
 
 logger = logging.getLogger(__name__)
 
-_VERSION = 9  # raise it with any change to what a row becomes, or to how it is stored
+_VERSION = 10  # raise it with any change to what a row becomes, or to how it is stored
 _QUIET_WAIT_SECONDS = 5  # a longer wait for another process is explained to the user
 _PROGRESS_SECONDS = 0.1  # between updates of the progress bar
 

@@ -87,6 +87,7 @@ class LabelledReader:
         self._first_shape = self._first_shape or shape
         if shape != self._first_shape:
             raise BadRow(f"the row has {shape.describe()}, and the rows before it {self._first_shape.describe()}")
+        self._findings.text_columns = list(shape.texts)
         return keys, shape
 
     def _read_chat(self, shape: RowShape, columns: _Columns, notes: list[str]) -> Chat:
