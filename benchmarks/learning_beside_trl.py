@@ -17,7 +17,8 @@ This is how things are counted:
   it for all arms, with transformers in float32. The spread is from the lowest seed to the highest.
 - A run's time is that of its training steps, the first included. Start-up, evaluations and saving are left out.
 - TRL gets the fastest set-up that a short trial finds. If that has bfloat16 weights, which round small updates away,
-  the first seed also runs with float32 weights, and bfloat16 is kept only if its held-out reward is as high.
+  each seed also runs with float32 master weights, as treadle has. bfloat16 counts as TRL's best if its held-out reward
+  is as high on the first seed. The targets are held against TRL's best, and the table gives the other runs too.
 - TRL's final reward is the mean over the seeds. treadle has reached it at the first evaluation at which its own mean is
   as high, with no interpolation. The share of time is treadle's mean time until then, over TRL's mean time in all.
 - `skip_settled` saves 1 - (its generated tokens) / (the plain arm's), over all seeds. It makes as many passes over the
@@ -324,6 +325,7 @@ def measure_trl(results, task, seed):
         return results.measure(f"{task.name}/TRL in {setup['precision']}/{seed}", train_trl, task, seed, setup)
 
     best = max(candidates, key=lambda setup: final_reward(run_with(setup, SEEDS[0])))  # A tie goes to the faster.
+    results.measure(f"{task.name}/TRL with master weights/{seed}", dict, run_with(candidates[-1], seed))
     results.measure(f"{task.name}/TRL/{seed}", dict, run_with(best, seed), setup=best)
 
 
@@ -369,6 +371,7 @@ def table_column(values, task):
     ours = [values[f"{task.name}/treadle/{seed}"] for seed in seeds]
     skipping = [values[f"{task.name}/skip_settled/{seed}"] for seed in seeds]
     theirs = [values[f"{task.name}/TRL/{seed}"] for seed in seeds]
+    with_masters = [values[f"{task.name}/TRL with master weights/{seed}"] for seed in seeds]
     baseline = values[f"{task.name}/baselines"]
     steps = EPOCHS * STEPS_IN_EPOCH
     return {
@@ -377,6 +380,7 @@ def table_column(values, task):
         "Held-out reward at the start": f"{baseline['start']:.1%}",
         f"treadle after {steps} steps": describe_rewards(ours),
         f"TRL after {steps} steps": describe_rewards(theirs),
+        "TRL with float32 master weights": describe_rewards(with_masters),
         "Seconds of those steps, treadle": f"{mean_at(ours, 'seconds'):.0f}",
         "Seconds of those steps, TRL": f"{mean_at(theirs, 'seconds'):.0f}",
         "Share of TRL's time to reach its reward (target: 33%)": describe_time_share(ours, theirs),
