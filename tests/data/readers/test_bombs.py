@@ -55,8 +55,8 @@ def test_a_huge_value_that_a_parquet_dictionary_repeats_is_expanded_once(read, t
 
 def test_only_the_huge_parquet_rows_are_skipped_and_large_binary_columns_do_no_harm(read, tmp_path, caplog):
     path = parquet(tmp_path, [{"text": text} for text in ("ab", "x" * 4 * LIMIT, "cd")])
-    assert read("text", path, skip_bad_rows=True) == ["a«b]»", "c«d]»"] and "row 2" in caplog.text
-    assert read("text", parquet(tmp_path, [{"text": "ab", "blob": bytes(2 * LIMIT)}])) == ["a«b]»"]
+    assert read("text", path, skip_bad_rows=True) == ["a«b¶»", "c«d¶»"] and "row 2" in caplog.text
+    assert read("text", parquet(tmp_path, [{"text": "ab", "blob": bytes(2 * LIMIT)}])) == ["a«b¶»"]
 
 
 @pytest.mark.parametrize("compress", [gzip.compress, zstandard.compress], ids=["gzip", "zstd"])
