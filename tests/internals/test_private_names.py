@@ -69,7 +69,7 @@ def test_every_function_of_the_internals_has_a_test_here():
         name
         for module in modules
         for name, value in vars(module).items()
-        if inspect.isfunction(value) and value.__module__ == module.__name__ and not name.startswith("_")
+        if inspect.isfunction(value) and value.__module__ == module.__name__
     }
     assert functions - set(re.findall(r"of_\w+\.(\w+)", Path(__file__).read_text())) == set()
 
@@ -182,6 +182,7 @@ def test_fsdp_casts_one_modules_shards_by_the_given_function(second_of_two_ranks
     other(torch.ones(4))
     ours(torch.ones(4))
     assert casts == [(12, torch.bfloat16), (3, torch.bfloat16)]
+    assert of_torch._all_gather_inputs(lambda parameters: "stock", [object()]) == "stock"
 
 
 def test_a_separate_group_works_without_the_default_one():

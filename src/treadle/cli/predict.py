@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import treadle
 from treadle.cli.libraries import quieten_libraries
 from treadle.cli.parsing import Parser
-from treadle.cli.shared_flags import add_data_flags, add_device, add_precision, refuse_unknown_data_flags
+from treadle.cli.shared_flags import add_data_flags, add_device, add_model, add_precision, refuse_unknown_data_flags
 from treadle.commands.predict.options import DATA_FLAGS
 from treadle.data.options import DataOptions
 
@@ -13,9 +13,7 @@ from treadle.data.options import DataOptions
 def predict(arguments: Sequence[str]) -> None:
     """Run `treadle predict`, and print the path of its result."""
     parser = Parser("predict", description="Write a classifier's label, or a reward model's score, for each row.")
-    parser.add_argument(
-        "--model", required=True, help="Load this hub id, or this folder of a model, adapter, run or checkpoint."
-    )
+    add_model(parser)
     parser.add_argument(
         "--data",
         required=True,

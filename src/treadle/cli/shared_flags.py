@@ -19,11 +19,16 @@ def add_precision(parser: Parser) -> None:
     parser.add_argument("--precision", choices=get_args(Precision), default="auto", help=description)
 
 
-def add_sampling_model(parser: Parser) -> None:
-    """Add the flags that choose a model to sample from, and its hardware."""
+def add_model(parser: Parser) -> None:
+    """Add `--model`, for a command that uses a model without training it."""
     parser.add_argument(
         "--model", required=True, help="Load this hub id, or this folder of a model, adapter, run or checkpoint."
     )
+
+
+def add_sampling_model(parser: Parser) -> None:
+    """Add the flags that choose a model to sample from, and its hardware."""
+    add_model(parser)
     parser.add_argument(
         "--template_kwargs",
         type=dict,

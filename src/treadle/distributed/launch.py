@@ -19,9 +19,9 @@ import torch.distributed as dist
 from treadle.distributed.joining import under_torchrun
 from treadle.distributed.layout import Layout, given_ranks
 from treadle.distributed.mesh import Mesh, join_mesh
-from treadle.distributed.pickling import pickler
+from treadle.distributed.pickling import pickle_or_refuse
 from treadle.distributed.rank_process import Job, ProcessSettings, RankOutcome, run_rank
-from treadle.errors import InputError, RankOutOfMemory, TreadleError
+from treadle.errors import RankOutOfMemory, TreadleError
 from treadle.host import limit_threads_to_cpu_quota
 from treadle.internals.torch import COMPILER_MODULE
 from treadle.signals import stop_signals, stop_signals_to
@@ -65,7 +65,11 @@ def run_on_ranks(layout: Layout, device: torch.device, timeout: float, work: Cal
 
 def launch(size: int, device: str, timeout: float, work: Callable[[], T]) -> T:
     """Run `work()` in `size` new processes that share the default process group, and return the first one's result."""
-    pickled_work = _pickle(work)
+    pickled_work = pickle_or_refuse(
+        work,
+        problem="The run's arguments cannot be sent to the ranks",
+        remedy="Pass functions that make them, or use torchrun.",
+    )
     ranks: list[_StartedRank] = []
     outcomes: dict[int, RankOutcome] = {}
     with tempfile.TemporaryDirectory(prefix="treadle-") as folder, _forwarding_signals(ranks) as signals:
@@ -91,15 +95,6 @@ def launch(size: int, device: str, timeout: float, work: Callable[[], T]) -> T:
                 rank.pipe.close()
     _raise_if_failed(outcomes, signals)
     return outcomes[0].result
-
-
-def _pickle(work: Callable[[], object]) -> bytes:
-    try:
-        return pickler().dumps(work)
-    except Exception as error:  # Each type that cannot be pickled raises an exception of its own choice.
-        raise InputError(
-            f"The run's arguments cannot be sent to the ranks: {error}. Pass functions that make them, or use torchrun."
-        ) from None
 
 
 def _rank_environment() -> dict[str, str]:

@@ -8,6 +8,8 @@ from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
 
+from treadle.errors import InputError
+
 
 def pickler() -> ModuleType:
     """Return cloudpickle if it is installed, and otherwise pickle.
@@ -15,6 +17,14 @@ def pickler() -> ModuleType:
     cloudpickle also takes closures and a script's own functions, while pickle takes only what it can import by name.
     """
     return import_module("cloudpickle") if find_spec("cloudpickle") else pickle
+
+
+def pickle_or_refuse(work: object, *, problem: str, remedy: str) -> bytes:
+    """Pickle the work for another process, or refuse it with the `problem`, the pickler's reason and the `remedy`."""
+    try:
+        return pickler().dumps(work)
+    except Exception as error:  # Each type that cannot be pickled raises an exception of its own choice.
+        raise InputError(f"{problem}: {error}. {remedy}") from None
 
 
 @contextmanager

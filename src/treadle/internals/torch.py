@@ -187,7 +187,9 @@ def replace_fsdp_cast(module: Any, cast: Callable[[Tensor, torch.dtype], Tensor]
             return [cast(shard, self.param_dtype or shard.dtype)]
 
     group = module._get_fsdp_state()._fsdp_param_group
-    for parameter in group.fsdp_params if group else ():
+    if group is None:  # All of the module's weights are left out of the sharding.
+        return
+    for parameter in group.fsdp_params:
         parameter.__class__ = OwnCast
     stock = _fsdp_collectives._get_param_all_gather_inputs
     if not isinstance(stock, partial):

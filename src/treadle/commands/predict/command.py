@@ -15,7 +15,7 @@ from treadle.data.options import DataOptions
 from treadle.data.readers.sources import ObjectRows
 from treadle.engine.hardware import choose_device, choose_dtype
 from treadle.engine.options import Device, Precision
-from treadle.errors import InputError, require
+from treadle.errors import renaming_flags, require
 from treadle.report.run_log import console_log
 from treadle.run.classifier_input import text_column
 
@@ -82,13 +82,11 @@ def _predictions(
         column = options.text_field or text_column(source)
         data = ObjectRows("the list", [{column: row} if isinstance(row, str) else row for row in data])
     options = replace(options, train=data)
-    try:
+    with renaming_flags({"--data.train": "--data"}):
         if is_classifier:
             yield from classify_rows(source, options, device=chosen_device, dtype=dtype)
         else:
             yield from score_rows(str(model), options, device=chosen_device, dtype=dtype)
-    except InputError as error:  # The code that reads data names the flag of training.
-        raise InputError(str(error).replace("--data.train", "--data")) from None
 
 
 def _require_effects(options: DataOptions, *, is_classifier: bool) -> None:

@@ -21,9 +21,9 @@ import psutil
 import torch
 
 from treadle.distributed.launch import PRELOAD
-from treadle.distributed.pickling import main_script_hidden, pickler
+from treadle.distributed.pickling import main_script_hidden, pickle_or_refuse
 from treadle.distributed.rank_process import ProcessSettings, end_with_launcher
-from treadle.errors import InputError, Stopped, TreadleError, first_line
+from treadle.errors import Stopped, TreadleError, first_line
 from treadle.host import limit_threads_to_cpu_quota
 from treadle.report.secrets import redact
 from treadle.signals import stop_signals
@@ -51,7 +51,12 @@ class Worker(Generic[T]):
         limit_threads_to_cpu_quota()
         # With another number of threads than a run alone has, the process would round its sums differently.
         settings = ProcessSettings(environment=environment, threads=torch.get_num_threads())
-        job = _Job(pickled_work=_pickle(work), output=output, settings=settings)
+        pickled_work = pickle_or_refuse(
+            work,
+            problem="The sweep's arguments cannot be sent to a trial's process",
+            remedy="Put the data or the code in a file.",
+        )
+        job = _Job(pickled_work=pickled_work, output=output, settings=settings)
 
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(PRELOAD)
@@ -97,15 +102,6 @@ class Worker(Generic[T]):
         self._process.kill()  # It may not have made its group yet.
         self._process.join()
         self.pipe.close()
-
-
-def _pickle(work: Callable[[], object]) -> bytes:
-    try:
-        return pickler().dumps(work)
-    except Exception as error:  # Each type that cannot be pickled raises an exception of its own choice.
-        raise InputError(
-            f"The sweep's arguments cannot be sent to a trial's process: {error}. Put the data or the code in a file."
-        ) from None
 
 
 def _error_for_exit(exit_code: int) -> BaseException:
